@@ -1,0 +1,1 @@
+"""Ready-made configs. `TrainerMon("light")` loads `light.json` from here."""

@@ -1,0 +1,1 @@
+"""trainmon's tab in TensorBoard."""

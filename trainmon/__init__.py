@@ -1,0 +1,47 @@
+"""A training monitor for PyTorch: what broke first, where, and what to try."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from trainmon.compat.convert import csv2tensorboard_by_step
+    from trainmon.config import MonitorConfig
+    from trainmon.detect.incidents import Incident
+    from trainmon.errors import ConfigError, InputError, TrainmonError
+    from trainmon.monitor import TrainerMon
+    from trainmon.store.frame import load
+
+__all__ = [
+    "ConfigError",
+    "Incident",
+    "InputError",
+    "MonitorConfig",
+    "TrainerMon",
+    "TrainmonError",
+    "csv2tensorboard_by_step",
+    "load",
+]
+
+# Imported on first use, so that reading a run never imports torch.
+_HOMES = {
+    "ConfigError": "errors",
+    "Incident": "detect.incidents",
+    "InputError": "errors",
+    "MonitorConfig": "config",
+    "TrainerMon": "monitor",
+    "TrainmonError": "errors",
+    "csv2tensorboard_by_step": "compat.convert",
+    "load": "store.frame",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainmon' has no attribute {name!r}")
+    return getattr(import_module(f"trainmon.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,35 @@
+"""`trainmon anomaly-analyse`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from trainmon.cli.printing import print_notes, print_report
+from trainmon.detect.analysis import analyse
+from trainmon.detect.rule import SEVERITIES
+from trainmon.errors import InputError
+from trainmon.store.disk import replace_file
+
+RESULT_FILE = "anomaly_analyse.json"
+
+
+def run(arguments: Namespace) -> int:
+    path = arguments.data_path if arguments.path is None else arguments.path
+    report = analyse(path, arguments.run, arguments.rescan, arguments.steps)
+    folder = report.folder if arguments.output is None else Path(arguments.output).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / RESULT_FILE, report.msprobe_json(arguments.topk))
+    except OSError as error:
+        trouble = f"cannot write {folder / RESULT_FILE}: {error.strerror or error}"
+        if arguments.output is not None:
+            raise InputError(trouble) from None
+        report.notes.append(f"{trouble}; -o chooses another folder")
+
+    print_notes(report.notes)
+    if arguments.json:
+        print(json.dumps(report.to_dict(arguments.topk), indent=2, allow_nan=False))
+    else:
+        print_report(report, arguments.topk)
+    failing = SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1] if arguments.fail_on else ()
+    return int(any(incident.severity in failing for incident in report.incidents))

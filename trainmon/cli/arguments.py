@@ -1,0 +1,80 @@
+"""The command line's grammar."""
+
+import argparse
+import re
+from typing import NoReturn
+
+from trainmon import __version__
+
+DEMO_FAULTS = {
+    "nan": "a normalisation without its eps divides zero by zero",
+    "backward": "a square root at zero spoils one module's backward",
+    "weight": "one weight is overwritten with infinity",
+    "spike": "one batch's loss is summed, not averaged",
+    "none": "a healthy run",
+}
+_PATH_HELP = "an output folder or a rank folder, trainmon's or msProbe's"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _steps(text: str) -> list[range]:
+    """`3`, `3,5`, `10-20`, or msProbe's `[3, 5]`."""
+    spans = []
+    for part in re.findall(r"[^\s,]+", text.strip().removeprefix("[").removesuffix("]")):
+        ends = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)
+        if ends is None or int(ends[2] or ends[1]) < int(ends[1]):
+            raise argparse.ArgumentTypeError(f"{part!r} is not a step or a range of steps, as in 3,10-20")
+        spans.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    return spans
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="trainmon", description="What broke first in a PyTorch training run, where, and what to try.")
+    parser.add_argument("--version", action="version", version=f"trainmon {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+
+    demo = commands.add_parser("demo", help="train a small transformer with a fault, and show what is found")
+    demo.set_defaults(module="demo")
+    faults = "; ".join(f"{name}: {meaning}" for name, meaning in DEMO_FAULTS.items())
+    demo.add_argument("--fault", choices=DEMO_FAULTS, default="nan", metavar="NAME", help=f"{faults} (default: nan)")
+    demo.add_argument("-o", "--output", default="trainmon_demo", metavar="DIR", help="default: trainmon_demo")
+
+    convert = commands.add_parser("csv2tb", help="convert CSV files into TensorBoard events")
+    convert.set_defaults(module="csv2tb")
+    convert.add_argument("path", metavar="PATH", help=_PATH_HELP)
+    convert.add_argument("-o", "--output", metavar="DIR", help="default: PATH/csv2tb")
+    convert.add_argument("--kinds", nargs="+", metavar="KIND", help="such as actv grad_reduced (default: all)")
+    convert.add_argument("--time-start", metavar="STAMP", help="only runs begun at or after, as in Dec25_13-19-03")
+    convert.add_argument("--time-end", metavar="STAMP", help="only runs begun at or before")
+    convert.add_argument("-j", "--jobs", type=_positive, metavar="N", help="ranks at a time (default: cores, up to 8)")
+
+    analyse = commands.add_parser("anomaly-analyse", aliases=["anomaly-analyze"], help="rank a run's incidents")
+    analyse.set_defaults(module="analyse")
+    where = analyse.add_mutually_exclusive_group(required=True)
+    where.add_argument("path", nargs="?", metavar="PATH", help=f"{_PATH_HELP}; or its anomaly_detected folder")
+    where.add_argument("-d", "--data_path", metavar="PATH", help="the same, as msProbe spells it")
+    analyse.add_argument("-k", "--topk", type=_positive, default=8, metavar="N", help="incidents to show (default: 8)")
+    analyse.add_argument(
+        "-s", "--steps", "--step", "--step_list", type=_steps, default=[], metavar="STEPS", help="as in 3,10-20"
+    )
+    analyse.add_argument("-o", "--output", "--out_path", metavar="DIR", help="for anomaly_analyse.json (default: PATH)")
+    analyse.add_argument("--run", metavar="ID", help="a run's id or name (default: the newest run)")
+    analyse.add_argument("--rescan", action="store_true", help="judge every step again from the CSV files")
+    analyse.add_argument("--json", action="store_true", help="print JSON")
+    analyse.add_argument(
+        "--fail-on",
+        choices=("critical", "warning", "info"),
+        metavar="SEVERITY",
+        help="exit 1 if an incident is at least this severe: critical, warning or info",
+    )
+    return parser

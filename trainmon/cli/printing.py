@@ -1,0 +1,87 @@
+"""Text for the terminal."""
+
+import shlex
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainmon.text import printable
+
+if TYPE_CHECKING:
+    from trainmon.detect.analysis import Report
+    from trainmon.detect.incidents import Incident
+
+NOTES_SHOWN = 10
+LINKS_SHOWN = 4
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def command_line(program: str, *arguments: object) -> str:
+    """A command to paste, which also works where this environment is not activated."""
+    own = Path(sys.executable).with_name(program)
+    return shlex.join(
+        [str(own) if own.exists() and shutil.which(program) != str(own) else program, *map(str, arguments)]
+    )
+
+
+def print_notes(notes: list[str]) -> None:
+    for note in notes[:NOTES_SHOWN]:
+        print(f"note: {printable(note)}", file=sys.stderr)
+    if len(notes) > NOTES_SHOWN:
+        print(f"note: and {counted(len(notes) - NOTES_SHOWN, 'more note')}", file=sys.stderr)
+
+
+def print_report(report: "Report", top: int) -> None:
+    steps = report.steps
+    span = f", steps {steps['first']} to {steps['last']}" if steps else ""
+    rules = f", rules {', '.join(sorted(report.rules))}" if report.rules else ""
+    _print(f"Run {report.label}: {counted(len(report.ranks), 'rank')}{span}{rules}.")
+    if report.other_runs:
+        _print(f"Other runs here (choose with --run): {', '.join(report.other_runs)}")
+    for entry in report.not_observed[:NOTES_SHOWN]:
+        _print(f"Not observed: {entry['name']}: {entry['reason']}")
+    total = len(report.incidents)
+    if not total:
+        print("No incidents.")
+        return
+    print(f"{counted(total, 'incident')}{f'; the first {top} (-k shows more)' if total > top else ''}:")
+    for number, incident in enumerate(report.incidents[:top], 1):
+        print()
+        _print_incident(number, incident)
+
+
+def _print_incident(number: int, incident: "Incident") -> None:
+    micro_step = f", micro step {incident.micro_step}" if incident.micro_step else ""
+    where = f"step {incident.step}{micro_step}, rank {incident.rank}"
+    _print(f"{number}. {incident.severity}: {incident.rule} at {where}: {incident.kind} {incident.name}")
+    _print(incident.message, "   What:   ")
+    if incident.candidates:
+        _print(", ".join(incident.candidates), "   Among:  ")
+    others = [link for link in incident.chain if _link(link, incident) != f"{incident.kind} {incident.name}"]
+    if others:
+        links = [_link(link, incident) for link in others[:LINKS_SHOWN]]
+        _print(", ".join(links) + ", ..." * (len(others) > LINKS_SHOWN), "   With:   ")
+    ranks = counted(len(incident.ranks), "rank")
+    _print(f"{counted(incident.count, 'finding')} on {ranks}, up to step {incident.last_step}.", "   Extent: ")
+    _print(incident.advice, "   Try:    ")
+
+
+def _link(link: dict[str, Any], incident: "Incident") -> str:
+    differences = [f"{key} {link[key]}" for key in ("step", "rank") if link[key] != getattr(incident, key)]
+    return f"{link['kind']} {link['name']}" + (f" ({', '.join(differences)})" if differences else "")
+
+
+def _print(text: str, label: str = "") -> None:
+    """Wrapped on a terminal only, so that piped lines can be searched."""
+    text = printable(text)
+    if sys.stdout.isatty():
+        width = min(110, shutil.get_terminal_size().columns)
+        indent = " " * len(label)
+        print(textwrap.fill(text, width, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False))
+    else:
+        print(label + text)

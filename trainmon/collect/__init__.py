@@ -1,0 +1,1 @@
+"""The step clock, and one collector per source of tensors."""

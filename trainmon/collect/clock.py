@@ -1,0 +1,210 @@
+"""The step clock: knows when a backward, an optimizer attempt and a step begin and end, and tells the collectors."""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainmon import records
+from trainmon.collect.draft import Draft, Sheet
+from trainmon.config import MonitorConfig
+from trainmon.engines.autograd import after_backward
+from trainmon.faults import Faults
+from trainmon.stats.table import StatTable
+
+
+@dataclass(eq=False)
+class Backward:
+    """One backward pass, with those nested in it by reentrant checkpointing."""
+
+    number: int
+    scale: torch.Tensor | None = None
+    stages: set[int] = field(default_factory=set)
+    reached_weights: bool = False
+
+
+class Collector:
+    """A source of rows. The clock calls these on observed steps only, in this order."""
+
+    part: str
+
+    def begin_step(self) -> None:
+        """At the step's first sign of life: a forward, a backward or an attempt."""
+
+    def end_backward(self, backward: Backward) -> None:
+        """Before any reduction has finished."""
+
+    def end_reduction(self, backward: Backward) -> None: ...
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Before the optimizer runs, and before its closure does."""
+
+    def consume_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        """When the gradients are as the optimizer will use them."""
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        """`is_last` when the monitor closes on a step that did not finish."""
+
+    def detach(self) -> None:
+        """Remove every hook."""
+
+
+class Clock:
+    def __init__(self, config: MonitorConfig, step: int, faults: Faults, deliver: Callable[[Draft], None]) -> None:
+        self.config = config
+        self.faults = faults
+        self.collectors: list[Collector] = []
+        self.on_boundary: Callable[[], None] = lambda: None
+        self._deliver = deliver
+        self._backwards = 0
+        self._running: Callable[[], Any] = lambda: None
+        # The last step waits for what `log` may add after `optimizer.step()`, until the next forward.
+        self._held: Draft | None = None
+        self.previous_step: int | None = None
+        self.has_ended_a_step = self._ended_by_itself = False
+        self._times_observed = 0
+        self._open(step)
+
+    def jump_to(self, step: int) -> None:
+        """Go on from another step, as after a checkpoint. What the open one had is dropped."""
+        self.previous_step, self.has_ended_a_step = None, False
+        self._open(step)
+
+    def _open(self, step: int) -> None:
+        self.step = step
+        self.draft = Draft(step, StatTable(self.config.eps))
+        self.observing = self._is_observed(step, self._times_observed)
+        self.has_begun = False
+        self.has_work = False
+        self._prepared = False
+        self._attempted: set[int] = set()
+        self._after_attempt: tuple[int, Counter[int]] = 0, Counter()
+
+    def reconfigure(self, config: MonitorConfig) -> None:
+        """Between steps only. `collect_times` counts anew."""
+        self.config = config
+        self._times_observed = 0
+        carried = self.draft.sheets
+        self._open(self.step)
+        self.draft.sheets += carried
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether `collect_times` steps have been observed."""
+        return self.config.collect_times is not None and self._times_observed >= self.config.collect_times
+
+    def _is_observed(self, step: int, times: int) -> bool:
+        config = self.config
+        on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
+        return on_schedule and (config.collect_times is None or times < config.collect_times)
+
+    def tell(self, event: str, *args: Any) -> None:
+        for collector in self.collectors if self.observing else ():
+            self.faults.guard(collector.part, getattr(collector, event))(*args)
+
+    def begin(self) -> None:
+        """Training has moved on, so the last step is complete."""
+        self.release()
+        self.has_begun = True
+        if self.observing and not self._prepared:
+            self._prepared = True
+            self.tell("begin_step")
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self._deliver(held)
+
+    def add_to_previous(self, sheet: Sheet) -> None:
+        """Add to the step that ended last, if it was observed."""
+        if self.previous_step is not None:
+            if self._held is None:
+                self._held = Draft(self.previous_step, sheet.table)
+            self._held.sheets.append(sheet)
+
+    def backward(self) -> Backward:
+        """The running backward pass. Only for hooks that the autograd engine calls."""
+        ending = self._running()
+        if ending is None:
+            self.begin()
+            self._backwards += 1
+            ending = _Ending(Backward(self._backwards), self.faults.guard("the step clock", self._end_backward))
+            # The engine holds the only strong reference, so a backward that raises leaves nothing behind.
+            self._running = weakref.ref(ending)
+            after_backward(ending)
+        return ending.backward
+
+    def _end_backward(self, backward: Backward) -> None:
+        self._running = lambda: None
+        self.has_work |= bool(backward.stages)
+        if backward.reached_weights:
+            self.tell("end_backward", backward)
+            after_backward(lambda: self.tell("end_reduction", backward))
+            self.draft.micro_steps.update(backward.stages)
+
+    def begin_attempt(self, optimizer: torch.optim.Optimizer) -> None:
+        if id(optimizer) in self._attempted:
+            self._end_step_at_last_attempt()
+        self.begin()
+        self.has_work = True
+        self._attempted.add(id(optimizer))
+        self.tell("before_update", optimizer)
+
+    def end_attempt(self, is_last_listed: bool) -> None:
+        if is_last_listed:
+            self.end_step()
+            return
+        self._after_attempt = len(self.draft.sheets), self.draft.micro_steps.copy()
+        # Until the next attempt it is open whether what follows belongs to this step or the next.
+        self.observing |= self._is_observed(self.step + 1, self._times_observed)
+
+    def _end_step_at_last_attempt(self) -> None:
+        """An optimizer attempts a second time: all that came after the last attempt was the next step already."""
+        count, micro_steps = self._after_attempt
+        carried, later = self.draft.sheets[count:], self.draft.micro_steps - micro_steps
+        del self.draft.sheets[count:]
+        self._close_draft()
+        for sheet in carried:
+            sheet.micro_step = max(0, sheet.micro_step - micro_steps[sheet.stage])
+        self.draft.sheets += carried
+        self.draft.micro_steps = later
+        self.has_work = True
+        self.on_boundary()
+
+    def end_step(self, is_last: bool = False) -> None:
+        self.tell("end_step", self.draft, is_last)
+        if self.has_work:
+            self._close_draft()
+            self.on_boundary()
+
+    def end_step_by_hand(self) -> None:
+        if self.has_begun or not self._ended_by_itself:
+            self.has_work = True
+            self.end_step()
+        self._ended_by_itself = False
+
+    def _close_draft(self) -> None:
+        self._ended_by_itself = True
+        self.release()
+        self._running = lambda: None
+        self.previous_step, self.has_ended_a_step = None, True
+        if self._is_observed(self.step, self._times_observed):
+            self.draft.new_sheet().add_scalar(records.WALL_TIME, time.time())
+            self._held, self.previous_step = self.draft, self.step
+            self._times_observed += 1
+        self._open(self.step + 1)
+
+
+@dataclass
+class _Ending:
+    backward: Backward
+    end: Callable[[Backward], None]
+
+    def __call__(self) -> None:
+        self.end(self.backward)

@@ -1,0 +1,82 @@
+"""Puts onto a model the collectors that a config asks for, and takes them off again."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainmon.collect.attempts import Attempts
+from trainmon.collect.clock import Clock, Collector
+from trainmon.collect.draft import Sheet
+from trainmon.collect.gradients import GradientCollector
+from trainmon.collect.ledger import Ledger
+from trainmon.collect.modules import ModuleCollector
+from trainmon.collect.optimizer_state import OptimizerStateCollector
+from trainmon.collect.parameters import ParameterCollector
+from trainmon.collect.roster import Root, Roster
+from trainmon.collect.scalars import ScalarCollector
+from trainmon.compat.structure import StructureCollector
+from trainmon.config import DEFAULT_SOURCES
+from trainmon.engines.distributed import has_peers
+from trainmon.errors import ConfigError
+
+
+def check_targets(roster: Roster) -> list[str]:
+    """Raise for a pattern that matches nothing; but where other ranks may hold the rest of the model, list them."""
+    unmatched = roster.unmatched()
+    if unmatched and (roster.has_ddp or not has_peers()):
+        raise ConfigError(f"config: {unmatched[0]}")
+    return unmatched
+
+
+class Collection:
+    def __init__(self, clock: Clock, roots: list[Root], optimizers: list[torch.optim.Optimizer]) -> None:
+        self._clock = clock
+        self.roots = roots
+        self.optimizers = optimizers
+        self._attempts = Attempts(clock, optimizers, self._holds_ours)
+
+    def attach(self, roster: Roster, facts: dict[str, Any], folder: Path | None) -> None:
+        """Collect as the clock's config says, in place of what was collected so far. Between steps only."""
+        self._detach_collectors()
+        clock, config = self._clock, self._clock.config
+        for message in check_targets(roster):
+            clock.faults.not_observed(f"{message} (on this rank)", "a pattern")
+        clock.faults.not_observed(
+            "this version has no collector for it", *(name for name in config.collect if name not in DEFAULT_SOURCES)
+        )
+        self._roster = roster
+        ledger = Ledger(clock, facts)
+        self._gradients = GradientCollector(clock, roster, ledger, facts)
+        self.scalars = ScalarCollector(clock, ledger, self.optimizers)
+        self._ledger = ledger
+        # In the order of their rows within an event. Modules come first, since they refresh the roster.
+        collectors: list[Collector] = [ModuleCollector(clock, roster, ledger), self.scalars, self._gradients]
+        if "optimizer" in config.collect:
+            collectors.append(OptimizerStateCollector(clock, roster))
+        if "parameters" in config.collect:
+            collectors.append(ParameterCollector(clock, roster, self.optimizers))
+        if folder is not None and (config.print_struct or config.stack_info):
+            collectors.append(StructureCollector(clock, roster, folder, facts["rank"]))
+        clock.collectors = collectors
+
+    def sheets_so_far(self) -> list[Sheet]:
+        """What the open step has collected."""
+        self._ledger.number_calls()
+        latest = self._ledger.latest
+        waiting = [latest.sheet] if latest is not None and not self._clock.has_work else []
+        return [*waiting, *self._clock.draft.sheets, *self._gradients.unconsumed()]
+
+    def detach(self) -> None:
+        self._clock.observing = False
+        self._attempts.detach()
+        self._detach_collectors()
+
+    def _detach_collectors(self) -> None:
+        for collector in self._clock.collectors:
+            collector.detach()
+        self._clock.collectors = []
+
+    def _holds_ours(self, optimizer: torch.optim.Optimizer) -> bool:
+        ours = {id(weight.parameter) for weight in self._roster.weights}
+        return any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"])

@@ -1,0 +1,85 @@
+"""One outermost forward, whose rows count only once a backward reaches it, and the module calls within it."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+from trainmon import records
+from trainmon.collect.draft import ModuleKey, Sheet, moments
+from trainmon.collect.roster import Member
+from trainmon.compat.config import selects_slot
+from trainmon.config import MonitorConfig
+from trainmon.patterns import Pattern
+from trainmon.records import Series
+from trainmon.stats.table import StatTable
+
+_SOURCES = {
+    records.ACTV: "activations",
+    records.ACTV_GRAD: "activation_gradients",
+    records.ACTV_GRAD_PART: "activation_gradients",
+}
+
+
+class Site:
+    """A hooked module, and the series that its slots are recorded under."""
+
+    def __init__(self, member: Member, config: MonitorConfig) -> None:
+        self.member = member
+        self.key: ModuleKey = (member.stage, member.name)
+        self._kinds = [kind for kind, source in _SOURCES.items() if member.is_target and source in config.collect]
+        self.is_recorded = bool(self._kinds)
+        chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
+        self._slots = [slots for target, slots in chosen if Pattern(target).matches(member.name, member.stage)]
+        self._series: dict[tuple[str, str, int], Series | None] = {}
+
+    def series(self, kind: str, slot: str, call: int) -> Series | None:
+        """None where the config does not ask for it."""
+        try:
+            return self._series[kind, slot, call]
+        except KeyError:
+            selected = (selects_slot(slots, slot, kind != records.ACTV) for slots in self._slots)
+            wanted = kind in self._kinds and (not self._slots or any(selected))
+            series = Series(kind, f"{self.member.name}.{slot}", self.member.stage, 0, call) if wanted else None
+            self._series[kind, slot, call] = series
+            return series
+
+
+class Call:
+    """A call of a module. The autograd nodes that it made are numbered from `first_node` up to `end_node`."""
+
+    __slots__ = ("end_node", "first_node", "index", "site")
+
+    def __init__(self, site: Site, index: int | None, first_node: int) -> None:
+        self.site = site
+        # None in a recomputation, until its gradient shows which original call it stands for.
+        self.index = index
+        self.first_node = self.end_node = first_node
+
+
+class Forward:
+    """Kept alive by the hooks on its outputs, so one that no backward can reach goes away with its graph."""
+
+    def __init__(self, stage: int, eps: float) -> None:
+        self.moment = next(moments)
+        self.sheet = Sheet(StatTable(eps), stage)
+        self.calls: Counter[ModuleKey] = Counter()
+        # Calls made without grad, whose gradients a reentrant checkpoint may bring in a recomputation.
+        self.awaiting: dict[Site, list[int]] = {}
+        self.is_counted = False
+        self.has_failed = False
+        self.backward_number = -1
+        self.gradients = self.sheet
+        self.leaf_hooks: list[Any] = []
+        self.remove_leaf_hooks = weakref.finalize(self, _remove, self.leaf_hooks)
+
+    def index_of(self, call: Call) -> int:
+        if call.index is None:
+            # Gradients arrive in the reverse order of the calls.
+            waiting = self.awaiting.get(call.site)
+            call.index = waiting.pop() if waiting else 0
+        return call.index
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()

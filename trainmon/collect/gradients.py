@@ -1,0 +1,163 @@
+"""Reads weight gradients: before reduction, after it for `grad_norm`, and as the optimizer consumes them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainmon import records
+from trainmon.collect.clock import Backward, Clock, Collector
+from trainmon.collect.draft import NORM_PART, Draft, Sheet, moments
+from trainmon.collect.ledger import Ledger
+from trainmon.collect.roster import Roster, Weight
+from trainmon.engines.autograd import has_later_hook
+from trainmon.engines.distributed import has_peers, is_distributed
+from trainmon.engines.scaler import scale_left_in_gradients
+from trainmon.stats.table import StatTable
+
+# table, row, moment, shape, dtype
+_Reading = tuple[StatTable, int, int, Any, Any]
+
+
+class GradientCollector(Collector):
+    """Any backward may be the step's last, and clipping may follow it unannounced, so each one is read.
+
+    An optimizer's attempt keeps the latest reading of each of its parameters.
+    """
+
+    part = "gradients"
+
+    def __init__(self, clock: Clock, roster: Roster, ledger: Ledger, facts: dict[str, Any]) -> None:
+        self._clock = clock
+        self._roster = roster
+        self._ledger = ledger
+        self._facts = facts
+        self._is_wanted = "gradients" in clock.config.collect
+        self._accumulated = clock.faults.guard(self.part, self._on_accumulated)
+        self._hooks: dict[Weight, Any] = {}
+        self._touched: dict[Weight, int] = {}
+        self._unreduced: dict[Weight, _Reading] = {}
+        self._for_norm: dict[Weight, _Reading] = {}
+        self._consumed: dict[torch.optim.Optimizer, list[Sheet]] = {}
+        self._settled: set[Weight] = set()
+        self._micro_steps_reduced: list[bool] = []
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        # A reducer may divide or overwrite a gradient right after its hook, so with one about, the hook reads it.
+        self._reads_in_hook = self._is_wanted and is_distributed()
+        hooks, self._hooks = self._hooks, {}
+        for weight in self._roster.weights:
+            parameter = weight.parameter
+            if weight in hooks and not has_later_hook(parameter, hooks[weight]):
+                self._hooks[weight] = hooks.pop(weight)
+            elif parameter.requires_grad and parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
+                self._hooks[weight] = parameter.register_post_accumulate_grad_hook(partial(self._accumulated, weight))
+        for handle in hooks.values():
+            handle.remove()
+
+    def _on_accumulated(self, weight: Weight, parameter: torch.Tensor) -> None:
+        if not self._clock.observing:
+            return
+        backward = self._clock.backward()
+        backward.reached_weights = True
+        backward.stages.add(weight.stage)
+        self._touched[weight] = moment = next(moments)
+        gradient = parameter.grad
+        if self._reads_in_hook and gradient is not None:
+            table = self._clock.draft.table
+            row = table.read(gradient, backward.scale)
+            self._unreduced[weight] = table, row, moment, gradient.shape, gradient.dtype
+
+    def end_backward(self, backward: Backward) -> None:
+        touched, self._touched = self._touched, {}
+        if self._is_wanted and not self._reads_in_hook:
+            # A gradient that this backward left alone still goes to the optimizer.
+            untouched = [weight for weight in self._roster.weights if weight not in self._unreduced]
+            self._unreduced.update(self._read({**dict(zip(untouched, moments, strict=False)), **touched}, backward))
+
+    def end_reduction(self, backward: Backward) -> None:
+        if not self._is_wanted:
+            return
+        self._micro_steps_reduced.append(bool(self._ledger.ddp_reduces))
+        if self._ledger.ddp_reduces:
+            self._for_norm = self._read(dict(zip(self._roster.weights, moments, strict=False)), backward)
+        else:
+            self._for_norm = {} if has_peers() else self._unreduced
+
+    def _read(self, moment_of: dict[Weight, int], backward: Backward) -> dict[Weight, _Reading]:
+        table = self._clock.draft.table
+        gradients = {weight: gradient for weight in moment_of if (gradient := weight.parameter.grad) is not None}
+        rows = table.read_many(list(gradients.values()), backward.scale)
+        return {
+            weight: (table, row, moment_of[weight], gradient.shape, gradient.dtype)
+            for (weight, gradient), row in zip(gradients.items(), rows, strict=True)
+        }
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._consumed:  # its second attempt, which opens a new step
+            self._consumed.clear()
+            self._settled.clear()
+        self._consumed[optimizer] = []
+
+    def consume_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._is_wanted:
+            return
+        draft = self._clock.draft
+        # Of a closure that runs many times, the last run stands.
+        for sheet in self._consumed.get(optimizer, ()):
+            sheet.entries.clear()
+        weights = [weight for weight in self._roster.weights_of(optimizer) if weight.parameter.grad is not None]
+        sheets = self._sheets_of(weights)
+        self._settled.update(weights)
+        targets = [weight for weight in weights if weight.is_target]
+        gradients: list[Any] = [weight.parameter.grad for weight in targets]
+        reduced = Sheet(draft.table)
+        rows = draft.table.read_many(gradients, scale_left_in_gradients(optimizer))
+        reduced.add_many([weight.series(records.GRAD_REDUCED) for weight in targets], rows, gradients)
+        self._consumed[optimizer] = [*sheets, reduced]
+        draft.sheets += self._consumed[optimizer]
+        if weights and not self._for_norm:
+            self._explain_missing()
+
+    def _explain_missing(self) -> None:
+        if self._unreduced:
+            self._clock.faults.not_observed("DDP did not reduce the gradients, so their sum is unknown", "grad_norm")
+        else:
+            self._clock.faults.not_observed("no backward filled the gradients", records.GRAD_UNREDUCED, "grad_norm")
+
+    def _sheets_of(self, weights: list[Weight]) -> list[Sheet]:
+        sheets: dict[StatTable, Sheet] = {}
+        for kind, readings in ((records.GRAD_UNREDUCED, self._unreduced), (NORM_PART, self._for_norm)):
+            for weight in weights:
+                if weight in readings and (weight.is_target or kind == NORM_PART):
+                    table, row, moment, shape, dtype = readings[weight]
+                    if table not in sheets:
+                        sheets[table] = Sheet(table)
+                    sheets[table].entries.append((weight.series(kind), row, moment, shape, dtype))
+        return list(sheets.values())
+
+    def unconsumed(self) -> list[Sheet]:
+        """The readings of parameters that no optimizer has taken in this step."""
+        sheets = self._sheets_of([weight for weight in self._unreduced if weight not in self._settled])
+        for sheet in sheets if self._settled else ():
+            sheet.entries = [entry for entry in sheet.entries if entry[0].kind != NORM_PART]
+        return sheets
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        draft.sheets += self.unconsumed()
+        if self._micro_steps_reduced:
+            self._facts["grad_unreduced_covers"] = (
+                "the micro steps since the previous reduction, added to its result"
+                if any(self._micro_steps_reduced[:-1])
+                else "all micro steps"
+            )
+        self._touched, self._unreduced, self._for_norm = {}, {}, {}
+        self._micro_steps_reduced.clear()
+        self._consumed.clear()
+        self._settled.clear()
+
+    def detach(self) -> None:
+        for handle in self._hooks.values():
+            handle.remove()
+        self._hooks.clear()

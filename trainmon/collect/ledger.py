@@ -1,0 +1,101 @@
+"""Decides which forwards belong to a step, and to which of its micro steps."""
+
+import sys
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+
+from trainmon.collect.assemble import Assembly
+from trainmon.collect.clock import Backward, Clock
+from trainmon.collect.draft import Draft, ModuleKey, Sheet
+from trainmon.collect.forward import Forward, Site
+from trainmon.engines.distributed import running_ddp
+
+
+class Ledger:
+    def __init__(self, clock: Clock, facts: dict[str, Any]) -> None:
+        self._clock = clock
+        self._facts = facts
+        # Whether DDP reduces after the latest forward; None without DDP.
+        self.ddp_reduces: bool | None = None
+        self.latest: Forward | None = None
+        self._counted: list[Forward] = []
+        self._reached: list[Forward] = []
+        self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._error_before = _uncaught_error()
+
+    def open(self, site: Site, module: torch.nn.Module) -> Forward:
+        self._clock.begin()
+        ddp = running_ddp(module)
+        if ddp is not None:
+            self.ddp_reduces = ddp.require_backward_grad_sync
+            self._facts["sharding"] = {"*": "replicated"}
+        self.latest = Forward(site.member.stage, self._clock.config.eps)
+        self._alive.add(self.latest)
+        return self.latest
+
+    def reached_by(self, backward: Backward) -> list[Forward]:
+        """Latest first."""
+        self._reached = [forward for forward in self._reached if forward.backward_number == backward.number]
+        return self._reached[::-1]
+
+    def reach(self, forward: Forward, backward: Backward) -> None:
+        """A backward has come to an output of `forward`."""
+        draft, stage = self._clock.draft, forward.sheet.stage
+        if not forward.is_counted:
+            self._count(forward)
+        if self._reached and self._reached[-1].backward_number != backward.number:
+            self._reached.clear()
+        self._reached.append(forward)
+        backward.stages.add(stage)
+        forward.backward_number = backward.number
+        forward.gradients = Sheet(draft.table, stage)
+        forward.gradients.micro_step = draft.micro_steps[stage]
+        forward.gradients.earlier_calls = forward.sheet.earlier_calls
+        draft.sheets.append(forward.gradients)
+
+    def _count(self, forward: Forward) -> None:
+        forward.is_counted = self._clock.has_work = True
+        forward.sheet.micro_step = self._clock.draft.micro_steps[forward.sheet.stage]
+        self._clock.draft.sheets.append(forward.sheet)
+        self._counted.append(forward)
+
+    def number_calls(self) -> None:
+        """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
+        so_far: dict[tuple[int, int], Counter[ModuleKey]] = {}
+        for forward in sorted(self._counted, key=lambda forward: forward.moment):
+            sheet = forward.sheet
+            calls = so_far.setdefault((sheet.stage, sheet.micro_step), Counter())
+            sheet.earlier_calls.clear()
+            if calls:
+                sheet.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
+            calls.update(forward.calls)
+
+    def settle(self) -> None:
+        """The forwards counted so far are complete; no later one shares their micro step."""
+        self.number_calls()
+        self._counted.clear()
+        self._reached.clear()
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        latest, self.latest = self.latest, None
+        if is_last and latest is not None and not latest.is_counted and self._is_evidence(latest):
+            self._count(latest)
+        self.settle()
+
+    def _is_evidence(self, forward: Forward) -> bool:
+        """Whether the run ended on this forward because something was wrong, not because it was an evaluation."""
+        if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
+            return True
+        record = Assembly(0, [forward.sheet, *self._clock.draft.sheets], self._clock.faults).finish()
+        return record is not None and bool(record.non_finite().any())
+
+    def detach(self) -> None:
+        for forward in list(self._alive):
+            forward.remove_leaf_hooks()
+
+
+def _uncaught_error() -> object:
+    return getattr(sys, "last_value", None)

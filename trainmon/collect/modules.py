@@ -1,0 +1,86 @@
+"""Keeps forward hooks on the modules that need them."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainmon.collect.activations import ActivationReader
+from trainmon.collect.clock import Clock, Collector
+from trainmon.collect.draft import Draft
+from trainmon.collect.forward import Site
+from trainmon.collect.ledger import Ledger
+from trainmon.collect.roster import Member, Roster
+from trainmon.engines.module_hooks import ModuleHooks
+
+
+class ModuleCollector(Collector):
+    """Hooks the targets, and the entries to the model, which show where a forward begins and what its loss is."""
+
+    part = "activations"
+
+    def __init__(self, clock: Clock, roster: Roster, ledger: Ledger) -> None:
+        self._clock = clock
+        self._roster = roster
+        self._ledger = ledger
+        self._reader = ActivationReader(clock, ledger)
+        self._enter = clock.faults.guard(self.part, self._reader.enter)
+        self._leave = clock.faults.guard(self.part, self._reader.leave)
+        self._members: list[Member] = []
+        self._hooks: dict[nn.Module, ModuleHooks] = {}
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._roster.refresh()
+        if self._members is not self._roster.members:
+            self._members = self._roster.members
+            self._follow_roster()
+        for hooks in self._hooks.values():
+            hooks.move_last()
+
+    def _follow_roster(self) -> None:
+        current = {member.module: member for member in self._members}
+        for module in self._hooks.keys() - current.keys():
+            self._hooks.pop(module).remove()
+        for module, member in current.items():
+            if module in self._hooks:
+                continue
+            site = Site(member, self._clock.config)
+            if isinstance(module, torch.jit.ScriptModule):
+                if site.is_recorded:
+                    self._clock.faults.not_observed("TorchScript modules take no hooks", member.name or "the model")
+            elif site.is_recorded or member.is_entry:
+                self._hooks[module] = self._hook(site)
+
+    def _hook(self, site: Site) -> ModuleHooks:
+        clock, enter, leave = self._clock, self._enter, self._leave
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
+            if clock.observing:
+                enter(site, module, args, kwargs)
+            elif not clock.has_begun and torch.is_grad_enabled():
+                clock.begin()
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
+            if clock.observing:
+                leave(site, output, output is None and sys.exc_info()[1] is not None)
+
+        return ModuleHooks(site.member.module, before, after)
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._ledger.settle()
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        self._reader.forget_interrupted_calls()
+        self._ledger.end_step(draft, is_last)
+
+    def detach(self) -> None:
+        for hooks in self._hooks.values():
+            hooks.remove()
+        self._hooks.clear()
+        self._ledger.detach()

@@ -1,0 +1,82 @@
+"""Records learning rates and the values given to `log`."""
+
+import numbers
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmon import records
+from trainmon.collect.clock import Clock, Collector
+from trainmon.collect.draft import Draft, Sheet
+from trainmon.collect.forward import Forward
+from trainmon.collect.ledger import Ledger
+from trainmon.stats.table import StatTable
+from trainmon.text import printable
+
+_OWN_NAMES = (records.WALL_TIME, records.SKIPPED)
+
+
+class ScalarCollector(Collector):
+    part = "scalars"
+
+    def __init__(self, clock: Clock, ledger: Ledger, optimizers: list[torch.optim.Optimizer]) -> None:
+        self._clock = clock
+        self._ledger = ledger
+        self._optimizers = optimizers
+        # Logged after a forward that no backward has reached yet: it may turn out to be an evaluation.
+        self._undecided: list[tuple[Sheet, weakref.ref[Forward]]] = []
+        self._names: set[str] = set()
+        self._previous_names: set[str] = set()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        clock = self._clock
+        if not clock.has_begun and clock.has_ended_a_step:
+            if clock.previous_step is not None:
+                clock.add_to_previous(self._read(values, self._previous_names))
+        elif clock.observing:
+            sheet = self._read(values, self._names)
+            clock.draft.sheets.append(sheet)
+            if self._ledger.latest is not None and not clock.has_work:
+                self._undecided.append((sheet, weakref.ref(self._ledger.latest)))
+
+    def _read(self, values: Mapping[str, Any], names: set[str]) -> Sheet:
+        sheet = Sheet(StatTable(self._clock.config.eps))
+        for raw_name, value in values.items():
+            name = printable(raw_name)
+            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.size:
+                value = float(np.mean(value))
+            if name in _OWN_NAMES:
+                self._clock.faults.not_observed("trainmon records a scalar of that name itself", f"log({name})")
+            elif isinstance(value, torch.Tensor | numbers.Real):
+                sheet.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value))
+                names.add(name)
+            elif value is not None:
+                self._clock.faults.not_observed(f"a {type(value).__name__} is no number or tensor", f"log({name})")
+        return sheet
+
+    def end_backward(self, backward: Any) -> None:
+        """Give back to the previous step what was logged after an evaluation with grad left on."""
+        undecided, self._undecided = self._undecided, []
+        clock = self._clock
+        for sheet, reference in undecided:
+            forward = reference()
+            # As `loss`, or under a name that the previous step has, it is a training batch that the loop skipped.
+            is_new = {records.LOSS, *self._previous_names}.isdisjoint(entry[0].name for entry in sheet.entries)
+            if (forward is None or not forward.is_counted) and is_new and clock.previous_step is not None:
+                clock.draft.sheets.remove(sheet)
+                clock.add_to_previous(sheet)
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        sheet = self._clock.draft.new_sheet()
+        first = sum(len(earlier.param_groups) for earlier in self._optimizers[: self._optimizers.index(optimizer)])
+        for number, group in enumerate(optimizer.param_groups, first):
+            rate = group.get("lr")
+            if isinstance(rate, torch.Tensor | numbers.Real):
+                sheet.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        self._undecided.clear()
+        self._previous_names, self._names = self._names, set()

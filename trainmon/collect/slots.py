@@ -1,0 +1,74 @@
+"""Finds the tensors in a module's arguments or output, and names their slots."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trainmon.text import printable
+
+MAX_DEPTH = 6
+_OPAQUE = (type(None), bool, int, float, str)
+
+Path = tuple[Any, ...]
+
+
+def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
+        return [("input", args[0])]
+    found: list[tuple[Path, torch.Tensor]] = []
+    _search(args, (), found)
+    _search(kwargs, (), found)
+    return _named("input", found)
+
+
+def output_tensors(output: Any) -> list[tuple[str, torch.Tensor]]:
+    if isinstance(output, torch.Tensor):
+        return [("output", output)]
+    found: list[tuple[Path, torch.Tensor]] = []
+    _search(output, (), found)
+    return _named("output", found)
+
+
+def loss_of(output: Any) -> torch.Tensor | None:
+    """The `loss` field of a model's output."""
+    if isinstance(output, torch.Tensor):
+        return None
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, torch.Tensor) else None
+
+
+def _search(value: Any, path: Path, found: list[tuple[Path, torch.Tensor]]) -> None:
+    if isinstance(value, torch.Tensor):
+        found.append((path, value))
+    elif len(path) < MAX_DEPTH:
+        for key, item in _items(value):
+            if not isinstance(item, _OPAQUE):
+                _search(item, (*path, key), found)
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list):
+        return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
+    if dataclasses.is_dataclass(type(value)):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _named(side: str, found: list[tuple[Path, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    if len(found) < 2:
+        return [(side, tensor) for _, tensor in found]
+    # A container that holds them all, such as a lone dict argument, tells none apart.
+    shared = 0
+    while all(len(path) > shared + 1 and path[shared] == found[0][0][shared] for path, _ in found):
+        shared += 1
+    return [("_".join([side, *[_word(key) for key in path[shared:]]]), tensor) for path, tensor in found]
+
+
+def _word(key: Any) -> str:
+    text = str(key)
+    # The last dot of a name must be the one between module and slot.
+    return (text if text.isprintable() else printable(text)).replace(".", "_")

@@ -1,0 +1,1 @@
+"""Everything that exists only for the users of msProbe's monitor."""

@@ -1,0 +1,24 @@
+"""msProbe's name and arguments for `trainmon csv2tb`."""
+
+import logging
+import os
+
+from trainmon.errors import InputError
+from trainmon.store.csv2tb import convert
+
+
+def csv2tensorboard_by_step(
+    monitor_path: str | os.PathLike[str],
+    time_start: str | None = None,
+    time_end: str | None = None,
+    process_num: int = 1,
+    data_type_list: list[str] | None = None,
+    output_dirpath: str | os.PathLike[str] | None = None,
+) -> None:
+    """Convert the CSV files under `monitor_path` into TensorBoard events, by default in its `csv2tb` folder."""
+    if not isinstance(process_num, int) or process_num < 1:
+        raise InputError(f"process_num must be a whole number of 1 or more, not {process_num!r}")
+    kinds = [data_type_list] if isinstance(data_type_list, str) else data_type_list or None
+    output = None if output_dirpath is None else os.fspath(output_dirpath)
+    for note in convert(os.fspath(monitor_path), output, kinds, time_start, time_end, process_num).notes:
+        logging.getLogger("trainmon").warning("trainmon: %s", note)

@@ -1,0 +1,28 @@
+"""A step's rows as the dicts that msProbe's `generate_*_metrics` calls return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trainmon import records
+from trainmon.compat.anomaly_dump import tag_name
+from trainmon.records import StepRecord
+
+Metrics = dict[str, dict[str, Any]]
+
+
+def metrics_of(record: StepRecord | None, kind: str, ops: Sequence[str], rank: int) -> Metrics:
+    """Keys like `0:fc1.input:0/rank0/actv`; of a module called twice in a micro step, the last row stands."""
+    metrics: Metrics = {}
+    if record is None:
+        return metrics
+    stats = {op: records.STATS.index(op) for op in ops}
+    for row in record.layout.rows_by_kind.get(kind, ()):
+        series, shape = record.layout.series[row], record.shapes[row]
+        metrics[tag_name(kind, series.name, series.vpp_stage, series.micro_step, rank)] = {
+            **{op: torch.tensor(record.values[row, stat]) for op, stat in stats.items() if record.present[row, stat]},
+            "shape": shape,
+            "dtype": getattr(torch, record.layout.dtypes[row].removeprefix("torch.")),
+        }
+    return metrics

@@ -1,0 +1,73 @@
+"""msProbe's two rules, by its names and arguments."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.non_finite import NonFinite, telling_stats
+from trainmon.detect.rule import Flags, Rule
+from trainmon.detect.spike import Spike
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Number, Settings
+
+_HISTORY_RATE = 0.01
+_COMPARED = np.array([records.NORM, records.MEAN])
+
+
+def _tensor_rows(layout: Layout) -> np.ndarray:
+    """The kinds that msProbe has."""
+    return ~layout.mask(records.SCALARS, records.UPDATE, records.ACTV_GRAD_PART)
+
+
+class AnomalyNan(Rule):
+    """Flags a statistic that is not finite, or larger in magnitude than `threshold`."""
+
+    name = "AnomalyNan"
+    severity = "critical"
+    patience = 0
+    advice: ClassVar = NonFinite.advice
+
+    class Args(Settings):
+        threshold: Annotated[Number, Field(ge=0)] | None = None
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        non_finite = record.non_finite()
+        limit = np.inf if self.args.threshold is None else self.args.threshold
+        large = record.present[:, records.MAGNITUDES] & (np.abs(record.values[:, records.MAGNITUDES]) > limit)
+        rows = np.flatnonzero((non_finite | large.any(axis=1)) & usable & ~record.layout.mask(records.SCALARS))
+        too_large = np.array(records.MAGNITUDES)[large[rows].argmax(axis=1)]
+        stats = np.where(non_finite[rows], telling_stats(record, rows), too_large)
+        return Flags(rows, stats, np.full(len(rows), np.nan))
+
+    @classmethod
+    def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
+        return NonFinite.symptom(op, value, expected)
+
+
+class AnomalyTurbulence(Rule):
+    """Flags a norm or mean whose magnitude exceeds its moving average by more than the share `threshold`."""
+
+    name = "AnomalyTurbulence"
+    severity = "warning"
+    baseline_width = len(_COMPARED)
+    advice: ClassVar = Spike.advice
+
+    class Args(Settings):
+        threshold: Annotated[Number, Field(ge=0)] = 0.5
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows = np.flatnonzero(usable & record.layout.derive(_tensor_rows))
+        slots = self.baselines.slots(record.layout)[rows]
+        history = self.baselines.table[slots]
+        size = np.abs(record.values[rows][:, _COMPARED])
+        valid = record.present[rows][:, _COMPARED] & np.isfinite(size)
+        limit = (1 + self.args.threshold) * history
+        over = valid & (history > 0) & (size > limit)
+        # An outlier counts as if it were at the limit: it cannot blind the rule, yet a new level is learnt.
+        learnt = np.where(history > 0, history + _HISTORY_RATE * (np.minimum(size, limit) - history), size)
+        self.baselines.table[slots] = np.where(valid, learnt, history)
+        flagged = np.flatnonzero(over.any(axis=1))
+        which = over[flagged].argmax(axis=1)
+        return Flags(rows[flagged], _COMPARED[which], history[flagged, which])

@@ -1,0 +1,204 @@
+"""Ranks the incidents of a stored run: stored findings as far as they have judged, the CSV files for the rest."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainmon import records
+from trainmon.compat import anomaly_dump, anomaly_files
+from trainmon.detect.episodes import Episode, Finding
+from trainmon.detect.incidents import Incident, fold, group_episodes
+from trainmon.detect.judge import Judge
+from trainmon.detect.settings import DEFAULT_RULES, AlertConfig
+from trainmon.errors import InputError
+from trainmon.store import names
+from trainmon.store.journal import Journal, read_journal
+from trainmon.store.progress import file_progress
+from trainmon.store.reader import RecordReader, Selection
+from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_found, output_folder
+
+TOP = 8
+# Steps read before the first unjudged one, to give rules their baselines back.
+_RUN_UP = 500
+
+
+@dataclass
+class Report:
+    folder: Path
+    run: str = ""
+    label: str = ""
+    other_runs: list[str] = field(default_factory=list)
+    rules: set[str] = field(default_factory=set)
+    ranks: set[int] = field(default_factory=set)
+    first_step: float = math.inf
+    last_step: float = -math.inf
+    not_observed: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    origins: list[Finding] = field(default_factory=list)
+    group_mates: dict[int, list[int]] = field(default_factory=dict)
+
+    def cover(self, first: float, last: float) -> None:
+        if first <= last:
+            self.first_step, self.last_step = min(self.first_step, first), max(self.last_step, last)
+
+    @property
+    def steps(self) -> dict[str, int] | None:
+        return {"first": int(self.first_step), "last": int(self.last_step)} if self.last_step >= 0 else None
+
+    def to_dict(self, top: int = TOP) -> dict[str, Any]:
+        return {
+            "format_version": names.FORMAT_VERSION,
+            "run": self.run,
+            "other_runs": self.other_runs,
+            "checked": {"rules": sorted(self.rules), "steps": self.steps, "ranks": sorted(self.ranks)},
+            "not_observed": self.not_observed,
+            "notes": self.notes,
+            "total_incidents": len(self.incidents),
+            "incidents": [incident.to_dict() for incident in self.incidents[:top]],
+        }
+
+    def msprobe_json(self, top: int) -> bytes:
+        mates = self.group_mates
+        entries = (anomaly_dump.entry_of(o, mates.get(o.rank, [o.rank]), self.run) for o in self.origins[:top])
+        return anomaly_dump.as_json(dict(entries))
+
+
+def analyse(path: str | Path, run: str | None = None, rescan: bool = False, steps: Sequence[range] = ()) -> Report:
+    """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one."""
+    report = Report(output_folder(path))
+    runs = find_runs(report.folder, report.notes)
+    if runs:
+        chosen = runs[-1] if run is None else choose_run(runs, run)
+        report.run, report.label = chosen.id, chosen.label
+        report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
+        episodes = _from_run(chosen, rescan, report)
+        # msProbe empties its findings at every start, so they are its newest run's.
+        if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
+            episodes += _beside_csv(chosen, report)
+        if report.steps is None:
+            raise InputError(report.notes[0] if report.notes else f"run {chosen.label} has recorded no step yet")
+    else:
+        episodes = _from_findings_alone(run, rescan, report)
+
+    for group in group_episodes(episodes):
+        incident = fold(group)
+        if not steps or any(span.start <= incident.last_step and incident.step < span.stop for span in steps):
+            report.incidents.append(incident)
+            report.origins.append(group[0].origin)
+    report.notes = list(dict.fromkeys(report.notes))
+    return report
+
+
+def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    files = sum(len(folder.csv_files) for attempt in run.attempts for folder in attempt.folders)
+    with file_progress("judging", files) as on_file:
+        reader = RecordReader(report.notes, on_file)
+        for rank in run.ranks:
+            baselines: dict[str, Any] = {}
+            for folder, stop in run.stretches(rank):
+                judge = _judge_for(folder, report.notes)
+                for rule in judge.rules:
+                    rule.baselines = baselines.setdefault(rule.name, rule.baselines)
+                episodes += _from_folder(folder, stop, judge, reader.read, rescan, report)
+                _note_facts(folder, report)
+    return episodes
+
+
+def _judge_for(folder: RankFolder, notes: list[str]) -> Judge:
+    """The run's own rules and mutes, and the default rules that it left out."""
+    try:
+        alert = AlertConfig.model_validate(folder.facts.get("config", {}).get("alert", {}))
+    except ValidationError:
+        notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
+        alert = AlertConfig()
+    judge = Judge(folder.rank, folder.pp_stage)
+    judge.configure({rule.rule_name: rule for rule in (*DEFAULT_RULES, *alert.rules)}.values(), alert.mute)
+    return judge
+
+
+def _from_folder(
+    folder: RankFolder, stop: float, judge: Judge, read: Callable[..., Any], rescan: bool, report: Report
+) -> list[Episode]:
+    journal = Journal()
+    if not (rescan and folder.csv_files):
+        journal = read_journal(folder.path / names.JOURNAL_FILE, report.notes)
+        if rescan and journal.judged:
+            report.notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
+    for first, last in journal.judged.values():
+        report.cover(first, min(last, stop - 1))
+
+    spans = [journal.judged.get(rule.name, (math.inf, -1)) for rule in judge.rules]
+    began = min((first for first, _ in journal.judged.values()), default=0)
+    unjudged = min(last + 1 if first <= began else 0 for first, last in spans)
+    if not unjudged or next(read(folder, Selection(unjudged, stop)), None) is not None:
+        for record in read(folder, Selection(max(0, unjudged - _RUN_UP), stop)):
+            records.derive_stats(record.values, record.present)
+            judged = [rule for rule, (first, last) in journal.judged.items() if first <= record.step <= last]
+            judge.judge(record, learn_only=judged)
+            report.cover(record.step, record.step)
+            report.rules.update(rule.name for rule in judge.rules)
+    report.rules.update(journal.judged)
+
+    # An episode that began just before a crash is in both; the CSV files know how it went on.
+    episodes = {(episode.origin.rule, episode.origin.step): episode for episode in journal.episodes + judge.episodes}
+    current = [episode for episode in episodes.values() if episode.origin.step < stop]
+    for episode in current:
+        episode.last_step = int(min(episode.last_step, stop - 1))
+        episode.open_until = int(min(episode.open_until, stop))
+        report.cover(episode.origin.step, episode.last_step)
+    return current
+
+
+def _note_facts(folder: RankFolder, report: Report) -> None:
+    report.ranks.add(folder.rank)
+    report.group_mates[folder.rank] = folder.facts.get("topology", {}).get("pp_ranks", [folder.rank])
+    report.not_observed += [entry for entry in folder.facts.get("not_observed", ()) if entry not in report.not_observed]
+    if dropped := folder.facts.get("dropped"):
+        report.notes.append(f"{folder.path}: the run could not write everything, and dropped {dropped}")
+
+
+def _stored_findings(report: Report) -> list[list[anomaly_files.Stored]]:
+    read = (anomaly_files.read_findings(path, report.notes) for path in anomaly_files.find_files(report.folder))
+    return [findings for findings in read if findings is not None]
+
+
+def _beside_csv(run: Run, report: Report) -> list[Episode]:
+    """msProbe's findings, but for NaNs where there are CSV files: only those tell a NaN from a placeholder."""
+    has_rows = report.steps is not None
+    findings = [
+        stored._replace(pp_stage=0) if has_rows else stored
+        for file in _stored_findings(report)
+        for stored in file
+        if stored.run is None and stored.rank in run.ranks and not (has_rows and math.isnan(stored.value or 0))
+    ]
+    return _episodes_of(findings, report)
+
+
+def _from_findings_alone(run: str | None, rescan: bool, report: Report) -> list[Episode]:
+    files = _stored_findings(report)
+    if not files:
+        raise nothing_found(report.folder, report.notes)
+    if rescan:
+        raise InputError(f"{report.folder}: holds no CSV files to rescan")
+    found = list(dict.fromkeys(stored.run or anomaly_dump.FOLDER for file in files for stored in file))
+    if run is not None and run not in found:
+        raise InputError(f"no run {run!r} in {report.folder}")
+    report.run = report.label = run or (found[-1] if found else anomaly_dump.FOLDER)
+    report.other_runs = [other for other in found if other != report.run]
+    report.notes.append("there are no CSV files, so only the stored findings are ranked")
+    findings = [stored for file in files for stored in file if (stored.run or anomaly_dump.FOLDER) == report.run]
+    return _episodes_of(findings, report)
+
+
+def _episodes_of(findings: list[anomaly_files.Stored], report: Report) -> list[Episode]:
+    for stored in findings:
+        report.cover(stored.step, stored.step)
+        report.rules.add(stored.rule)
+        report.ranks.add(stored.rank)
+    return anomaly_files.episodes_of(findings)

@@ -1,0 +1,136 @@
+"""Finds the origin among a step's flagged rows: the tensor, and the module that made it bad."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainmon import records
+from trainmon.detect.order import Phase
+from trainmon.records import StepRecord, is_inside, split_slot
+
+
+@dataclass(frozen=True)
+class Blame:
+    """`cause` is a key of a rule's advice. `between` says that the module's own code did it, not a child's."""
+
+    row: int
+    cause: str
+    module: str | None = None
+    between: bool = False
+    inherited: bool = False
+    candidates: tuple[str, ...] = ()
+
+
+_CAUSES = {
+    Phase.WEIGHTS: "weights",
+    Phase.LOSS: "loss",
+    Phase.WEIGHT_GRADIENT: "backward",
+    Phase.REDUCTION: "reduction",
+    Phase.GRADIENT_NORM: "reduction",
+    Phase.OPTIMIZER: "optimizer",
+    Phase.LOGGED: "logged",
+}
+
+
+def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:
+    """`flagged` is in causal order, and `places` is what `order.positions` gave."""
+    first = flagged[0]
+    series, phase = record.layout.series, Phase(places[first, 1])
+    if phase == Phase.FORWARD:
+        return _forward(record, first, is_first_stage=not (pp_stage or series[first].vpp_stage))
+    if phase == Phase.BACKWARD:
+        return _backward(record, flagged, places)
+    if phase == Phase.WEIGHT_GRADIENT:
+        return Blame(first, "backward", series[first].name.rpartition(".")[0])
+    if phase == Phase.LOSS:
+        return Blame(first, "loss")
+    # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
+    alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
+    return Blame(first, _CAUSES[phase], inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
+
+
+def _modules(record: StepRecord, like: int) -> set[str]:
+    """The modules that have activation rows in the stage of a row."""
+    stage = record.layout.series[like].vpp_stage
+    return {
+        split_slot(series.name)[0]
+        for series in record.layout.series
+        if series.kind in (records.ACTV, records.ACTV_GRAD) and series.vpp_stage == stage
+    }
+
+
+def _parent(children: list[str], modules: set[str]) -> str | None:
+    """The innermost observed module that holds all of `children`."""
+    holders = [module for module in modules if all(is_inside(child, module) for child in children)]
+    return max(holders, key=len, default=None)
+
+
+def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
+    module, side = split_slot(record.layout.series[row].name)
+    modules = _modules(record, row)
+    if side == "output":
+        return Blame(row, "forward", module, between=any(is_inside(other, module) for other in modules))
+    parent = _parent([module], modules)
+    if parent is not None:
+        return Blame(row, "forward", parent, between=True)
+    if not module and is_first_stage:
+        return Blame(row, "data")
+    return Blame(row, "forward", inherited=True)
+
+
+def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Blame:
+    series = record.layout.series
+    same_pass = [row for row in flagged if (places[row, :3] == places[flagged[0], :3]).all()]
+    totals = [row for row in same_pass if series[row].kind == records.ACTV_GRAD] or same_pass
+    first = totals[0]
+    module, side = split_slot(series[first].name)
+    if side == "output":
+        parent = _parent([module], _modules(record, first))
+        if parent is not None:
+            return _in_parent(record, parent, totals)
+        # It came from outside the model: from the loss, or from the next pipeline stage.
+        loss = record.layout.scalar_rows.get(records.LOSS)
+        return Blame(loss, "loss") if loss in flagged and loss is not None else Blame(first, "backward", inherited=True)
+
+    suspects = _innermost_takers(record, totals)
+    names = [series[row].name for row in suspects]
+    if len(suspects) > 1:
+        parts = {
+            series[row].name: row in flagged
+            for row in record.layout.rows_by_kind.get(records.ACTV_GRAD_PART, np.empty(0, int)).tolist()
+            if (places[row, :3] == places[first, :3]).all() and series[row].call in {series[s].call for s in suspects}
+        }
+        guilty = [row for row in suspects if parts.get(series[row].name)]
+        suspects = guilty or [row for row in suspects if series[row].name not in parts]
+        if not suspects:  # each module's own part was clean
+            parent = _parent([split_slot(name)[0] for name in names], _modules(record, first))
+            return Blame(first, "backward") if parent is None else _in_parent(record, parent, totals)
+        names = [series[row].name for row in suspects]
+    module = split_slot(names[0])[0]
+    if len(names) > 1:
+        return Blame(suspects[0], "backward", candidates=tuple(names))
+    return Blame(suspects[0], "backward", module, any(is_inside(other, module) for other in _modules(record, first)))
+
+
+def _innermost_takers(record: StepRecord, totals: list[int]) -> list[int]:
+    """The innermost modules that took the first flagged tensor as an input. Its rows are adjacent and equal."""
+    series, takers = record.layout.series, []
+    for row in totals:
+        is_same = np.array_equal(record.values[row], record.values[totals[0]], equal_nan=True)
+        if not is_same or split_slot(series[row].name)[1] != "input":
+            break
+        takers.append(row)
+    takers = takers or totals[:1]
+    modules = [split_slot(series[row].name)[0] for row in takers]
+    innermost = {
+        module: row
+        for row, module in zip(takers, modules, strict=True)
+        if not any(is_inside(other, module) for other in modules)
+    }
+    return list(innermost.values())
+
+
+def _in_parent(record: StepRecord, parent: str, totals: list[int]) -> Blame:
+    """A fault between modules is named by their parent's input gradient, where it has one."""
+    own = (row for row in totals if split_slot(record.layout.series[row].name) == (parent, "input"))
+    return Blame(next(own, totals[0]), "backward", parent, between=True)

@@ -1,0 +1,161 @@
+"""An episode is what one rule found on one rank over a stretch of steps. It is the unit that is stored."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainmon import records
+from trainmon.detect import order
+from trainmon.detect.blame import Blame, find_origin
+from trainmon.detect.rule import Flags, Rule
+from trainmon.records import StepRecord
+
+MAX_CHAIN = 12
+MAX_CANDIDATES = 12
+
+_SUBJECTS = {
+    records.ACTV_GRAD: "the gradient of {}",
+    records.ACTV_GRAD_PART: "the gradient of {}",
+    records.GRAD_UNREDUCED: "the gradient of {}",
+    records.GRAD_REDUCED: "the gradient of {} that the optimizer got",
+    records.PARAM_UPDATED: "{} after the update",
+    records.UPDATE: "the update of {}",
+    records.ACTV: "{}",
+    records.PARAM_ORIGIN: "{}",
+    records.SCALARS: "{}",
+}
+_PLACES = {
+    "data": "It came in with the batch.",
+    "loss": "It began in the loss.",
+    "weights": "The optimizer's step had not yet run.",
+    "reduction": "It began between the backward and the optimizer.",
+    "optimizer": "It began in the optimizer's step.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One flagged tensor."""
+
+    rule: str
+    step: int
+    micro_step: int | None
+    rank: int
+    pp_stage: int
+    vpp_stage: int
+    kind: str
+    name: str
+    op: str
+    value: float | None
+    expected: float | None
+    # Sorts causally within the step: micro step, phase, virtual stage, pipeline stage, seq.
+    place: tuple[int, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.step, *self.place, self.rank
+
+
+@dataclass
+class Episode:
+    origin: Finding
+    severity: str
+    module: str | None
+    inherited: bool
+    candidates: list[str]
+    chain: list[Finding]
+    message: str
+    advice: str
+    count: int
+    last_step: int
+    # The last step at which a finding would still have been taken as part of it.
+    open_until: int
+    quiet_steps: int = field(default=0, compare=False)
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """Within a phase and stage, what went bad with clean inputs comes before what inherited it."""
+        first = min(self.origin, *self.chain, key=lambda finding: finding.order) if self.chain else self.origin
+        return first.step, *first.place[:4], self.inherited, first.place[4], first.rank
+
+
+class StepFindings:
+    """What one rule flagged in one step."""
+
+    def __init__(self, rule: type[Rule], record: StepRecord, flags: Flags, rank: int, pp_stage: int) -> None:
+        self.rule = rule
+        self._record, self._flags, self._rank, self._pp_stage = record, flags, rank, pp_stage
+
+    def __len__(self) -> int:
+        return len(self._flags.rows)
+
+    def listed(self, limit: int) -> list[Finding]:
+        """The first findings in causal order."""
+        places = order.positions(self._record, self._pp_stage)
+        return [self._finding(row, places) for row in order.in_order(self._flags.rows, places)[:limit].tolist()]
+
+    def start_episode(self) -> Episode:
+        places = order.positions(self._record, self._pp_stage)
+        flagged = order.in_order(self._flags.rows, places).tolist()
+        blame = find_origin(self._record, flagged, places, self._pp_stage)
+        origin = self._finding(blame.row, places)
+        advice = self.rule.advice.get(blame.cause, "Look at how this tensor changed over the steps before.")
+        return Episode(
+            origin=origin,
+            severity=self.rule.severity,
+            module=blame.module,
+            inherited=blame.inherited,
+            candidates=list(blame.candidates[:MAX_CANDIDATES]),
+            chain=[self._finding(row, places) for row in _outline(self._record, flagged)],
+            message=_describe(self.rule, origin, blame),
+            advice=advice,
+            count=len(flagged),
+            last_step=origin.step,
+            open_until=origin.step + 1 + self.rule.patience,
+        )
+
+    def _finding(self, row: int, places: np.ndarray) -> Finding:
+        record, index = self._record, int(np.searchsorted(self._flags.rows, row))
+        series, stat, expected = record.layout.series[row], self._flags.stats[index], self._flags.expected[index]
+        return Finding(
+            rule=self.rule.name,
+            step=record.step,
+            micro_step=series.micro_step,
+            rank=self._rank,
+            pp_stage=self._pp_stage,
+            vpp_stage=series.vpp_stage,
+            kind=series.kind,
+            name=series.name,
+            op="value" if series.kind == records.SCALARS else records.STATS[stat],
+            value=float(record.values[row, stat]) if record.present[row, stat] else None,
+            expected=None if np.isnan(expected) else float(expected),
+            place=tuple(places[row].tolist()),
+        )
+
+
+def _outline(record: StepRecord, flagged: list[int]) -> list[int]:
+    """The first of each kind, filled up with the very first rows: how far it spread, and how it began."""
+    firsts: dict[str, int] = {}
+    for row in flagged:
+        firsts.setdefault(record.layout.series[row].kind, row)
+    chosen = list(dict.fromkeys([*flagged[:3], *firsts.values(), *flagged[:MAX_CHAIN]]))[:MAX_CHAIN]
+    return [row for row in flagged if row in chosen]
+
+
+def _describe(rule: type[Rule], origin: Finding, blame: Blame) -> str:
+    name = origin.name
+    if name.startswith("."):
+        name = f"the model's {name[1:]}"
+    subject = _SUBJECTS[origin.kind].format(name) if origin.kind in _SUBJECTS else f"{origin.kind} of {name}"
+    sentences = [f"{subject} {rule.symptom(origin.op, origin.value, origin.expected)}."]
+    if blame.module is not None:
+        where = f"the {blame.cause} of {blame.module or 'the model'}"
+        sentences.append(f"It began in {where}{', outside its observed children' if blame.between else ''}.")
+    elif blame.cause in _PLACES and not (blame.cause == "loss" and origin.kind == records.SCALARS):
+        sentences.append(_PLACES[blame.cause])
+    elif blame.inherited:
+        sentences.append("It came from outside the observed modules.")
+    if blame.candidates:
+        sentences.append(f"It is one of {len(blame.candidates)} candidates that cannot be told apart.")
+    return " ".join(sentences)

@@ -1,0 +1,120 @@
+"""Folds the episodes of all rules and ranks into incidents, ranked by what broke first."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trainmon.detect.episodes import MAX_CHAIN, Episode, Finding
+from trainmon.detect.rule import SEVERITIES
+from trainmon.detect.settings import RULES
+from trainmon.text import printable
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One fault: its origin (`step` to `expected`), and what followed. docs/commands.md describes each field."""
+
+    id: str
+    rule: str
+    severity: str
+    step: int
+    micro_step: int | None
+    rank: int
+    pp_stage: int
+    vpp_stage: int
+    kind: str
+    name: str
+    op: str
+    value: float | None
+    expected: float | None
+    module: str | None
+    candidates: list[str]
+    last_step: int
+    ranks: list[int]
+    count: int
+    chain: list[dict[str, Any]]
+    message: str
+    advice: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as strict JSON can hold them: non-finite numbers become strings."""
+        return strict_json(dataclasses.asdict(self))
+
+    def __str__(self) -> str:
+        micro_step = f", micro step {self.micro_step}" if self.micro_step else ""
+        where = f"step {self.step}{micro_step}, rank {self.rank}"
+        return printable(f"{self.severity}: {self.rule} at {where}: {self.message}")
+
+
+def strict_json(content: Any) -> Any:
+    if isinstance(content, dict):
+        return {key: strict_json(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [strict_json(value) for value in content]
+    if isinstance(content, float) and not math.isfinite(content):
+        return "NaN" if math.isnan(content) else "Infinity" if content > 0 else "-Infinity"
+    return content
+
+
+def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """An episode joins an incident that is still open at its step and at least as severe. The first is the origin."""
+    rules = list(RULES)
+
+    def precedence(episode: Episode) -> tuple[Any, ...]:
+        rule = episode.origin.rule
+        return episode.origin.step, _level(episode), episode.order, rules.index(rule) if rule in rules else len(rules)
+
+    groups: list[list[Episode]] = []
+    # Per severity, the latest incident and the step until which it is open.
+    latest: dict[int, tuple[list[Episode], int]] = {}
+    for episode in sorted(episodes, key=precedence):
+        level = _level(episode)
+        host = next((key for key in sorted(latest) if key <= level and episode.origin.step <= latest[key][1]), None)
+        if host is None:
+            groups.append([episode])
+            latest[level] = groups[-1], episode.open_until
+        else:
+            group, until = latest[host]
+            group.append(episode)
+            # A lesser symptom that lingers must not keep the incident open for the next fault.
+            latest[host] = group, max(until, episode.open_until) if host == level else until
+    return groups
+
+
+def rank_incidents(episodes: Iterable[Episode]) -> list[Incident]:
+    return [fold(group) for group in group_episodes(episodes)]
+
+
+def _level(episode: Episode) -> int:
+    return SEVERITIES.index(episode.severity)
+
+
+def _link(finding: Finding) -> dict[str, Any]:
+    return {key: value for key, value in vars(finding).items() if key != "place"}
+
+
+def fold(group: list[Episode]) -> Incident:
+    first = group[0]
+    origin = first.origin
+    identity = (origin.rule, origin.step, origin.rank, origin.vpp_stage, origin.kind, origin.name)
+    # The origin's own chain, and where it first showed to each other rule and rank.
+    links: dict[tuple[Any, ...], Finding] = {}
+    for finding in [*first.chain, *(episode.origin for episode in group[1:])][: 2 * MAX_CHAIN]:
+        key = (finding.step, finding.rank, finding.kind, finding.vpp_stage, finding.name, finding.micro_step)
+        links.setdefault(key, finding)
+    return Incident(
+        id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:12],
+        severity=first.severity,
+        **_link(origin),
+        module=first.module,
+        candidates=list(first.candidates),
+        last_step=max(episode.last_step for episode in group),
+        ranks=sorted({episode.origin.rank for episode in group}),
+        count=sum(episode.count for episode in group),
+        chain=[_link(finding) for finding in sorted(links.values(), key=lambda finding: finding.order)],
+        message=first.message,
+        advice=first.advice,
+    )

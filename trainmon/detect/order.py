@@ -1,0 +1,70 @@
+"""The causal order of a step's rows, within a rank and across ranks."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from trainmon import records
+from trainmon.records import Layout, StepRecord
+
+
+class Phase(IntEnum):
+    """Stored with findings, so the numbers stay."""
+
+    WEIGHTS = 0
+    FORWARD = 10
+    LOSS = 20
+    BACKWARD = 30
+    WEIGHT_GRADIENT = 40
+    REDUCTION = 50
+    GRADIENT_NORM = 55
+    OPTIMIZER = 60
+    LOGGED = 70
+
+
+_PHASE_OF_KIND = {
+    records.PARAM_ORIGIN: Phase.WEIGHTS,
+    records.ACTV: Phase.FORWARD,
+    records.ACTV_GRAD: Phase.BACKWARD,
+    records.ACTV_GRAD_PART: Phase.BACKWARD,
+    records.GRAD_UNREDUCED: Phase.WEIGHT_GRADIENT,
+    records.GRAD_REDUCED: Phase.REDUCTION,
+}
+_PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, records.GRAD_NORM: Phase.GRADIENT_NORM}
+
+
+def _phases(layout: Layout) -> np.ndarray:
+    return np.array(
+        [
+            _PHASE_OF_SCALAR.get(series.name, Phase.LOGGED)
+            if series.kind == records.SCALARS
+            else _PHASE_OF_KIND.get(series.kind, Phase.OPTIMIZER)
+            for series in layout.series
+        ],
+        int,
+    )
+
+
+def _micro_steps(layout: Layout) -> np.ndarray:
+    return np.array([-1 if series.micro_step is None else series.micro_step for series in layout.series], int)
+
+
+def _stages(layout: Layout) -> np.ndarray:
+    return np.array([series.vpp_stage for series in layout.series], int)
+
+
+def positions(record: StepRecord, pp_stage: int) -> np.ndarray:
+    """Per row, numbers that sort causally: micro step, phase, virtual stage, pipeline stage, seq."""
+    layout = record.layout
+    phase, own = layout.derive(_phases), layout.derive(_micro_steps)
+    # A row with no micro step belongs to the latest one that had begun by its time.
+    by_time = np.argsort(record.seq, kind="stable")
+    latest = np.empty_like(own)
+    latest[by_time] = np.maximum.accumulate(own[by_time]).clip(0)
+    micro_step = np.where(phase == Phase.WEIGHTS, -1, np.where(own < 0, latest, own))
+    direction = np.where(phase <= Phase.FORWARD, 1, -1)
+    return np.stack([micro_step, phase, direction * layout.derive(_stages), direction * pp_stage, record.seq], axis=1)
+
+
+def in_order(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return rows[np.lexsort(places[rows].T[::-1])]

@@ -1,0 +1,88 @@
+"""What a rule is: it looks at all rows of a step at once, and flags some."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from trainmon import records
+from trainmon.records import Layout, Series, StepRecord
+from trainmon.validation import Settings
+
+SEVERITIES = ("critical", "warning", "info")
+
+
+class Flags(NamedTuple):
+    """Flagged rows; for each, the statistic that shows the fault, and what was expected of it (NaN: nothing)."""
+
+    rows: np.ndarray
+    stats: np.ndarray
+    expected: np.ndarray
+
+
+class Baselines:
+    """A rule's memory: one row of numbers per series, all zero until the series is first seen."""
+
+    def __init__(self, width: int) -> None:
+        self.table = np.zeros((0, width))
+        self._slots: dict[Series, int] = {}
+        self.slots = lru_cache(maxsize=16)(self._find_slots)
+
+    def _find_slots(self, layout: Layout) -> np.ndarray:
+        """The row of `table` for each row of `layout`."""
+        slots = np.array([self._slots.setdefault(series, len(self._slots)) for series in layout.series], int)
+        self.table = np.pad(self.table, ((0, len(self._slots) - len(self.table)), (0, 0)))
+        return slots
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain lists, so that a checkpoint that holds them loads with `weights_only=True`."""
+        return {"series": [list(series) for series in self._slots], "table": self.table.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        slots = {Series(*series): slot for slot, series in enumerate(state["series"])}
+        self.table = np.array(state["table"], float).reshape(len(slots), self.table.shape[1])
+        self._slots = slots
+        self.slots.cache_clear()
+
+
+class Rule:
+    name: ClassVar[str]
+    severity: ClassVar[str]
+    # Findings with at most this many quiet steps between them are one incident.
+    patience: ClassVar[int] = 10
+    baseline_width: ClassVar[int] = 1
+    advice: ClassVar[Mapping[str, str]]
+
+    class Args(Settings):
+        pass
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        self.args: Any = self.Args(**args)
+        self.baselines = Baselines(self.baseline_width)
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        """Flag rows among those that `usable` marks, and learn from the rest of them."""
+        raise NotImplementedError
+
+    @classmethod
+    def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
+        """What is wrong with a tensor, as the predicate of a sentence about it."""
+        if value is None:
+            return f"has an unusual {op}"
+        usual = "" if expected is None else f", where about {expected:.4g} was expected"
+        return f"jumped to {value:.4g}{usual}" if op == "value" else f"has {op} {value:.4g}{usual}"
+
+
+def usable_rows(record: StepRecord) -> np.ndarray:
+    """All rows but the gradients of a step that a loss scaler skipped: those overflow by design."""
+    if record.scalar(records.SKIPPED):
+        return ~record.layout.derive(_spoilt_by_skipping)
+    return np.ones(len(record.layout), bool)
+
+
+def _spoilt_by_skipping(layout: Layout) -> np.ndarray:
+    spoilt = layout.mask(*records.GRADIENT_KINDS, records.UPDATE)
+    if records.GRAD_NORM in layout.scalar_rows:
+        spoilt[layout.scalar_rows[records.GRAD_NORM]] = True
+    return spoilt

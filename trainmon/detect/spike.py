@@ -1,0 +1,104 @@
+"""The `spike` rule: a sudden jump in the loss, a gradient or an activation. docs/rules.md gives the formula."""
+
+import math
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import Flags, Rule
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Number, Settings
+
+WARM_UP = 20
+# A series that stays high this long has a new level, and is learnt again.
+LASTING = 50
+LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
+OVER_PEAK = 0.5
+# Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
+SEEN, LEVEL, SPREAD, PEAK, STREAK, WINDOW = range(6)
+
+
+class Spike(Rule):
+    name = "spike"
+    severity = "warning"
+    baseline_width = WINDOW + WARM_UP
+    advice: ClassVar = {
+        "data": "Look at this step's batch: it is far larger than the batches before it.",
+        "forward": "Look at this step's batch, and at whether that module's weights or outputs have been growing; "
+        "a lower learning rate or a normalisation there may help.",
+        "loss": "Look at this step's batch and labels. If the loss does not recover, resume from before this step "
+        "with a lower learning rate.",
+        "backward": "Look at this step's batch, and clip gradients if you do not yet. If spikes return, lower the "
+        "learning rate or lengthen the warm-up.",
+        "reduction": "Compare the ranks' grad_unreduced at this step, and check the clipping and loss scaling.",
+    }
+
+    class Args(Settings):
+        ratio: Annotated[Number, Field(gt=1)] = 10.0
+        loss_ratio: Annotated[Number, Field(gt=1)] = 1.5
+        sigmas: Annotated[Number, Field(ge=0)] = 6.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, is_loss, is_scalar = record.layout.derive(_watched)
+        # The RMS does not move with the batch's shape; files without sizes have the norm only.
+        stats = np.where(
+            is_scalar, records.MEAN, np.where(record.present[rows, records.RMS], records.RMS, records.NORM)
+        )
+        size = record.values[rows, stats]
+        valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
+        rows, stats, is_loss, level = rows[valid], stats[valid], is_loss[valid], np.log(size[valid])
+        slots = self.baselines.slots(record.layout)[rows]
+
+        armed = self.baselines.table[slots, SEEN] >= WARM_UP
+        if not armed.all():
+            self._warm_up(slots[~armed], level[~armed])
+            rows, stats, is_loss, level, slots = (part[armed] for part in (rows, stats, is_loss, level, slots))
+        state = self.baselines.table[slots, :WINDOW]
+        least = np.where(is_loss, math.log(self.args.loss_ratio), math.log(self.args.ratio))
+        rise = level - state[:, LEVEL]
+        flagged = (rise > np.maximum(least, self.args.sigmas * state[:, SPREAD])) & (
+            level > state[:, PEAK] + OVER_PEAK * least
+        )
+        expected = np.exp(state[flagged, LEVEL])
+        self.baselines.table[slots, :WINDOW] = _learn(state, level, flagged, least)
+        return Flags(rows[flagged], stats[flagged], expected)
+
+    def _warm_up(self, slots: np.ndarray, level: np.ndarray) -> None:
+        table = self.baselines.table
+        table[slots, WINDOW + table[slots, SEEN].astype(int)] = level
+        table[slots, SEEN] += 1
+        full = slots[table[slots, SEEN] == WARM_UP]
+        if len(full):
+            # Medians, so that an outlier within the warm-up does not set the baseline.
+            window = table[full, WINDOW:]
+            middle = np.median(window, axis=1, keepdims=True)
+            spread = 1.4826 * np.median(np.abs(window - middle), axis=1, keepdims=True)
+            table[full, LEVEL] = np.median(window[:, WARM_UP // 2 :], axis=1)
+            table[full, SPREAD] = spread[:, 0]
+            table[full, PEAK] = np.where(window <= middle + 4 * spread, window, middle).max(axis=1)
+
+
+def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.ndarray) -> np.ndarray:
+    calm = ~flagged
+    reach = np.maximum(3 * state[:, SPREAD], least / 2)
+    rise = np.clip(level - state[:, LEVEL], -reach, reach) * calm
+    state[:, LEVEL] += LEVEL_RATE * rise
+    state[:, SPREAD] = np.sqrt(state[:, SPREAD] ** 2 + SPREAD_RATE * calm * (rise**2 - state[:, SPREAD] ** 2))
+    faded = state[:, PEAK] + PEAK_RATE * (state[:, LEVEL] - state[:, PEAK])
+    state[:, PEAK] = np.where(calm, np.maximum(faded, level), state[:, PEAK])
+    state[:, STREAK] = (state[:, STREAK] + 1) * flagged
+    state[state[:, STREAK] >= LASTING] = 0
+    return state
+
+
+def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows to judge; which of them are losses; which are scalars."""
+    watched = layout.mask(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
+    # Token ids and masks have no size to speak of.
+    watched &= np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
+    scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, records.GRAD_NORM)]
+    watched[[row for row in scalars if row >= 0]] = True
+    rows = np.flatnonzero(watched)
+    return rows, rows == scalars[0], np.isin(rows, scalars)

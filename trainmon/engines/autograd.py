@@ -1,0 +1,92 @@
+"""The autograd engine and dispatcher, as far as hooks need them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+# Where a tensor's gradient arrives, as plain numbers, so that holding one keeps no graph alive.
+Edge = tuple[int, int]
+_LEAF = -1
+
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the current backward ends. One queued by such a callback runs after DDP's reduction."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_transformed() -> bool:
+    """Whether a tracer or a `torch.func` transform is running the model, on stand-ins for its tensors."""
+    return torch._C._get_tracing_state() is not None or torch._C._are_functorch_transforms_active()
+
+
+@contextmanager
+def unintercepted() -> Iterator[None]:
+    """Hide our ops from autograd, autocast and modes. Selective checkpointing would replay them as the model's."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A count of in-place changes; None for an inference tensor, which has none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size | None:
+    """None for a nested tensor, which has none."""
+    return None if tensor.is_nested else tensor.shape
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    node = tensor.grad_fn
+    return (_LEAF, id(tensor)) if node is None else (node._sequence_nr(), tensor.output_nr)
+
+
+def edges_below(outputs: Iterable[torch.Tensor], oldest: int) -> Iterator[tuple[Any, int, Edge]]:
+    """Each (node, index of its input, edge that it feeds) behind `outputs`, among nodes numbered `oldest` and up."""
+    pending: list[Any] = list({tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None})
+    visited = set(pending)
+    while pending:
+        node = pending.pop()
+        for index, (source, output) in enumerate(node.next_functions):
+            if type(source) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+                yield node, index, (_LEAF, id(source.variable))
+            elif source is not None:
+                number = source._sequence_nr()
+                yield node, index, (number, output)
+                if number >= oldest and source not in visited:
+                    visited.add(source)
+                    pending.append(source)
+
+
+def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `tensor` is a view of, if the view has each of its elements once and it has a history."""
+    base = tensor._base
+    if base is None or base.grad_fn is None or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
+        return None
+    return base if tensor.is_contiguous() or 0 not in tensor.stride() else None
+
+
+def has_later_hook(parameter: torch.Tensor, handle: Any) -> bool:
+    """Whether another post-accumulate hook runs after the one of `handle`."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return hooks is not None and len(hooks) > 1 and next(reversed(hooks)) != handle.id

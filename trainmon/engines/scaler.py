@@ -1,0 +1,80 @@
+"""Finds loss scalers without being given them, by wrapping two methods of `GradScaler` while a monitor runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch.amp import GradScaler
+
+
+class ScalerListener(Protocol):
+    def on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None: ...
+
+    def before_scaler_step(self, optimizer: Any) -> None: ...
+
+    def after_scaler_step(self, optimizer: Any, scaler: GradScaler | None) -> None:
+        """`scaler` is None if the step raised."""
+
+
+_listeners: list[ScalerListener] = []
+_patches: dict[str, tuple[Any, Any]] = {}
+
+
+def listen(listener: ScalerListener) -> None:
+    _listeners.append(listener)
+    for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step)):
+        if name not in _patches:
+            original = getattr(GradScaler, name)
+            _patches[name] = original, functools.wraps(original)(wrap(original))
+            setattr(GradScaler, name, _patches[name][1])
+
+
+def stop_listening(listener: ScalerListener) -> None:
+    _listeners.remove(listener)
+    for name, (original, patch) in list(_patches.items()):
+        # Under somebody's later patch ours has to stay; with no listeners it does nothing.
+        if not _listeners and getattr(GradScaler, name) is patch:
+            setattr(GradScaler, name, original)
+            del _patches[name]
+
+
+def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if self._enabled and self._scale is not None and not torch.compiler.is_compiling():
+            for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+                if isinstance(loss, torch.Tensor) and loss.grad_fn is not None:
+                    for listener in _listeners:
+                        listener.on_scaled(loss, self._scale)
+        return scaled
+
+    return scale
+
+
+def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        listeners = list(_listeners) if self._enabled else []
+        for listener in listeners:
+            listener.before_scaler_step(optimizer)
+        finished = None
+        try:
+            result = original(self, optimizer, *args, **kwargs)
+            finished = self
+            return result
+        finally:
+            for listener in listeners:
+                listener.after_scaler_step(optimizer, finished)
+
+    return step
+
+
+def step_outcome(scaler: GradScaler, optimizer: Any) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """Between `step` and `update`: the scale, and per device a flag that is non-zero if the step was skipped."""
+    return scaler._scale, list(scaler._found_inf_per_device(optimizer).values())
+
+
+def scale_left_in_gradients(optimizer: Any) -> torch.Tensor | None:
+    """A fused optimizer gets its gradients still scaled, with the scale beside them."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return scale if isinstance(scale, torch.Tensor) else None

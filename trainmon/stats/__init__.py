@@ -1,0 +1,1 @@
+"""Statistics of tensors: the table that holds them, and one kernel per device."""

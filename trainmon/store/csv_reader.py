@@ -1,0 +1,117 @@
+"""Reads one CSV file, ours or msProbe's, into columns."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from trainmon import records
+from trainmon.store.loose_csv import KEY_COLUMNS, TEXT_COLUMNS, is_untouched, read_loosely
+from trainmon.store.names import unescape_cell
+
+_TYPES = {
+    **dict.fromkeys((*records.STATS, "value"), pa.float64()),
+    **dict.fromkeys(KEY_COLUMNS, pa.int64()),
+    **dict.fromkeys(TEXT_COLUMNS, pa.string()),
+}
+
+
+@dataclass
+class Texts:
+    """A column of few distinct strings."""
+
+    codes: np.ndarray
+    words: list[str]
+
+    def __getitem__(self, rows: np.ndarray) -> "Texts":
+        return Texts(self.codes[rows], self.words)
+
+    def spelt(self) -> np.ndarray:
+        return np.array(self.words, object)[self.codes]
+
+
+@dataclass
+class Rows:
+    """A file's rows. `keys` and `texts` hold only the columns that it has; `measures` names its other ones."""
+
+    kind: str
+    keys: dict[str, np.ndarray]
+    texts: dict[str, Texts]
+    measures: list[str]
+    values: np.ndarray
+    present: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        keys = {name: column[rows] for name, column in self.keys.items()}
+        texts = {name: column[rows] for name, column in self.texts.items()}
+        return replace(self, keys=keys, texts=texts, values=self.values[rows], present=self.present[rows])
+
+
+def read_rows(path: Path, kind: str, notes: list[str]) -> Rows | None:
+    """None, with a note, for a file that cannot be read."""
+    try:
+        data = path.read_bytes()
+        if data and is_untouched(data) and not data.endswith(b"\n"):
+            notes.append(f"{path}: skipped its last line, which has no line end and may be torn")
+            data = data[: data.rfind(b"\n") + 1]
+        if not data:  # its writer has only just made it
+            return None
+        table = _read_strictly(data)
+        if table is None:
+            table = read_loosely(data, lambda note: notes.append(f"{path}: {note}"))
+    except (OSError, ValueError) as error:
+        notes.append(f"{path}: skipped: {getattr(error, 'strerror', None) or error}")
+        return None
+    return _columns(table, kind)
+
+
+def _read_strictly(data: bytes) -> Any:
+    """The fast way, for a file as it was written; None for any other."""
+    if not is_untouched(data):
+        return None
+    try:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(data),
+            arrow_csv.ReadOptions(use_threads=False),
+            convert_options=arrow_csv.ConvertOptions(column_types=_TYPES, null_values=[""]),
+        )
+        columns = table.column_names
+    except (pa.ArrowException, UnicodeDecodeError):
+        return None
+    is_sound = len(set(columns)) == len(columns) and all(name.isidentifier() and name.islower() for name in columns)
+    if not is_sound or any(table[name].null_count for name in KEY_COLUMNS if name in columns):
+        return None
+    return table if all(name in _TYPES or table[name].type != pa.string() for name in columns) else None
+
+
+def _columns(table: Any, kind: str) -> Rows:
+    keys = {name: _numbers(table[name], np.int64) for name in KEY_COLUMNS if name in table.column_names}
+    keys.setdefault("vpp_stage", np.zeros(len(table), np.int64))
+    texts = {}
+    for name in TEXT_COLUMNS:
+        if name in table.column_names:
+            encoded = table[name].combine_chunks().dictionary_encode()
+            texts[name] = Texts(_numbers(encoded.indices, np.int64), encoded.dictionary.to_pylist())
+    texts["name"].words = [unescape_cell(word) for word in texts["name"].words]
+    measures = [
+        field.name
+        for field in table.schema
+        if field.name not in keys and (pa.types.is_floating(field.type) or pa.types.is_integer(field.type))
+    ]
+    values = np.zeros((len(table), len(measures)))
+    present = np.ones(values.shape, bool)
+    for index, name in enumerate(measures):
+        values[:, index] = _numbers(table[name], np.float64)
+        if table[name].null_count:
+            present[:, index] = _numbers(table[name].is_valid(), bool)
+    return Rows(kind, keys, texts, measures, values, present)
+
+
+def _numbers(column: Any, dtype: Any) -> np.ndarray:
+    return np.asarray(column.to_numpy(zero_copy_only=False), dtype)

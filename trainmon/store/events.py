@@ -1,0 +1,99 @@
+"""Encodes a step as one TensorBoard event, for live runs and `csv2tb` alike."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import google_crc32c
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from trainmon import records
+from trainmon.records import Layout, StepRecord
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+# kind, name with its stage, op
+TagKey = tuple[str, str, str]
+# Given all the tags that a step could have, says which to write.
+TagChoice = Callable[[list[TagKey]], list[bool]]
+
+
+def _masked_crc(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _framed(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return b"".join((length, _masked_crc(length), payload, _masked_crc(payload)))
+
+
+def file_header(first_step: int, wall_time: float) -> bytes:
+    """Makes both loaders drop what older files hold from `first_step` on. The Python one ignores a first START."""
+    start = Event(wall_time=wall_time, step=first_step, session_log=SessionLog(status=SessionLog.START))
+    events = (Event(wall_time=wall_time, file_version="brain.Event:2"), start, start)
+    return b"".join(_framed(event.SerializeToString()) for event in events)
+
+
+class _Tags:
+    """The tags of a layout, and which rows merge into each."""
+
+    def __init__(
+        self, layout: Layout, columns: tuple[str, ...], ops: Sequence[str], with_stage: bool, choose: TagChoice | None
+    ) -> None:
+        ops = [*ops, *columns[len(records.STATS) :]]
+        groups: dict[tuple[str, str], list[int]] = {}
+        for row, series in enumerate(layout.series):
+            if (series.kind, series.name) != (records.SCALARS, records.WALL_TIME):  # too large for a float32
+                name = f"{series.vpp_stage}:{series.name}" if with_stage and series.kind != records.SCALARS else None
+                groups.setdefault((series.kind, name or series.name), []).append(row)
+        # Where msProbe gives this kind per micro step, each row is the sum so far.
+        groups = {key: rows[-1:] if key[0] == records.GRAD_UNREDUCED else rows for key, rows in groups.items()}
+        keys = [(kind, name, op) for kind, name in groups for op in (["value"] if kind == records.SCALARS else ops)]
+        if choose is not None:
+            keys = [key for key, is_chosen in zip(keys, choose(keys), strict=True) if is_chosen]
+        used = {group: index for index, group in enumerate(dict.fromkeys(key[:2] for key in keys))}
+        self.tags = ["/".join(key) for key in keys]
+        self.groups = np.array([used[key[:2]] for key in keys], int)
+        self.stats = np.array([columns.index("mean" if key[2] == "value" else key[2]) for key in keys], int)
+        self.rows = np.array([row for group in used for row in groups[group]], int)
+        self.starts = np.cumsum([0, *(len(groups[group]) for group in used)])[:-1]
+        self.template = lru_cache(maxsize=4)(self._make_template)
+
+    def _make_template(self, presence: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """A serialised event with a zero for each tag that is present, and the offsets of those zeros' bytes."""
+        event, sizes = Event(), []
+        for tag, is_present in zip(self.tags, presence, strict=True):
+            if is_present:
+                size = event.summary.value.add(tag=tag, simple_value=0.0).ByteSize()
+                sizes.append(1 + (size.bit_length() + 6) // 7 + size)  # field key, varint length, content
+        data = np.frombuffer(event.SerializeToString(), np.uint8)
+        # Fields are serialised by number, so each value ends with its float.
+        ends = len(data) - sum(sizes) + np.cumsum(sizes)
+        return data, (ends[:, None] + np.arange(-4, 0)).ravel()
+
+
+class EventEncoder:
+    """Tags are `<kind>/<name>/<op>`. Micro steps and calls merge as if their tensors were one."""
+
+    def __init__(self, ops: Sequence[str], with_stage: bool, choose: TagChoice | None = None) -> None:
+        self._tags = lru_cache(maxsize=16)(lambda layout, columns: _Tags(layout, columns, ops, with_stage, choose))
+
+    def encode(self, record: StepRecord, wall_time: float) -> bytes:
+        """A framed record; empty if the step has nothing to show."""
+        tags = self._tags(record.layout, record.columns)
+        values, present = record.values[tags.rows], record.present[tags.rows]
+        if len(tags.starts) < len(tags.rows):
+            values, present = records.pool_stats(values, present, tags.starts)
+        shown = present[tags.groups, tags.stats]
+        if not shown.any():
+            return b""
+        numbers = values[tags.groups, tags.stats][shown]
+        # TensorBoard keeps float32, where a large finite value would become a false infinity.
+        numbers = np.where(np.isinf(numbers), numbers, numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX))
+        template, offsets = tags.template(shown.tobytes())
+        data = template.copy()
+        data[offsets] = numbers.astype("<f4").view(np.uint8)
+        # Serialised messages merge when they are joined.
+        return _framed(Event(wall_time=wall_time, step=record.step).SerializeToString() + data.tobytes())

@@ -1,0 +1,136 @@
+"""Runs as tidy DataFrames."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmon import records
+from trainmon.errors import InputError
+from trainmon.patterns import Patterns
+from trainmon.records import StepRecord
+from trainmon.store.csv_reader import Rows
+from trainmon.store.csv_writer import columns_of
+from trainmon.store.reader import Selection, check_kinds, read_file
+from trainmon.store.runs import choose_run, output_folder, require_runs
+
+logger = logging.getLogger("trainmon")
+
+_KEY = ["run", "attempt", "rank", "kind", "vpp_stage", "name", "step", "micro_step", "call"]
+_FIRST = _KEY[:-1]
+_LAST = ["value", "shape", "dtype", "infs", "numel", "seq", "call", "checksum", "abandoned"]
+_NULLABLE = ("micro_step", "seq", "call", "checksum")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    run: str | None = None,
+    ranks: int | Iterable[int] | None = None,
+    kinds: str | Iterable[str] | None = None,
+    names: str | Iterable[str] | None = None,
+    steps: int | Iterable[int] | None = None,
+    abandoned: bool = False,
+) -> pd.DataFrame:
+    """Every recorded row under `path` (an output folder or a rank folder, trainmon's or msProbe's).
+
+    Files that `run`, `ranks`, `kinds` and `steps` rule out are not opened. `names` takes patterns as `targets`
+    does. With `abandoned`, steps that a resume did again are there too, and columns `attempt` and `abandoned`
+    tell them apart.
+    """
+    notes: list[str] = []
+    runs = require_runs(output_folder(os.fspath(path)), notes)
+    runs = runs if run is None else [choose_run(runs, run)]
+    wanted_ranks, wanted_steps, wanted_kinds = _listed(ranks), _listed(steps), _listed(kinds)
+    check_kinds(wanted_kinds, runs)
+    try:
+        patterns = Patterns(_listed(names) or ())
+    except ValueError as error:
+        raise InputError(f"names: {error}") from None
+    start, stop = _bounds(wanted_steps)
+
+    frames = []
+    for found in runs:
+        for number, attempt in enumerate(found.attempts):
+            selection = Selection(start, stop if abandoned else min(stop, attempt.abandoned_from), wanted_kinds)
+            for folder in attempt.folders:
+                for file in selection.files(folder) if wanted_ranks is None or folder.rank in wanted_ranks else ():
+                    rows = read_file(folder, file, selection, notes)
+                    if rows and (rows := _filtered(rows, patterns if names is not None else None, wanted_steps)):
+                        frame = _frame(rows).assign(run=found.id, attempt=number, rank=folder.rank)
+                        frames.append(frame.assign(abandoned=frame["step"] >= attempt.abandoned_from))
+    if notes and not frames:
+        raise InputError(notes[0])
+    for note in notes:
+        logger.warning("trainmon: %s", note)
+    frame = _tidy(frames)
+    return frame if abandoned else frame.drop(columns=["attempt", "abandoned"], errors="ignore")
+
+
+def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank: int) -> pd.DataFrame:
+    """What `load` would give for one step."""
+    frames = []
+    for record in parts:
+        for kind, rows in record.layout.rows_by_kind.items():
+            series = [record.layout.series[row] for row in rows]
+            cells: dict[str, Any] = {
+                **{key: [getattr(one, key) for one in series] for key in ("vpp_stage", "name", "micro_step", "call")},
+                "step": record.step,
+                "shape": ["" if (shape := record.shapes[row]) is None else str(list(shape)) for row in rows],
+                "dtype": [record.layout.dtypes[row] for row in rows],
+                "seq": record.seq[rows],
+            }
+            values = np.where(record.present[rows], record.values[rows], np.nan)
+            cells.update(zip(records.STATS, values.T, strict=True), value=values[:, records.MEAN])
+            frame = pd.DataFrame({column: cells[column] for column in columns_of(kind, ops)})
+            frames.append(frame.assign(run=run, rank=rank, kind=kind))
+    return _tidy(frames)
+
+
+def _listed(value: Any) -> Any:
+    if value is None or isinstance(value, range):
+        return value
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _bounds(steps: Any) -> tuple[float, float]:
+    if steps is None:
+        return 0, np.inf
+    ends = [steps[0], steps[-1]] if isinstance(steps, range) and steps else steps
+    if not all(isinstance(step, int | np.integer) for step in ends):
+        raise InputError(f"steps must be whole numbers, not {steps!r}")
+    return (min(ends), max(ends) + 1) if ends else (0, 0)
+
+
+def _filtered(rows: Rows, patterns: Patterns | None, steps: Any) -> Rows:
+    kept = np.ones(len(rows), bool)
+    if steps is not None:
+        kept &= np.isin(rows.keys["step"], [step for step in np.unique(rows.keys["step"]).tolist() if step in steps])
+    if patterns is not None:
+        names, stages = rows.texts["name"], rows.keys["vpp_stage"]
+        for stage in np.unique(stages).tolist():
+            matching = np.array([patterns.matches(word, stage) for word in names.words], bool)
+            kept &= matching[names.codes] | (stages != stage)
+    return rows.take(np.flatnonzero(kept))
+
+
+def _frame(rows: Rows) -> pd.DataFrame:
+    measures = dict(zip(rows.measures, np.where(rows.present, rows.values, np.nan).T, strict=True))
+    texts = {name: column.spelt() for name, column in rows.texts.items()}
+    return pd.DataFrame({**rows.keys, **texts, **measures, "kind": rows.kind})
+
+
+def _tidy(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    if not frames:
+        return pd.DataFrame(columns=[name for name in _FIRST if name != "attempt"])
+    frame = pd.concat(frames, ignore_index=True)
+    frame = frame.drop_duplicates([name for name in _KEY if name in frame], keep="last")
+    frame = frame.astype({name: "Int64" for name in _NULLABLE if name in frame})
+    run_order = {run: number for number, run in enumerate(frame["run"].unique())}
+    by = [name for name in ("run", "attempt", "rank", "step", "seq") if name in frame]
+    frame = frame.sort_values(by, key=lambda column: column.map(run_order) if column.name == "run" else column)
+    middle = [name for name in frame if name not in _FIRST + _LAST]
+    return frame[[name for name in (*_FIRST, *middle, *_LAST) if name in frame]].reset_index(drop=True)

@@ -1,0 +1,105 @@
+"""`anomalies.jsonl`: append-only lines for each episode's start, its growth, and how far each rule has judged."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from trainmon.detect.episodes import Episode, Finding
+from trainmon.detect.incidents import strict_json
+from trainmon.detect.rule import SEVERITIES
+
+_GROWING = ("count", "last_step", "open_until")
+
+
+def _line(content: dict[str, Any]) -> bytes:
+    return (json.dumps(strict_json(content), allow_nan=False) + "\n").encode()
+
+
+class JournalWriter:
+    def __init__(self) -> None:
+        self._counts: list[int] = []
+        self._judged: dict[str, Any] = {}
+
+    def started(self, episodes: list[Episode]) -> bytes:
+        """Lines for the episodes that have none yet."""
+        lines = []
+        for episode in episodes[len(self._counts) :]:
+            fields = {key: value for key, value in dataclasses.asdict(episode).items() if key != "quiet_steps"}
+            lines.append(_line({"type": "episode", "number": len(self._counts), **fields}))
+            self._counts.append(episode.count)
+        return b"".join(lines)
+
+    def judged(self, episodes: list[Episode], spans: dict[str, list[int]]) -> bytes:
+        """One line, so that a torn file never claims steps whose findings it lacks. Empty if nothing is new."""
+        grown = [number for number, count in enumerate(self._counts) if episodes[number].count != count]
+        if not grown and spans == self._judged:
+            return b""
+        self._judged = {rule: list(span) for rule, span in spans.items()}
+        growth = [{"number": number, **{key: getattr(episodes[number], key) for key in _GROWING}} for number in grown]
+        for number in grown:
+            self._counts[number] = episodes[number].count
+        return _line({"type": "judged", "rules": spans, "episodes": growth})
+
+
+@dataclasses.dataclass
+class Journal:
+    episodes: list[Episode] = dataclasses.field(default_factory=list)
+    # Per rule, the first and last step that it has judged.
+    judged: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+
+
+def read_journal(path: Path, notes: list[str]) -> Journal:
+    """A missing file is an empty journal. From a damaged line on, nothing counts as judged."""
+    journal = Journal()
+    try:
+        with path.open("rb") as file:
+            _read_lines(file, journal, path, notes)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        notes.append(f"{path}: skipped: {error.strerror}")
+    return journal
+
+
+def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: list[str]) -> None:
+    episodes: dict[int, Episode] = {}
+    for line_number, line in enumerate(lines, 1):
+        try:
+            entry = json.loads(line) if line.strip() else {"type": None}
+            if entry["type"] == "episode":
+                episodes[entry["number"]] = _episode(entry)
+                journal.episodes.append(episodes[entry["number"]])
+            elif entry["type"] == "judged":
+                spans = {rule: (int(first), int(last)) for rule, (first, last) in entry["rules"].items()}
+                for growth in entry["episodes"]:
+                    vars(episodes[growth["number"]]).update({key: int(growth[key]) for key in _GROWING})
+                journal.judged = spans
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            notes.append(f"{path}: line {line_number} is torn or damaged; later steps are judged from the CSV files")
+            return
+
+
+def _finding(entry: dict[str, Any]) -> Finding:
+    return Finding(
+        **{key: str(entry[key]) for key in ("rule", "kind", "name", "op")},
+        **{key: int(entry[key]) for key in ("step", "rank", "pp_stage", "vpp_stage")},
+        **{key: None if entry[key] is None else float(entry[key]) for key in ("value", "expected")},
+        micro_step=None if entry["micro_step"] is None else int(entry["micro_step"]),
+        place=tuple(int(entry["place"][index]) for index in range(5)),
+    )
+
+
+def _episode(entry: dict[str, Any]) -> Episode:
+    return Episode(
+        origin=_finding(entry["origin"]),
+        severity=SEVERITIES[SEVERITIES.index(entry["severity"])],
+        module=entry["module"],
+        inherited=bool(entry["inherited"]),
+        candidates=[str(name) for name in entry["candidates"]],
+        chain=[_finding(link) for link in entry["chain"]],
+        message=str(entry["message"]),
+        advice=str(entry["advice"]),
+        **{key: int(entry[key]) for key in _GROWING},
+    )

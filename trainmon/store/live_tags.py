@@ -1,0 +1,41 @@
+"""The bounded selection of tags that a live run writes. The stock dashboards choke on tens of thousands."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainmon import records
+from trainmon.store.events import TagKey
+
+NAMES_PER_KIND = 100
+
+
+class LiveTags:
+    """All scalars; one statistic of up to 100 names per kind, spread over the model; and what `extra` matches."""
+
+    def __init__(self, ops: Sequence[str], extra: Sequence[str]) -> None:
+        self._op = "norm" if "norm" in ops else ops[0]
+        self._extra = [
+            re.compile(text[3:] if text.startswith("re:") else f"^{fnmatch.translate(text)}|^{re.escape(text)}/")
+            for text in extra
+        ]
+        self._admitted: dict[str, set[str]] = {}
+        self.description = f"all scalars, and the {self._op} of at most {NAMES_PER_KIND} names per kind"
+        self.description += f", and {', '.join(extra)}" if extra else ""
+
+    def __call__(self, keys: list[TagKey]) -> list[bool]:
+        waiting: dict[str, list[str]] = {}
+        for kind, name, op in keys:
+            if op == self._op and name not in self._admitted.setdefault(kind, set()):
+                waiting.setdefault(kind, []).append(name)
+        for kind, names in waiting.items():
+            room = min(len(names), NAMES_PER_KIND - len(self._admitted[kind]))
+            self._admitted[kind].update(names[round(index)] for index in np.linspace(0, len(names) - 1, room))
+        return [
+            kind == records.SCALARS
+            or (op == self._op and name in self._admitted[kind])
+            or any(pattern.search(f"{kind}/{name}/{op}") for pattern in self._extra)
+            for kind, name, op in keys
+        ]

@@ -1,0 +1,169 @@
+"""Streams a rank folder's CSV files, as rows or as the step records that they were written from."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from trainmon import records
+from trainmon.compat import rows as msprobe
+from trainmon.errors import InputError, suggest
+from trainmon.records import Layout, Series, StepRecord
+from trainmon.store.csv_reader import Rows, read_rows
+from trainmon.store.runs import CsvFile, RankFolder, Run
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Steps from `start` up to but without `stop`, of some kinds or all."""
+
+    start: float = 0
+    stop: float = math.inf
+    kinds: Collection[str] | None = None
+
+    def files(self, folder: RankFolder) -> list[CsvFile]:
+        return [
+            file
+            for file in folder.csv_files
+            if (self.kinds is None or kind_of(file) in self.kinds)
+            and file.last >= self.start
+            and _earliest(folder, file) < self.stop
+        ]
+
+
+def kind_of(file: CsvFile) -> str:
+    return msprobe.KIND_NAMES.get(file.kind, file.kind)
+
+
+def check_kinds(kinds: Collection[str] | None, runs: Sequence[Run]) -> None:
+    """Refuse a misspelt kind. One that these runs merely lack is no error."""
+    folders = (folder for run in runs for attempt in run.attempts for folder in attempt.folders)
+    known = {kind_of(file) for folder in folders for file in folder.csv_files} if kinds else set()
+    for kind in kinds or ():
+        if kind not in {*known, *records.FIXED_KINDS, "exp_avg", "exp_avg_sq"}:
+            raise InputError(f"no kind {kind!r}{suggest(str(kind), sorted(known))}")
+
+
+def _earliest(folder: RankFolder, file: CsvFile) -> int:
+    return file.first - (not folder.facts and file.kind in msprobe.LAGGING_KINDS)
+
+
+def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: list[str]) -> Rows | None:
+    rows = read_rows(file.path, file.kind, notes)
+    if rows is None:
+        return None
+    if not folder.facts and "seq" not in rows.keys:
+        rows = msprobe.normalise(rows)
+    wanted = (rows.keys["step"] >= selection.start) & (rows.keys["step"] < selection.stop)
+    return rows if wanted.all() else rows.take(np.flatnonzero(wanted))
+
+
+class _Block(NamedTuple):
+    """The rows that one file has of one step."""
+
+    ids: np.ndarray
+    values: np.ndarray
+    present: np.ndarray
+    seq: np.ndarray | None
+    extra_columns: tuple[str, ...]
+
+
+class RecordReader:
+    """Holds the files of one stretch of steps at a time. Records have no shapes, and no derived statistics."""
+
+    def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
+        self._notes = notes
+        self._on_file = on_file
+        self._ids: dict[tuple[Series, str], int] = {}
+        self._known: list[tuple[Series, str]] = []
+        self._layout = lru_cache(maxsize=16)(self._make_layout)
+
+    def read(self, folder: RankFolder, selection: Selection) -> Iterator[StepRecord]:
+        """Records in rising order of step."""
+        pending: dict[int, list[_Block]] = {}
+        done = -1
+        for file in sorted(selection.files(folder), key=lambda file: _earliest(folder, file)):
+            for done in sorted(step for step in pending if step < _earliest(folder, file)):
+                yield self._record(done, pending.pop(done))
+            rows = read_file(folder, file, selection, self._notes)
+            for step, block in self._blocks(rows) if rows else ():
+                if step > done:
+                    pending.setdefault(step, []).append(block)
+                else:
+                    self._notes.append(f"{file.path}: skipped step {step}, which is outside the range in its name")
+            self._on_file(file)
+        for step in sorted(pending):
+            yield self._record(step, pending[step])
+
+    def _blocks(self, rows: Rows) -> Iterator[tuple[int, _Block]]:
+        if (np.diff(rows.keys["step"]) < 0).any():
+            rows = rows.take(np.argsort(rows.keys["step"], kind="stable"))
+        measures = ["mean" if name == "value" else name for name in rows.measures]
+        extra = tuple(name for name in measures if name not in records.STATS)
+        places = [(*records.STATS, *extra).index(name) for name in measures]
+        values = np.zeros((len(rows), len(records.STATS) + len(extra)))
+        present = np.zeros(values.shape, bool)
+        values[:, places], present[:, places] = rows.values, rows.present
+        ids, steps, seq = self._identify(rows), rows.keys["step"], rows.keys.get("seq")
+        edges = [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(rows)]
+        for part in map(slice, edges, edges[1:]):
+            block = _Block(ids[part], values[part], present[part], None if seq is None else seq[part], extra)
+            yield int(steps[part.start]), block
+
+    def _identify(self, rows: Rows) -> np.ndarray:
+        """A number for each row's series and dtype, the same in every file."""
+        names, dtypes = rows.texts["name"], rows.texts.get("dtype")
+        micro_steps, calls = rows.keys.get("micro_step"), rows.keys.get("call")
+        combined = names.codes
+        for column in (rows.keys["vpp_stage"], micro_steps, calls, dtypes and dtypes.codes):
+            if column is not None and column.min() != column.max():
+                combined = _numbered(combined)[1] * len(rows) + _numbered(column)[1]
+        firsts, inverse = _numbered(combined)
+        ids = []
+        for row in firsts.tolist():
+            micro_step = None if micro_steps is None else int(micro_steps[row])
+            call = 0 if calls is None else int(calls[row])
+            series = Series(
+                rows.kind, names.words[names.codes[row]], int(rows.keys["vpp_stage"][row]), micro_step, call
+            )
+            key = series, dtypes.words[dtypes.codes[row]] if dtypes else ""
+            if key not in self._ids:
+                self._ids[key] = len(self._known)
+                self._known.append(key)
+            ids.append(self._ids[key])
+        return np.array(ids, np.int64)[inverse]
+
+    def _make_layout(self, ids: bytes) -> tuple[Layout, np.ndarray]:
+        """Of rows with the same key, the last stands."""
+        known = [self._known[number] for number in np.frombuffer(ids, np.int64).tolist()]
+        rows = list({series: row for row, (series, _) in enumerate(known)}.values())
+        return Layout(tuple(known[row][0] for row in rows), tuple(known[row][1] for row in rows)), np.array(rows)
+
+    def _record(self, step: int, blocks: list[_Block]) -> StepRecord:
+        layout, rows = self._layout(b"".join([block.ids.tobytes() for block in blocks]))
+        extra = tuple(dict.fromkeys(name for block in blocks for name in block.extra_columns))
+        values = np.concatenate([_widened(block.values, block.extra_columns, extra) for block in blocks])
+        present = np.concatenate([_widened(block.present, block.extra_columns, extra) for block in blocks])
+        given = [block.seq for block in blocks if block.seq is not None]
+        seq = np.concatenate(given)[rows] if len(given) == len(blocks) else layout.derive(msprobe.execution_order)
+        if len(rows) < len(values):
+            values, present = values[rows], present[rows]
+        return StepRecord(step, layout, values, present, [None] * len(rows), seq, (*records.STATS, *extra))
+
+
+def _numbered(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct value first stands, and each element's number among them."""
+    _, firsts, inverse = np.unique(column, return_index=True, return_inverse=True)
+    return firsts, inverse
+
+
+def _widened(cells: np.ndarray, own: tuple[str, ...], extra: tuple[str, ...]) -> np.ndarray:
+    if own == extra:
+        return cells
+    fixed = len(records.STATS)
+    wide = np.zeros((len(cells), fixed + len(extra)), cells.dtype)
+    wide[:, [*range(fixed), *(fixed + extra.index(name) for name in own)]] = cells
+    return wide

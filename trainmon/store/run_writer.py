@@ -1,0 +1,115 @@
+"""Writes one rank's folder: CSV files, events, the journal and `run.json`."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainmon import records
+from trainmon.compat.anomaly_dump import AnomalyDump
+from trainmon.config import MonitorConfig
+from trainmon.detect.episodes import Episode, StepFindings
+from trainmon.faults import Faults
+from trainmon.records import StepRecord
+from trainmon.store import names
+from trainmon.store.csv_writer import CsvWriter
+from trainmon.store.disk import Disk, Write
+from trainmon.store.events import EventEncoder, file_header
+from trainmon.store.journal import JournalWriter
+from trainmon.store.live_tags import LiveTags
+from trainmon.store.thinning import Thinning
+
+
+class RunWriter:
+    """`facts` is the content of `run.json`; others may go on changing it."""
+
+    def __init__(self, folder: Path, facts: dict[str, Any], config: MonitorConfig, faults: Faults) -> None:
+        self.folder = folder
+        self._facts = facts
+        self._faults = faults
+        self._written_facts = b""
+        self._disk = Disk(self._restore_facts)
+        self._journal = JournalWriter()
+        self._dump: AnomalyDump | None = None
+        self._thinning = Thinning(config.record_interval)
+        self._event_file = folder / f"events.out.tfevents.{int(time.time())}.{facts['attempt_id']}"
+        self._event_header = b""
+        self._latest_step = self._latest_whole_step = -1
+        self._columns: object = None
+        self.configure(config)
+
+    def configure(self, config: MonitorConfig) -> None:
+        self._thinning.interval = config.record_interval
+        self._formats = config.format
+        if self._columns != (columns := (config.ops, config.ndigits, config.step_count_per_record)):
+            self._columns = columns
+            self._csv = CsvWriter(self.folder, *columns, first_step=self._latest_step + 1)
+        selection = LiveTags(config.ops, config.tensorboard_tags) if "csv" in config.format else None
+        self._events = EventEncoder(config.ops, self._facts["topology"]["virtual_stages"] > 1, selection)
+        self._facts["config"] = config.model_dump(mode="json")
+        if "tensorboard" in config.format:
+            self._facts["tensorboard_tags"] = selection.description if selection else "all"
+        if config.alert.dump and self._dump is None:
+            self._dump = AnomalyDump(self.folder.parent, self._facts)
+        self._dumps = config.alert.dump
+
+    def write(self, record: StepRecord, findings: list[StepFindings], episodes: list[Episode]) -> None:
+        """A second record of the same step holds scalars that were logged late."""
+        started = self._journal.started(episodes)
+        writes = [Write(self.folder / names.JOURNAL_FILE, started)] if started else []
+        is_late, self._latest_step = record.step == self._latest_step, record.step
+        is_whole = is_late or self._thinning.admit(record)
+        for earlier in self._thinning.around_incident() if started else ():
+            if earlier is record:
+                is_whole = True
+            else:
+                writes += self._rows(earlier, lambda kind: kind != records.SCALARS)
+        writes += self._rows(record, lambda kind: is_whole or kind == records.SCALARS)
+        self._disk.submit(writes)
+        if self._dump is not None and self._dumps:
+            self._dump.add(findings)
+
+    def _rows(self, record: StepRecord, is_wanted: Callable[[str], bool]) -> list[Write]:
+        kinds = [kind for kind in record.layout.rows_by_kind if is_wanted(kind)]
+        writes = []
+        if "csv" in self._formats:
+            writes += self._faults.guard("CSV output", lambda: list(self._csv.writes(record, kinds)))() or []
+        has_tensors = any(kind != records.SCALARS for kind in kinds)
+        # TensorBoard takes a step that goes backwards for a restart, and drops what came after it.
+        if "tensorboard" in self._formats and kinds and not (has_tensors and record.step < self._latest_whole_step):
+            writes += self._faults.guard("TensorBoard output", self._event)(record, kinds) or []
+            if has_tensors:
+                self._latest_whole_step = record.step
+        return writes
+
+    def _event(self, record: StepRecord, kinds: list[str]) -> list[Write]:
+        wall_time = record.scalar(records.WALL_TIME) or time.time()
+        self._event_header = self._event_header or file_header(self._facts["first_step"], wall_time)
+        if len(kinds) < len(record.layout.rows_by_kind):
+            record = record.take(np.flatnonzero(record.layout.mask(*kinds)))
+        data = self._events.encode(record, wall_time)
+        return [Write(self._event_file, data, self._event_header, label="events")] if data else []
+
+    def sync(self, episodes: list[Episode], judged: dict[str, list[int]]) -> None:
+        """Bring up to date what is too dear to write at every step."""
+        mark = self._journal.judged(episodes, judged)
+        writes = [Write(self.folder / names.JOURNAL_FILE, mark)] if mark else []
+        facts = {**self._facts, "not_observed": self._faults.listing(), "dropped": self._disk.dropped}
+        data = (json.dumps(facts, indent=2) + "\n").encode()
+        if data != self._written_facts:
+            self._written_facts = data
+            writes.append(Write(self.folder / names.RUN_FILE, data, replace=True))
+        self._disk.submit(writes + (self._dump.writes() if self._dump else []))
+
+    def _restore_facts(self, folder: Path) -> None:
+        if folder == self.folder and self._written_facts:
+            self._disk.submit([Write(self.folder / names.RUN_FILE, self._written_facts, replace=True)])
+
+    def flush(self) -> None:
+        self._disk.flush()
+
+    def close(self) -> None:
+        self._disk.close()
