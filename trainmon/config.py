@@ -84,6 +84,14 @@ class MonitorConfig(Settings):
     def known_keys(cls) -> list[str]:
         return [*cls.model_fields, *msprobe_keys()]
 
+    @field_validator("record_interval", mode="wrap")
+    @classmethod
+    def _auto_or_number(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError(f"should be 'auto' or a whole number of 1 or more, not {value!r}") from None
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, zone: str | None) -> str | None:

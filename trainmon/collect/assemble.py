@@ -35,7 +35,10 @@ class Assembly:
         if not self._sheets:
             return None
         series: list[Series] = []
-        rows, moments, shapes, dtypes = [], [], [], []
+        rows: list[np.ndarray] = []
+        moments: list[int] = []
+        shapes: list[Any] = []
+        dtypes: list[Any] = []
         for sheet in self._sheets:
             keys, own_rows, own_moments, own_shapes, own_dtypes = zip(*sheet.entries, strict=True)
             series += _placed(keys, sheet)
@@ -128,7 +131,7 @@ class _Plan:
             values[skipped, records.MEAN] = math.ceil(min(1.0, values[skipped, records.MEAN]))
 
         present = self.layout.derive(_measured_stats).copy()
-        present[np.ix_(np.flatnonzero(values[:, records.NUMEL] == 0), _NEED_ELEMENTS)] = False
+        present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
         records.derive_stats(values, present)
         kept_shapes = [shapes[index] for index in self.last]
         return _without_idle_parts(StepRecord(step, self.layout, values, present, kept_shapes, np.arange(len(values))))

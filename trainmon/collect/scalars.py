@@ -47,7 +47,7 @@ class ScalarCollector(Collector):
         for raw_name, value in values.items():
             name = printable(raw_name)
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.size:
-                value = float(np.mean(value))
+                value = float(np.asarray(value, float).mean())
             if name in _OWN_NAMES:
                 self._clock.faults.not_observed("trainmon records a scalar of that name itself", f"log({name})")
             elif isinstance(value, torch.Tensor | numbers.Real):

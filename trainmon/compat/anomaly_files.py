@@ -1,6 +1,7 @@
 """Reads msProbe's `anomaly_detected` folder into episodes, so that its findings are ranked as ours are."""
 
 import json
+import math
 import re
 from itertools import groupby
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from trainmon import records
 from trainmon.compat import anomaly_dump
-from trainmon.compat.rows import LAGGING_KINDS, execution_order, own_names
+from trainmon.compat.rows import LAGGING_KINDS, execution_order, may_be_missing, own_names
 from trainmon.detect.episodes import Episode, StepFindings
 from trainmon.detect.judge import Tracker
 from trainmon.detect.rule import Flags
@@ -58,9 +59,24 @@ def read_findings(path: Path, notes: list[str]) -> list[Stored] | None:
         notes.append(f"{path}: skipped {len(entries) - len(found)} of {len(entries)} entries, which are malformed")
         if not found:
             return None
+    found = _without_placeholders(found)
     names = own_names(stored.series.name for stored in found if stored.run is None)
     renamed = [(stored, stored.series.name if stored.run else names[stored.series.name]) for stored in found]
     return [stored._replace(series=stored.series._replace(name=name)) for stored, name in renamed if name is not None]
+
+
+def _without_placeholders(found: list[Stored]) -> list[Stored]:
+    """msProbe's AnomalyNan also fires, from the first step on, for the `nan` that it puts for a missing tensor."""
+    nans = [stored for stored in found if stored.run is None and math.isnan(stored.value or 0)]
+    # A real NaN leaves its counts finite, and reaches some tensor that is never missing.
+    real_steps = {stored.step for stored in nans if not may_be_missing(*stored.series[:2])}
+    missing = {
+        stored.series
+        for stored in nans
+        if stored.op in ("nans", "zeros") or (stored.step not in real_steps and math.isnan(stored.expected or 0))
+        if may_be_missing(*stored.series[:2])
+    }
+    return [stored for stored in found if stored.series not in missing]
 
 
 def _parse(entry: Any) -> Stored | None:

@@ -89,7 +89,7 @@ def _sources(on: Switches, settings: MsprobeSettings) -> list[str]:
         "adam": on.ur_distribution or on.mg_direction,
         "collectives": settings.cc_distribution.enable,
     }
-    features = settings.l2_targets if on.recording_l2_features else ()
+    features = sorted(settings.l2_targets) if on.recording_l2_features else ()
     return [source for source in wanted if wanted[source]] + [_FEATURE_SOURCES.get(name, "moe") for name in features]
 
 

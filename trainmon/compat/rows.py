@@ -50,12 +50,16 @@ def _placeholders(rows: Rows) -> np.ndarray:
         return blank & np.array([word.lower() in ("nan", "") for word in dtypes.words], bool)[dtypes.codes]
     if {"nans", "zeros"} & set(rows.measures):
         return blank
-    if rows.kind != records.ACTV_GRAD:
-        return np.zeros(len(rows), bool)
-    # With none of those columns: a real NaN in an input's gradient is also in some output's.
+    # With none of those columns: a real NaN also reaches some tensor that is never missing.
     names = rows.texts["name"]
-    is_input = np.array([split_slot(word)[1] == "input" for word in names.words], bool)[names.codes]
-    return blank & ~np.isin(rows.keys["step"], rows.keys["step"][blank & ~is_input])
+    is_optional = np.array([may_be_missing(rows.kind, word) for word in names.words], bool)[names.codes]
+    return blank & ~np.isin(rows.keys["step"], rows.keys["step"][blank & ~is_optional])
+
+
+def may_be_missing(kind: str, name: str) -> bool:
+    """Whether msProbe may write a placeholder here: for one of several slots, or for an input's gradient."""
+    slot = name.rpartition(".")[2]
+    return kind in (records.ACTV, records.ACTV_GRAD) and ("_" in slot or (kind, slot) == (records.ACTV_GRAD, "input"))
 
 
 def execution_order(layout: Layout) -> np.ndarray:

@@ -13,6 +13,7 @@ from trainmon.records import Layout, StepRecord
 from trainmon.validation import Number, Settings
 
 _HISTORY_RATE = 0.01
+_OUTLYING_SEED = 100
 _COMPARED = np.array([records.NORM, records.MEAN])
 
 
@@ -51,7 +52,7 @@ class AnomalyTurbulence(Rule):
 
     name = "AnomalyTurbulence"
     severity = "warning"
-    baseline_width = len(_COMPARED)
+    baseline_width = len(_COMPARED) + 1  # and how often the series has been seen
     advice: ClassVar = Spike.advice
 
     class Args(Settings):
@@ -60,14 +61,16 @@ class AnomalyTurbulence(Rule):
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows = np.flatnonzero(usable & record.layout.derive(_tensor_rows))
         slots = self.baselines.slots(record.layout)[rows]
-        history = self.baselines.table[slots]
+        history, seen = self.baselines.table[slots, :-1], self.baselines.table[slots, -1]
         size = np.abs(record.values[rows][:, _COMPARED])
         valid = record.present[rows][:, _COMPARED] & np.isfinite(size)
+        # The first value seeds the history, unless the second shows it to have been an outlier.
+        history[(seen == 1) & valid[:, 0] & (size[:, 0] * _OUTLYING_SEED < history[:, 0])] = 0
         limit = (1 + self.args.threshold) * history
         over = valid & (history > 0) & (size > limit)
         # An outlier counts as if it were at the limit: it cannot blind the rule, yet a new level is learnt.
         learnt = np.where(history > 0, history + _HISTORY_RATE * (np.minimum(size, limit) - history), size)
-        self.baselines.table[slots] = np.where(valid, learnt, history)
+        self.baselines.table[slots] = np.column_stack([np.where(valid, learnt, history), seen + valid[:, 0]])
         flagged = np.flatnonzero(over.any(axis=1))
         which = over[flagged].argmax(axis=1)
         return Flags(rows[flagged], _COMPARED[which], history[flagged, which])

@@ -37,7 +37,8 @@ class StructureCollector(Collector):
         self._hooks = [self._hook(member) for member in members]
 
     def _hook(self, member: Member) -> ModuleHooks:
-        name, inputs = f"{member.stage}:{member.name}", []
+        name = f"{member.stage}:{member.name}"
+        inputs: list[Any] = []
 
         def note_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
             inputs[:] = _described([*args, *kwargs.values()]), _described(_gradients(args))

@@ -36,7 +36,7 @@ class Spike(Rule):
     }
 
     class Args(Settings):
-        ratio: Annotated[Number, Field(gt=1)] = 10.0
+        ratio: Annotated[Number, Field(gt=1)] = 5.0
         loss_ratio: Annotated[Number, Field(gt=1)] = 1.5
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 

@@ -34,7 +34,7 @@ class ModuleHooks:
         self._before = module.register_forward_pre_hook(before, with_kwargs=True)
         self._after = module.register_forward_hook(after, always_call=True)
         self._ids = {self._before.id, self._after.id}
-        self._order = ((module._forward_pre_hooks, self._before.id), (module._forward_hooks, self._after.id))
+        self._order: Any = ((module._forward_pre_hooks, self._before.id), (module._forward_hooks, self._after.id))
         self._tables = [table for name in _HOOK_TABLES if self._ids & (table := getattr(module, name)).keys()]
         for table in self._tables:
             vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).hidden.update(self._ids)

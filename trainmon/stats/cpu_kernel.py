@@ -196,7 +196,7 @@ def _block(address: int, size: int, code: int, limit: float, gain: float, pivot:
 
 
 @_compiled()
-def _weigh_words(words: Any, first: int) -> int:
+def _weigh_words(words: Any, first: int) -> Any:
     total = np.uint32(0)
     weight = np.uint32(2 * first + 1)
     for index in range(words.size):

@@ -64,7 +64,7 @@ class CsvWriter:
 
     def _format(self, record: StepRecord, kind: str, columns: list[str], rows: np.ndarray) -> str:
         stats = [records.STATS.index("mean" if name == "value" else name) for name in columns if _is_measured(name)]
-        cells = np.ix_(rows, stats)
+        cells = rows[:, None], stats
         present = record.present[cells]
         shapes = [record.shapes[row] for row in rows.tolist()]
         seq = record.seq[rows]

@@ -67,7 +67,7 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
     episodes: dict[int, Episode] = {}
     for line_number, line in enumerate(lines, 1):
         try:
-            entry = json.loads(line) if line.strip() else {"type": None}
+            entry: Any = json.loads(line) if line.strip() else {"type": None}
             if entry["type"] == "episode":
                 episodes[entry["number"]] = _episode(entry)
                 journal.episodes.append(episodes[entry["number"]])
@@ -82,10 +82,13 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
 
 
 def _finding(entry: dict[str, Any]) -> Finding:
-    return Finding(
+    fields: dict[str, Any] = {
         **{key: str(entry[key]) for key in ("rule", "kind", "name", "op")},
         **{key: int(entry[key]) for key in ("step", "rank", "pp_stage", "vpp_stage")},
         **{key: None if entry[key] is None else float(entry[key]) for key in ("value", "expected")},
+    }
+    return Finding(
+        **fields,
         micro_step=None if entry["micro_step"] is None else int(entry["micro_step"]),
         place=tuple(int(entry["place"][index]) for index in range(5)),
     )

@@ -118,7 +118,7 @@ class RecordReader:
         names, dtypes = rows.texts["name"], rows.texts.get("dtype")
         micro_steps, calls = rows.keys.get("micro_step"), rows.keys.get("call")
         combined = names.codes
-        for column in (rows.keys["vpp_stage"], micro_steps, calls, dtypes and dtypes.codes):
+        for column in (rows.keys["vpp_stage"], micro_steps, calls, dtypes.codes if dtypes else None):
             if column is not None and column.min() != column.max():
                 combined = _numbered(combined)[1] * len(rows) + _numbered(column)[1]
         firsts, inverse = _numbered(combined)

@@ -74,7 +74,7 @@ class RunWriter:
 
     def _rows(self, record: StepRecord, is_wanted: Callable[[str], bool]) -> list[Write]:
         kinds = [kind for kind in record.layout.rows_by_kind if is_wanted(kind)]
-        writes = []
+        writes: list[Write] = []
         if "csv" in self._formats:
             writes += self._faults.guard("CSV output", lambda: list(self._csv.writes(record, kinds)))() or []
         has_tensors = any(kind != records.SCALARS for kind in kinds)
