@@ -1,0 +1,51 @@
+import os
+import shutil
+
+# Before torch is imported, and inherited by every process that a test starts.
+os.environ["TRAINMON_STRICT"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in ("MONITOR_OUTPUT_DIR", "DYNAMIC_MONITOR", "RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import DATA  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    """Each test works in an empty folder whose path has a space and a letter outside ASCII."""
+    folder = tmp_path / "läuft hier"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def msprobe_sample(in_own_folder):
+    """Gives a copy of one of the folders that msProbe wrote."""
+    return lambda name: shutil.copytree(DATA / "msprobe" / name / "monitor_output", in_own_folder / name)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives (exit status, stdout, stderr)."""
+    from trainmon.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,140 @@
+"""Faults in real trainings, and where they are said to begin."""
+
+import logging
+import math
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import OUTPUT
+from tests.support.models import Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
+from trainmon import TrainerMon
+from trainmon.detect.analysis import analyse
+
+
+def the_incident(monitor):
+    """The one incident, which the live run, its journal and its CSV files agree on."""
+    (incident,) = monitor.incidents
+    assert analyse(OUTPUT).to_dict()["incidents"] == [incident.to_dict()]
+    (rescanned,) = analyse(OUTPUT, rescan=True).incidents
+    for field in ("id", "module", "candidates", "message", "count", "last_step"):
+        assert getattr(rescanned, field) == getattr(incident, field)
+    return incident
+
+
+@pytest.mark.parametrize(
+    ("module", "fault", "kind", "name", "blamed"),
+    [
+        ("first", "forward", "actv", "first.output", "first"),
+        ("mixer.v", "forward", "actv", "mixer.v.output", "mixer.v"),
+        ("mixer", "forward", "actv", "mixer.out.input", "mixer"),
+        ("last", "backward", "actv_grad", "last.input", "last"),
+        ("mixer.out", "backward", "actv_grad", "mixer.out.input", "mixer.out"),
+        ("mixer.q", "backward", "actv_grad", "mixer.q.input", "mixer.q"),
+        ("mixer.k", "backward", "actv_grad", "mixer.k.input", "mixer.k"),
+        ("mixer.v", "backward", "actv_grad", "mixer.v.input", "mixer.v"),
+        ("mixer", "between", "actv_grad", "mixer.input", "mixer"),
+        ("mixer", "shared", "actv_grad", "mixer.input", "mixer"),
+    ],
+)
+def test_the_module_that_made_the_nan_is_named(module, fault, kind, name, blamed):
+    incident = the_incident(monitored_run(None, 5, fault_at(2, module, fault), mixer_net))
+    assert (incident.step, incident.kind, incident.name, incident.module) == (2, kind, name, blamed)
+    assert (incident.rule, incident.severity, incident.last_step, incident.candidates) == (
+        "non_finite",
+        "critical",
+        4,
+        [],
+    )
+    assert {"grad_reduced", "param_updated"} <= {link["kind"] for link in incident.chain}
+
+
+def test_modules_that_share_an_input_are_candidates_when_their_parts_were_not_read():
+    monitored_run(None, 3, fault_at(2, "mixer.k", "backward"), mixer_net)
+    next(OUTPUT.glob("*/actv_grad_part_*.csv")).unlink()
+    (incident,) = analyse(OUTPUT, rescan=True).incidents
+    assert sorted(incident.candidates) == ["mixer.k.input", "mixer.q.input", "mixer.v.input"]
+    assert incident.module is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "name", "advice"),
+    [
+        ("batch", "actv", ".input", "batch"),
+        ("loss", "scalars", "loss", "loss function"),
+        ("loss backward", "actv_grad", ".output", "root"),
+        ("gradient", "grad_reduced", "fc2.bias", "clipping"),
+        ("weight", "param_origin", "fc2.bias", "checkpoint"),
+        ("state", "exp_avg", "fc2.bias", "eps"),
+    ],
+)
+def test_faults_outside_modules_in_the_first_of_two_micro_steps(fault, kind, name, advice):
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        train_step(model, optimizer)
+        model.fc2.bias.data[0] *= math.inf if fault == "weight" else 1
+        for now in (fault, None):
+            output = model(with_nan(torch.ones(3, 4)) if now == "batch" else torch.ones(3, 4))
+            loss = (Spoil.apply(output) if now == "loss backward" else output).sum() * (
+                math.nan if now == "loss" else 1
+            )
+            monitor.log(loss=loss)
+            loss.backward()
+        model.fc2.bias.grad[0] *= math.nan if fault == "gradient" else 1
+        optimizer.state[model.fc2.bias]["exp_avg"][0] *= math.nan if fault == "state" else 1
+        optimizer.step()
+    incident = the_incident(monitor)
+    assert (incident.step, incident.kind, incident.name) == (1, kind, name)
+    assert advice in incident.advice
+
+
+def test_an_earlier_micro_step_s_backward_outranks_a_later_one_s_forward():
+    model = mixer_net()
+    with TrainerMon().set_monitor(model, None) as monitor:
+        for last, first in ((None, None), ("backward", None), (None, "forward")):
+            model.last.fault, model.first.fault = last, first
+            model(torch.randn(3, 4)).sum().backward()
+    incident = the_incident(monitor)
+    assert (incident.micro_step, incident.name) == (1, "last.input")
+
+
+def test_a_spike_is_found_although_clipping_hides_it_from_the_optimizer():
+    model, optimizer = mlp_and_adamw()
+
+    @optimizer.register_step_pre_hook
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    with TrainerMon("light").set_monitor(model, optimizer) as monitor:
+        for step in range(40):
+            train_step(model, optimizer, 100 if step == 30 else 1)
+    incident = the_incident(monitor)
+    assert (incident.rule, incident.step, incident.kind, incident.last_step) == ("spike", 30, "grad_unreduced", 30)
+
+
+def test_the_console_and_callbacks_get_one_message_per_incident(caplog):
+    model = mixer_net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    calls = []
+    config = {"alert": {"rules": ["non_finite", "AnomalyNan", "spike"]}}
+    with TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        monitor.on_incident(lambda incident: calls.append((incident.id, threading.current_thread())))
+        for step in range(30):
+            fault_at(25, "mixer.k", "forward")(step, model)
+            train_step(model, optimizer)
+            if step == 25:
+                monitor.flush()
+                assert len(calls) == 1
+    assert calls == [(monitor.incidents[0].id, threading.current_thread())]
+    (message,) = [record for record in caplog.records if record.name == "trainmon"]
+    assert message.levelno == logging.ERROR
+    assert (
+        "step 25, rank 0: mixer.k.output has 1 NaN value. It began in the forward of mixer.k." in message.getMessage()
+    )
+
+
+def test_a_healthy_run_is_silent(caplog):
+    assert monitored_run(steps=150, make_model=mixer_net).incidents == []
+    assert caplog.records == []

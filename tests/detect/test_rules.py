@@ -1,0 +1,166 @@
+"""The rules on series of chosen numbers."""
+
+import math
+
+import numpy as np
+import pytest
+
+from trainmon import MonitorConfig, records
+from trainmon.detect.incidents import rank_incidents
+from trainmon.detect.judge import Judge
+from trainmon.records import Series, StepRecord
+
+INF, NAN = math.inf, math.nan
+GRADIENT, OUTPUT, LOSS = Series("grad_reduced", "w"), Series("actv", "a.output", 0, 0), Series("scalars", "loss")
+
+
+def record(step, rows):
+    """`rows` maps a series to a number, which stands for a tensor of that one element, or to some statistics."""
+    values = np.zeros((len(rows), len(records.STATS)))
+    present = np.zeros(values.shape, bool)
+    for row, given in enumerate(rows.values()):
+        stats = given if isinstance(given, dict) else {"mean": given, "max": given, "norm": abs(given), "numel": 1}
+        for stat, value in stats.items():
+            values[row, records.STATS.index(stat)], present[row, records.STATS.index(stat)] = value, True
+    records.derive_stats(values, present)
+    layout = records.shared_layout(tuple(rows), ("torch.float32",) * len(rows))
+    return StepRecord(step, layout, values, present, [None] * len(rows), np.arange(len(rows)))
+
+
+def judged(steps, rank=0, pp_stage=0, **alert):
+    config = MonitorConfig(alert=alert).alert
+    judge = Judge(rank, pp_stage)
+    judge.configure(config.rules, config.mute)
+    flagged = [step for step, rows in enumerate(steps) if judge.judge(record(step, rows))]
+    return flagged, judge.episodes
+
+
+def flagged_steps(values, rule, series=GRADIENT, **args):
+    return judged([{series: value} for value in values], rules=[{"rule_name": rule, "args": args}])[0]
+
+
+def noise(count, spread=0.1, seed=0):
+    return np.exp(np.random.default_rng(seed).normal(0, spread, count)).tolist()
+
+
+@pytest.mark.parametrize("rule", ["non_finite", "AnomalyNan"])
+def test_nan_and_both_infinities_are_flagged_and_large_values_are_not(rule):
+    assert flagged_steps([1, NAN, 1e300, INF, 0, -INF], rule) == [1, 3, 5]
+
+
+def test_anomaly_nan_s_threshold_flags_larger_magnitudes():
+    assert flagged_steps([1, -2e10, 9e9, NAN], "AnomalyNan", threshold=1e10) == [1, 3]
+
+
+@pytest.mark.parametrize("rule", ["spike", "AnomalyTurbulence"])
+@pytest.mark.parametrize("poison", [NAN, INF, 1e30])
+@pytest.mark.parametrize("when", [5, 40])
+def test_a_nan_or_an_outlier_never_poisons_a_baseline(rule, poison, when):
+    values = noise(60, 0.02)
+    values[when], values[45] = poison, 30.0
+    assert [step for step in flagged_steps(values, rule) if step != when] == [45]
+
+
+def test_an_outlier_as_the_first_value_does_not_blind_a_rule():
+    values = [1e30, *noise(59, 0.02)]
+    values[45] = 30.0
+    assert flagged_steps(values, "spike") == flagged_steps(values, "AnomalyTurbulence") == [45]
+
+
+def test_turbulence_compares_with_a_slow_average():
+    assert flagged_steps([1, 1.49, 1.51, 1.52, -1.7, 0.1], "AnomalyTurbulence", threshold=0.5) == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        noise(3000, 0.1),
+        noise(3000, 1.0),
+        [value * 0.99**step for step, value in enumerate(noise(1000))],
+        [value * (step / 100) ** 2 for step, value in enumerate(noise(300))],
+        [0.0] * 50 + noise(50),
+        [1.0] * 100,
+    ],
+    ids=["steady", "noisy", "decaying", "warming up", "from zero", "constant"],
+)
+def test_spike_is_quiet_on_healthy_series(values):
+    assert flagged_steps(values, "spike") == []
+
+
+def test_spike_fires_after_a_flat_history_and_its_ratio_can_be_set():
+    assert flagged_steps([1.0] * 30 + [20.0], "spike") == [30]
+    assert flagged_steps([1.0] * 30 + [20.0], "spike", ratio=25) == []
+
+
+def test_a_larger_batch_is_no_spike():
+    sizes = [100] * 30 + [1_000_000]
+    assert flagged_steps([{"norm": size**0.5, "numel": size} for size in sizes], "spike", OUTPUT) == []
+
+
+def test_bloom_s_first_loss_spike_is_one_incident_before_the_loss_peaks():
+    """The nine last points are from BigScience's chronicle of BLOOM-176B, steps 31214 to 31222."""
+    losses = [2.2 * value for value in noise(300, 0.007)] + [
+        2.199,
+        2.22,
+        2.595,
+        2.242,
+        2.345,
+        5.098,
+        3.492,
+        3.213,
+        2.805,
+    ]
+    norms = [0.24 * value for value in noise(300, 0.12, 1)] + [0.242, 0.947, 2.39, 15.9, 145, 960, 353, 379, 650]
+    steps = [{LOSS: loss, Series("scalars", "grad_norm"): norm} for loss, norm in zip(losses, norms, strict=True)]
+    (incident,) = rank_incidents(judged(steps)[1])
+    assert (incident.name, incident.step, incident.last_step) == ("grad_norm", 302, 308)
+
+
+def test_a_lasting_jump_is_one_incident_and_then_the_new_level():
+    values = noise(50) + [100 * value for value in noise(150)]
+    values[180] = 1e5
+    incidents = rank_incidents(judged([{GRADIENT: value} for value in values])[1])
+    assert [(incident.step, incident.last_step) for incident in incidents] == [(50, 99), (180, 180)]
+    assert incidents[0].expected == pytest.approx(1, rel=0.2)
+
+
+def test_a_mask_of_minus_infinity_is_no_fault_and_is_not_blamed_for_one():
+    mask = {Series("actv", "a.input_mask", 0, 0): {"min": -INF, "max": 0, "infs": 3, "nans": 0}}
+    flagged, (episode,) = judged([{**mask, OUTPUT: 1.0}, {**mask, OUTPUT: NAN}])
+    assert (flagged, episode.origin.name) == ([1], "a.output")
+    _, (episode,) = judged([{OUTPUT: 1.0, LOSS: 1.0}, {OUTPUT: -INF, LOSS: INF}])
+    assert episode.origin.name == "a.output"
+
+
+@pytest.mark.parametrize(
+    ("mute", "expected"),
+    [("non_finite", []), ("a", [1]), ("re:^w$", [0]), ({"rule": "spike", "name": "a"}, [0, 1]), ({"name": "*"}, [])],
+)
+def test_muting_by_rule_and_name(mute, expected):
+    assert judged([{OUTPUT: NAN, GRADIENT: 1}, {OUTPUT: 1, GRADIENT: NAN}], mute=[mute])[0] == expected
+
+
+def test_a_fault_elsewhere_is_another_incident_and_a_relapse_is_not():
+    steps = [{OUTPUT: NAN if step in (2, 6) else 1, GRADIENT: NAN if step == 9 else 1} for step in range(12)]
+    incidents = rank_incidents(judged(steps)[1])
+    assert [(one.name, one.step, one.last_step, one.count) for one in incidents] == [
+        ("a.output", 2, 6, 2),
+        ("w", 9, 9, 1),
+    ]
+
+
+def test_a_spike_does_not_swallow_the_nan_that_follows_it():
+    incidents = rank_incidents(judged([{GRADIENT: value} for value in [1.0] * 30 + [1e3, 1e9, NAN]])[1])
+    assert [(incident.rule, incident.step) for incident in incidents] == [("spike", 30), ("non_finite", 32)]
+
+
+@pytest.mark.parametrize(("kind", "first"), [("actv", 0), ("actv_grad", 1)])
+def test_pipeline_stages_ascend_forward_and_descend_backward(kind, first):
+    episodes = [judged([{Series(kind, "a.output", 0, 0): NAN}], 1 - stage, stage)[1][0] for stage in (0, 1)]
+    assert rank_incidents(episodes)[0].pp_stage == first
+
+
+def test_a_rank_that_made_a_nan_outranks_one_that_received_it():
+    received = judged([{Series("actv", "a.input", 0, 0): NAN, OUTPUT: NAN}], rank=0)[1]
+    made = judged([{Series("actv", "a.input", 0, 0): 1, OUTPUT: NAN}], rank=1)[1]
+    assert rank_incidents(received + made)[0].rank == 1

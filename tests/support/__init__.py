@@ -1,0 +1,15 @@
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+OUTPUT = Path("monitor_output")
+ALL_OPS = ["min", "max", "mean", "norm", "zeros", "nans", "std", "rms", "absmax"]
+
+
+def rank_folders(output=OUTPUT):
+    return sorted(Path(output).glob("*-rank*-*"), key=lambda folder: folder.stat().st_ctime_ns)
+
+
+def rank_folder(output=OUTPUT):
+    (folder,) = rank_folders(output)
+    return folder
