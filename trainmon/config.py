@@ -32,6 +32,7 @@ Op = Literal["min", "max", "mean", "norm", "zeros", "nans", "std", "rms", "absma
 Format = Literal["csv", "tensorboard", "api"]
 DEFAULT_SOURCES: tuple[Source, ...] = get_args(Source)[:5]
 
+_FIXED_KEYS = {"output_dir", "run_name", "timezone"}
 _Listed = BeforeValidator(as_list)
 _Once = AfterValidator(without_repeats)
 
@@ -60,6 +61,7 @@ class MonitorConfig(Settings):
     module_ranks: Annotated[tuple[Count, ...], _Listed] = ()
 
     alert: AlertConfig = AlertConfig()
+    watch_config: StrictBool = False
     print_struct: StrictBool = False
     stack_info: StrictBool = False
     msprobe: MsprobeSettings = MsprobeSettings()
@@ -79,6 +81,13 @@ class MonitorConfig(Settings):
         msprobe = {key: getattr(given.msprobe, key) for key in given.msprobe.model_fields_set}
         update = {key: getattr(given, key) for key in keys}
         return self.model_copy(update={"msprobe": self.msprobe.model_copy(update=msprobe), **update})
+
+    def succeeding(self, earlier: "MonitorConfig") -> "MonitorConfig":
+        """This config for a run that is under way, whose place and name stay as they are."""
+        for key in _FIXED_KEYS & self.model_fields_set:
+            if getattr(self, key) != getattr(earlier, key):
+                raise ConfigError(f"config: {key} cannot change while the monitor runs")
+        return self.model_copy(update={key: getattr(earlier, key) for key in _FIXED_KEYS})
 
     @classmethod
     def known_keys(cls) -> list[str]:

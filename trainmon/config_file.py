@@ -23,11 +23,15 @@ def preset_names() -> list[str]:
     return sorted(file.name.removesuffix(".json") for file in files if file.name.endswith(".json"))
 
 
+def is_preset(source: str | Path) -> bool:
+    return str(source) in preset_names() and not Path(source).is_file()
+
+
 def read_config_file(source: str | Path) -> Any:
     """The parsed content of a file, or of the preset of that name where there is no such file."""
     path = Path(source).expanduser()
     try:
-        if str(source) in preset_names() and not path.is_file():
+        if is_preset(source):
             data = resources.files("trainmon.presets").joinpath(f"{source}.json").read_bytes()
         else:
             with path.open("rb") as file:

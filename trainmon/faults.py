@@ -39,9 +39,10 @@ class Faults:
     def report(self, part: str, error: Exception) -> None:
         if self.strict:
             raise error
+        is_news = part not in self.failed
         self.failed.add(part)
-        reason = f"turned off after {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        if self._remember([part], reason):
+        reason = f"stopped by {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        if is_news and self._remember([part], reason):
             logger.warning("trainmon: %s: %s. Training goes on.", part, reason, exc_info=error)
 
     def not_observed(self, reason: str, *names: str) -> None:

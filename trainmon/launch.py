@@ -67,8 +67,7 @@ def continue_from(facts: dict[str, Any], lineage: Lineage) -> None:
 
 
 def make_folder(output: Path, facts: dict[str, Any]) -> Path:
-    """Absolute, since a script may change its working directory."""
-    folder = output.expanduser().absolute() / f"{facts['stamp']}-rank{facts['rank']}-{facts['attempt_id']}"
+    folder = output / f"{facts['stamp']}-rank{facts['rank']}-{facts['attempt_id']}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

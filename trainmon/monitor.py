@@ -3,16 +3,18 @@
 import atexit
 import multiprocessing.util
 import numbers
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainmon import launch, records
+import torch
+
+from trainmon import records
 from trainmon.collect.attempts import find_optimizers
 from trainmon.collect.roster import find_roots
 from trainmon.compat.metrics import Metrics, metrics_of
 from trainmon.config import ConfigSource, MonitorConfig, load_config
+from trainmon.config_watch import watch_of
 from trainmon.detect.incidents import Incident
 from trainmon.engines.distributed import find_topology
 from trainmon.errors import ConfigError
@@ -30,7 +32,7 @@ class TrainerMon:
     """Watches a training run: `TrainerMon(cfg).set_monitor(model, optimizer)`.
 
     `config_file_path` is a path, a dict, a `MonitorConfig`, a preset's name, or None for the defaults.
-    `process_group` is the pipeline group. On a rank that `module_ranks` leaves out, every method does nothing.
+    `process_group` is the pipeline group. A rank that `module_ranks` leaves out only counts steps.
     """
 
     def __init__(
@@ -39,13 +41,11 @@ class TrainerMon:
         process_group: Any = None,
         params_have_main_grad: bool | None = None,
     ) -> None:
+        self._watch = watch_of(config_file_path)
         self._config = load_config(config_file_path)
         self._process_group = process_group
-        self._params_have_main_grad = params_have_main_grad
         self._callbacks: list[Callable[[Incident], object]] = []
-        self._is_attached = False
-        self._own_session: Session | None = None
-        self._pid = os.getpid()
+        self._session: Session | None = None
         self._early_state: Mapping[str, Any] | None = None
 
     def set_monitor(
@@ -58,35 +58,21 @@ class TrainerMon:
         start_iteration: int = 0,
     ) -> "TrainerMon":
         """Attach to a module (or a list of virtual stages, or a dict of models) and an optimizer (or a list)."""
-        if self._is_attached:
+        if self._running:
             raise ConfigError("set_monitor has been called already; close() this monitor first, or make another")
         _check_count("start_iteration", start_iteration, 0)
         _check_count("grad_acc_steps", 1 if grad_acc_steps is None else grad_acc_steps, 1)
         roots, optimizers = find_roots(model), find_optimizers(optimizer)
         topology = find_topology(self._process_group, tp_group, dp_group)
-        ranks = self._config.module_ranks
-        if ranks and min(ranks) >= topology.world_size:
-            raise ConfigError(f"config: module_ranks: names none of this job's {topology.world_size} rank(s)")
-        if ranks and topology.rank not in ranks:
-            launch.agree_on_launch(self._config)  # keeps this rank in step with the others for later monitors
-        else:
-            self._pid = os.getpid()
-            self._own_session = Session(
-                self._config, roots, optimizers, topology, int(start_iteration), self._callbacks
-            )
-            atexit.register(self.close)
-            # Processes that multiprocessing forks run no atexit handlers.
-            self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-        self._is_attached = True
+        first_step = int(start_iteration)
+        self._session = Session(self.config, self._watch, roots, optimizers, topology, first_step, self._callbacks)
+        atexit.register(self.close)
+        # Processes that multiprocessing forks run no atexit handlers.
+        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         if self._early_state is not None:
             state, self._early_state = self._early_state, None
             self.load_state_dict(state)
         return self
-
-    @property
-    def _session(self) -> Session | None:
-        """None in a forked child, which has the hooks but not the threads."""
-        return self._own_session if os.getpid() == self._pid else None
 
     @property
     def _running(self) -> Session | None:
@@ -95,18 +81,20 @@ class TrainerMon:
 
     @property
     def config(self) -> MonitorConfig:
-        return self._config
+        return self._running.config if self._running else self._config
 
     @property
     def output_path(self) -> Path | None:
         """This rank's folder; None where nothing is written."""
         return self._session.folder if self._session else None
 
+    @torch.compiler.disable
     def log(self, /, **values: Any) -> None:
         """Add numbers or tensors to the step of the latest training forward, with no sync. Repeats are averaged."""
         if session := self._running:
             session.faults.guard("log()", session.collection.scalars.log)(values)
 
+    @torch.compiler.disable
     def step(self) -> None:
         """End the step by hand. Right after an optimizer has ended one, it does nothing."""
         if session := self._running:
@@ -119,10 +107,10 @@ class TrainerMon:
 
     def close(self) -> None:
         """Record the unfinished step, flush, and remove every hook and patch. Runs at exit too."""
-        self._is_attached = False
         if session := self._running:
             atexit.unregister(self.close)
             self._finalizer.cancel()
+            self._config = session.config
             session.close()
 
     def __enter__(self) -> "TrainerMon":
@@ -154,10 +142,10 @@ class TrainerMon:
         if session is None:
             return record_frame([], (), "", 0)
         session.settle()
-        return record_frame(session.worker.latest, self._config.ops, session.facts["run_id"], session.facts["rank"])
+        return record_frame(session.worker.latest, self.config.ops, session.facts["run_id"], session.facts["rank"])
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and the rules' baselines, in plain types. Empty on a rank that does not monitor."""
+        """The step and the rules' baselines, in plain types."""
         return self._session.state_dict() if self._session else dict(self._early_state or {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -170,15 +158,16 @@ class TrainerMon:
             raise ConfigError(f"this state has format version {state['format_version']}; upgrade trainmon to load it")
         if session := self._running:
             session.load_state_dict(state)
-        elif not self._is_attached:
+        else:
             self._early_state = state
 
     def reconfigure(self, config: ConfigSource = None, /, **changes: Any) -> None:
         """Switch to `config`, or change some keys of the current one, from the next step on."""
-        new = (self._config if config is None else load_config(config)).changed(changes)
+        new = (self.config if config is None else load_config(config)).changed(changes)
         if session := self._running:
             session.reconfigure(new)
-        self._config = new
+        else:
+            self._config = new
 
     def generate_xy_metrics(self) -> tuple[Metrics, Metrics]:
         """msProbe's call: (activations, their gradients) of the open step, or between steps of the last one."""
@@ -203,13 +192,13 @@ class TrainerMon:
     def reload_xy(self, xy_distribution: bool = False) -> None:
         """msProbe's call: turn activations and their gradients on or off."""
         both = ["activations", "activation_gradients"]
-        others = [source for source in self._config.collect if source not in both]
+        others = [source for source in self.config.collect if source not in both]
         self.reconfigure(collect=both * bool(xy_distribution) + others)
 
     def _metrics(self, first: str, second: str) -> tuple[Metrics, Metrics]:
         session = self._session
         record, rank = (session.current_record(), session.facts["rank"]) if session else (None, 0)
-        return metrics_of(record, first, self._config.ops, rank), metrics_of(record, second, self._config.ops, rank)
+        return metrics_of(record, first, self.config.ops, rank), metrics_of(record, second, self.config.ops, rank)
 
 
 def _check_count(argument: str, value: Any, least: int) -> None:

@@ -1,5 +1,8 @@
 """One monitor at work on one rank: connects the collectors to the worker, from `set_monitor` to `close`."""
 
+import logging
+import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,58 +16,138 @@ from trainmon.collect.collection import Collection, check_targets
 from trainmon.collect.draft import Draft
 from trainmon.collect.roster import Root, Roster
 from trainmon.config import MonitorConfig
+from trainmon.config_watch import ConfigWatch, is_dynamic, is_switched_off
 from trainmon.detect.incidents import Incident
 from trainmon.detect.judge import Judge
 from trainmon.engines.distributed import Topology
+from trainmon.errors import ConfigError
 from trainmon.faults import Faults
 from trainmon.records import StepRecord
 from trainmon.store.run_writer import RunWriter
 from trainmon.worker import Worker
 
+logger = logging.getLogger("trainmon")
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    """A forked child, such as a DataLoader's worker, has the hooks but not the threads."""
+    for session in _sessions:
+        session.is_closed = True
+        session.clock.halt()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
 
 class Session:
+    """`config` is the latest one given; the clock has the one in force."""
+
     def __init__(
         self,
         config: MonitorConfig,
+        watch: ConfigWatch | None,
         roots: list[Root],
         optimizers: list[torch.optim.Optimizer],
         topology: Topology,
         first_step: int,
         callbacks: list[Callable[[Incident], object]],
     ) -> None:
-        self._topology = topology
-        self._callbacks = callbacks
-        self._stages = roots[-1][0] + 1
-        self._pending_config: tuple[MonitorConfig, Roster] | None = None
+        self.config = config
         self.is_closed = False
         self.faults = Faults()
-        # Whatever can refuse the set-up comes before the first hook, thread or file.
-        self._launch = launch.agree_on_launch(config)
-        roster = Roster(roots, optimizers, config)
-        check_targets(roster)
-        self._begin_attempt(config, first_step)
+        self._watch = watch
+        # Absolute, since a script may change its working directory.
+        self._output_dir = config.output_dir.expanduser().absolute()
+        self._roots, self._optimizers, self._topology = roots, optimizers, topology
+        self._callbacks = callbacks
+        self._pending: Roster | None = None
+        self._steps_since_spent = 0
+        # Whatever can refuse the set-up comes before the first hook or thread.
+        self._describe_attempt(first_step)
+        roster = self._check(config)
 
+        self.worker = self._new_worker()
         self.clock = Clock(config, first_step, self.faults, self._deliver)
         self.clock.on_boundary = self._on_boundary
         self.collection = Collection(self.clock, roots, optimizers)
-        self.collection.attach(roster, self.facts, self.folder)
+        self._apply(roster)
+        _sessions.add(self)
 
-    def _begin_attempt(self, config: MonitorConfig, first_step: int) -> None:
-        self.facts = launch.describe(self._launch, self._topology, self._stages, first_step)
-        lineage = launch.find_lineage(config, self.facts)
+    def _describe_attempt(self, first_step: int) -> None:
+        agreed = launch.agree_on_launch(self.config)
+        self.facts = launch.describe(agreed, self._topology, self._roots[-1][0] + 1, first_step)
+        self.folder: Path | None = None
+        self._writer: RunWriter | None = None
+        lineage = launch.find_lineage(self.config, self.facts)
         if lineage is not None:
             launch.continue_from(self.facts, lineage)
-        self.folder: Path | None = None if "api" in config.format else launch.make_folder(config.output_dir, self.facts)
-        writer = None if self.folder is None else RunWriter(self.folder, self.facts, config, self.faults)
-        self.worker = Worker(config, Judge(self._topology.rank, self._topology.pp_stage), writer, self.faults)
+
+    def _new_worker(self) -> Worker:
+        return Worker(Judge(self._topology.rank, self._topology.pp_stage, self.faults.report), self.faults)
+
+    def _is_paused(self, config: MonitorConfig) -> bool:
+        return is_switched_off(config) or self._topology.rank not in (config.module_ranks or [self._topology.rank])
+
+    def _check(self, config: MonitorConfig) -> Roster:
+        """Raise ConfigError if `config` does not fit this job. Makes the folder when one is first needed."""
+        if min(config.module_ranks, default=0) >= self._topology.world_size:
+            raise ConfigError(f"config: module_ranks: names none of this job's {self._topology.world_size} rank(s)")
+        if config.watch_config and self._watch is None:
+            raise ConfigError("config: watch_config needs a config that was given as the path of a file")
+        roster = Roster(self._roots, self._optimizers, config)
+        check_targets(roster)
+        if self.folder is None and "api" not in config.format and not self._is_paused(config):
+            self.folder = launch.make_folder(self._output_dir, self.facts)
+        return roster
+
+    def _apply(self, roster: Roster) -> None:
+        self._pending, self._steps_since_spent = None, 0
+        if self._writer is None and self.folder is not None:
+            self._writer = RunWriter(self.folder, self.facts, self.faults)
+        self.clock.release()
+        self.clock.reconfigure(self.config, self._is_paused(self.config))
+        self.worker.configure(self.config, self._writer)
+        self.collection.attach(roster, self.facts, self.folder)
+
+    def reconfigure(self, config: MonitorConfig) -> None:
+        """Checked now; in force from the next step that has not begun."""
+        config = config.succeeding(self.config)
+        self._pending, self.config = self._check(config), config
+        if not self.clock.has_begun:
+            self._apply(self._pending)
+
+    def _follow_file(self, watch: ConfigWatch) -> None:
+        in_round = is_dynamic() and self.config.msprobe.dynamic_on
+        self._steps_since_spent += bool(in_round and self.clock.is_spent)
+        # Another rank may have seen the round's start one step later.
+        if self._steps_since_spent == 1 + (self._topology.world_size > 1):
+            watch.switch_off()
+        try:
+            edited = watch.poll()
+            if edited is not None and (edited != self.config or self._steps_since_spent):
+                self.reconfigure(edited)
+                logger.info("trainmon: the edited config applies from step %d", self.clock.step)
+        except ConfigError as error:
+            logger.warning("trainmon: %s; the config in force stays", error)
 
     def _deliver(self, draft: Draft) -> None:
-        assembly = self.faults.guard("assembling records", Assembly)(draft.step, draft.sheets, self.faults)
-        if assembly is not None:
+        try:
+            assembly = Assembly(draft.step, draft.sheets, self.faults)
+        except Exception as error:
+            self.faults.report("the record of some steps", error)
+        else:
             self.worker.submit(assembly.finish)
 
     def _on_boundary(self) -> None:
-        self._apply_pending_config()
+        if self.is_closed:
+            return
+        if self._pending is not None:
+            self._apply(self._pending)
+        if self._watch is not None and (self.config.watch_config or is_dynamic()):
+            self.faults.guard("watching the config", self._follow_file)(self._watch)
         self.worker.raise_strict_error()
         self._run_callbacks()
 
@@ -73,21 +156,6 @@ class Session:
             incident = self.worker.new_incidents.popleft()
             for number, callback in enumerate(list(self._callbacks), 1):
                 self.faults.guard(f"on_incident callback {number}", callback)(incident)
-
-    def reconfigure(self, config: MonitorConfig) -> None:
-        """Checked now; in force from the next step that has not begun."""
-        roster = Roster(self.collection.roots, self.collection.optimizers, config)
-        check_targets(roster)
-        self._pending_config = config, roster
-        self._apply_pending_config()
-
-    def _apply_pending_config(self) -> None:
-        if self._pending_config is not None and not (self.clock.has_begun or self.clock.has_work or self.is_closed):
-            (config, roster), self._pending_config = self._pending_config, None
-            self.clock.release()
-            self.clock.reconfigure(config)
-            self.worker.configure(config)
-            self.collection.attach(roster, self.facts, self.folder)
 
     def settle(self) -> None:
         """Wait until every finished step has been judged."""
@@ -101,7 +169,7 @@ class Session:
 
     def current_record(self) -> StepRecord | None:
         """The open step as far as it has come; between steps, the last finished one."""
-        if self.clock.has_begun:
+        if self.clock.has_begun and self.clock.observing:
             return Assembly(self.clock.step, self.collection.sheets_so_far(), self.faults).finish()
         self.settle()
         return next(iter(self.worker.latest), None)
@@ -112,23 +180,21 @@ class Session:
         return {**lineage, "step": self.clock.step, "rules": self.worker.judge.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.settle()
-        config = self.clock.config
+        lineage = launch.Lineage(*(state[key] for key in launch.Lineage._fields))
         if self.clock.has_ended_a_step:  # a rollback: steps that are done again need an attempt of their own
             self.flush()
             self.worker.close()
-            self._launch, attempt = launch.agree_on_launch(config), self.facts["attempt"]
-            self._begin_attempt(config, state["step"])
-            state = {**state, "attempt": max(attempt, state["attempt"])}
-        if state["attempt_id"] != self.facts["attempt_id"]:
-            launch.continue_from(self.facts, launch.Lineage(*(state[key] for key in launch.Lineage._fields)))
+            lineage = lineage._replace(attempt=max(lineage.attempt, self.facts["attempt"]))
+            self._describe_attempt(state["step"])
+            self.worker = self._new_worker()
+        self.worker.drain()
+        if lineage.attempt_id != self.facts["attempt_id"]:
+            launch.continue_from(self.facts, lineage)
         self.facts["first_step"] = state["step"]
-        self.worker.judge.load_state_dict(state["rules"])
         self.clock.jump_to(state["step"])
-        self.collection.attach(
-            Roster(self.collection.roots, self.collection.optimizers, config), self.facts, self.folder
-        )
-        self.worker.flush()
+        self._apply(self._check(self.config))
+        self.worker.drain()
+        self.worker.judge.load_state_dict(state["rules"])
 
     def close(self) -> None:
         if self.is_closed:

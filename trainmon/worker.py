@@ -24,9 +24,9 @@ SYNC_SECONDS = 5.0
 
 
 class Worker:
-    def __init__(self, config: MonitorConfig, judge: Judge, writer: RunWriter | None, faults: Faults) -> None:
+    def __init__(self, judge: Judge, faults: Faults) -> None:
         self.judge = judge
-        self.writer = writer
+        self.writer: RunWriter | None = None
         self.latest: list[StepRecord] = []
         self.new_incidents: deque[Incident] = deque()
         self._faults = faults
@@ -34,17 +34,16 @@ class Worker:
         self._episodes_seen = 0
         self._error: Exception | None = None
         self._queue: queue.Queue[Callable[[], Any] | None] = queue.Queue(QUEUE_STEPS)
-        self._configure(config)
-        self._sync()
+        self._synced = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="trainmon-worker", daemon=True)
         self._thread.start()
 
     def submit(self, make_record: Callable[[], StepRecord | None]) -> None:
         self._queue.put(lambda: self._process(make_record))
 
-    def configure(self, config: MonitorConfig) -> None:
+    def configure(self, config: MonitorConfig, writer: RunWriter | None) -> None:
         """For the steps submitted from now on."""
-        self._queue.put(lambda: self._configure(config))
+        self._queue.put(lambda: self._configure(config, writer))
 
     def drain(self) -> None:
         """Wait until all that was submitted has been judged. The worker is then idle until the next `submit`."""
@@ -58,15 +57,19 @@ class Worker:
             raise error
 
     def flush(self) -> None:
-        if self._thread.is_alive():
+        for _ in range(2 if self._thread.is_alive() else 0):
             self._queue.put(self._sync)
             self.drain()
             if self.writer is not None:
                 self.writer.flush()
+            if self.writer is None or not self.writer.is_behind:
+                break
 
     def close(self) -> None:
         try:
             self.flush()
+            if self.writer is not None and self.writer.give_up():
+                self.flush()
         finally:
             self._queue.put(None)
             self._thread.join()
@@ -86,7 +89,7 @@ class Worker:
                 continue
             if task is not None:
                 self._attempt(task)
-                if time.monotonic() - self._synced > SYNC_SECONDS:
+                if time.monotonic() - self._synced > SYNC_SECONDS or (self.writer and self.writer.is_behind):
                     self._attempt(self._sync)
             self._queue.task_done()
             if task is None:
@@ -99,14 +102,20 @@ class Worker:
         except Exception as error:  # only in strict mode: the training thread raises it
             self._error = self._error or error
 
-    def _configure(self, config: MonitorConfig) -> None:
+    def _configure(self, config: MonitorConfig, writer: RunWriter | None) -> None:
         self.judge.configure(config.alert.rules, config.alert.mute)
-        if self.writer is not None:
-            self._faults.guard("writing", self.writer.configure)(config)
+        self.writer = writer
+        if writer is not None:
+            self._faults.guard("writing", writer.configure)(config)
+            self._sync()
 
     def _process(self, make_record: Callable[[], StepRecord | None]) -> None:
         guard = self._faults.guard
-        record = guard("assembling records", make_record)()
+        try:
+            record = make_record()
+        except Exception as error:  # the next step may well be fine
+            self._faults.report("the record of some steps", error)
+            return
         if record is None:
             return
         if self.latest and self.latest[0].step == record.step:

@@ -1,5 +1,6 @@
 """Reads activation gradients through hooks on the tensors' own autograd edges, which leave results as they are."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -29,19 +30,28 @@ class Watch:
         self.fired = -1
         self.base_serves = False
 
+    def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "Watch":
+        if call.site.is_recorded:
+            self.slots.append((call, slot))
+        if forward is not None and slot[0] == "o":
+            self.keeps = forward
+        return self
+
 
 class GradientWatcher:
     def __init__(self, clock: Clock, on_reached: Callable[[Forward, Backward], None]) -> None:
         self._clock = clock
         self._on_reached = on_reached
         self._arrive = clock.faults.guard("activation gradients", self._on_gradient)
+        self._arrive_at_leaf = clock.faults.guard("activation gradients", self._on_leaf_gradient)
         self._arrive_part = clock.faults.guard("activation gradients", self._on_part)
+        self.receive_from_graph = clock.faults.guard("activation gradients", self._on_compiled_gradient)
 
     def watch(self, tensor: torch.Tensor, forward: Forward, call: Call) -> Watch:
         watch = Watch(tensor, forward)
         node = tensor.grad_fn
         if node is None:
-            hook = torch.utils.hooks.unserializable_hook(lambda gradient: self._arrive(watch, 0, False, (gradient,)))
+            hook = torch.utils.hooks.unserializable_hook(partial(self._arrive_at_leaf, watch))
             forward.leaf_hooks.append(tensor.register_hook(hook))
             return watch
         node.register_prehook(partial(self._arrive, watch, tensor.output_nr, False))
@@ -84,6 +94,19 @@ class GradientWatcher:
         slots = reversed(watch.slots)
         keys = [call.site.series(records.ACTV_GRAD, slot, forward.index_of(call)) for call, slot in slots]
         _record(forward.gradients, keys, gradient, watch.shape, backward)
+
+    def _on_leaf_gradient(self, watch: Watch, gradient: torch.Tensor) -> None:
+        self._on_gradient(watch, 0, False, (gradient,))
+
+    def _on_compiled_gradient(self, tokens: list[Watch | None], gradient: torch.Tensor) -> None:
+        """A compiled graph makes a watch for each slot of a tensor, in the order of the forward."""
+        watches = [watch for watch in tokens if watch is not None]
+        if not watches:
+            return
+        whole = copy.copy(watches[0])
+        whole.slots = [slot for watch in watches for slot in watch.slots]
+        whole.keeps = next((watch.keeps for watch in watches if watch.keeps), None)
+        self._on_gradient(whole, 0, False, (gradient,))
 
     def _on_part(self, owner: Any, call: Call, slot: str, index: int, gradients: tuple[Any, ...], _: Any) -> None:
         gradient, forward = gradients[index], owner()

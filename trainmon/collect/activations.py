@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from trainmon.collect.clock import Clock
 from trainmon.collect.draft import MODEL_LOSS, moments
 from trainmon.collect.forward import Call, Forward, Site
 from trainmon.collect.ledger import Ledger
-from trainmon.collect.slots import input_tensors, loss_of, output_tensors
+from trainmon.collect.slots import LOSS_SLOT, Slots
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
+from trainmon.engines.compiler import Gradient
 from trainmon.engines.distributed import collective_counter
+
+Places = Sequence[int] | None
 
 
 class _Seen:
@@ -57,48 +61,69 @@ class ActivationReader:
     def forget_interrupted_calls(self) -> None:
         self._thread.scope = None
 
-    def enter(self, site: Site, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    def enter(self, site: Site, slots: Slots, has_grad: bool, places: Places = None) -> Any:
+        """In a compiled graph, `places` says where each gradient is, and the result is what will receive them."""
         scope = self._thread.scope
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
-        if scope is None or (scope.stack[0].site is site and not is_recursing(module)):
-            scope = self._thread.scope = self._open(site, module)
+        if scope is None or (scope.stack[0].site is site and not is_recursing(site.member.module)):
+            scope = self._thread.scope = self._open(site, has_grad)
         call = Call(site, None, autograd.next_node_number())
         scope.stack.append(call)
         forward = scope.forward
         if forward is None or not site.is_recorded:
-            return
+            return None
         if not scope.is_replay:
             call.index = forward.calls[site.key]
             forward.calls[site.key] += 1
-            if not torch.is_grad_enabled():
+            # A checkpoint around a compiled graph, reentrant or not, gives its backward the recomputed call.
+            if not has_grad or places is not None:
                 forward.awaiting.setdefault(site, []).append(call.index)
-        for slot, tensor in input_tensors(args, kwargs):
-            self._observe(scope, forward, call, slot, tensor)
+        return self._observe_all(scope, forward, call, slots, has_grad, places)
 
-    def leave(self, site: Site, output: Any, has_raised: bool) -> None:
+    def leave(self, site: Site, slots: Slots, has_grad: bool, places: Places = None, has_raised: bool = False) -> Any:
         scope = self._thread.scope
         if scope is None or scope.stack[-1].site is not site:
-            return
+            return None
         call = scope.stack.pop()
         if not scope.stack:
             self._thread.scope = None
         forward = scope.forward
         if forward is None or (scope.stack and not site.is_recorded):
-            return
+            return None
         call.end_node = autograd.next_node_number()
-        outputs = output_tensors(output)
-        for slot, tensor in outputs:
-            self._observe(scope, forward, call, slot, tensor)
-        if scope.stack:
-            return
-        self._watcher.watch_parts(scope.watches, [tensor for _, tensor in outputs], forward)
-        if not scope.is_replay:
-            forward.has_failed = has_raised
-            loss = loss_of(output)
-            if loss is not None:
+        if slots and slots[-1][0] == LOSS_SLOT:
+            *slots, (_, loss) = slots
+            if not (scope.is_replay or scope.stack):
                 forward.sheet.add_scalar(records.LOSS, loss, MODEL_LOSS)
+        receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
+        if not scope.stack:
+            self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward)
+            forward.has_failed = has_raised and not scope.is_replay
+        return receiver
 
-    def _open(self, site: Site, module: torch.nn.Module) -> _Scope:
+    def _observe_all(
+        self, scope: _Scope, forward: Forward, call: Call, slots: Slots, has_grad: bool, places: Places
+    ) -> Any:
+        wants_gradients = has_grad or not scope.is_replay
+        if places is None:
+            for slot, tensor in slots:
+                seen = self._recall(scope, tensor)
+                self._read(scope, forward, call, slot, tensor, seen)
+                if tensor.requires_grad and wants_gradients:
+                    self._watch(scope, forward, call, slot, tensor, seen)
+            return None
+        watches: list[Watch | None] = [None] * len(slots)
+        for index, (slot, tensor) in enumerate(slots):
+            # A compiler writes into its buffers again with no new version, so nothing is reused here.
+            self._read(scope, forward, call, slot, tensor, _Seen(tensor, None))
+            # Only the graph's own inputs have a history at run time.
+            if places[index] == Gradient.IN_GRAPH and tensor.is_leaf:
+                watches[index] = Watch(tensor, forward).standing_in(call, slot, forward)
+            elif places[index] != Gradient.NOWHERE and tensor.requires_grad and wants_gradients:
+                self._watch(scope, forward, call, slot, tensor, self._recall(scope, tensor))
+        return self._watcher.receive_from_graph, watches
+
+    def _open(self, site: Site, has_grad: bool) -> _Scope:
         if autograd.is_transformed():
             self._clock.faults.not_observed("they run under a tracer or a torch.func transform", "some activations")
             return _Scope(None)
@@ -110,19 +135,23 @@ class ActivationReader:
             if any(forward.calls[site.key] or not site.is_recorded for forward in reached):
                 return _Scope(None)
             # A reentrant checkpoint around an outermost call: its first run had no grad, so this one stands for it.
-        if not torch.is_grad_enabled():
+        if not has_grad:
             self._clock.release()
             return _Scope(None)
-        return _Scope(self._ledger.open(site, module))
+        return _Scope(self._ledger.open(site))
 
-    def _observe(self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor) -> None:
+    @staticmethod
+    def _recall(scope: _Scope, tensor: torch.Tensor) -> _Seen:
         version = autograd.version_of(tensor)
         seen = scope.seen.get(id(tensor))
         if seen is None or seen.tensor() is not tensor or seen.version != version or version is None:
             if seen is not None and seen.watch is not None and seen.tensor() is tensor:
                 seen.watch.base_serves = True
             seen = scope.seen[id(tensor)] = _Seen(tensor, version)
+        return seen
 
+    @staticmethod
+    def _read(scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
         key = None if call.index is None else call.site.series(records.ACTV, slot, call.index)
         if key is not None:
             collectives = scope.count_collectives()
@@ -130,11 +159,9 @@ class ActivationReader:
                 seen.row, seen.collectives = forward.sheet.table.read(tensor), collectives
             forward.sheet.entries.append((key, seen.row, next(moments), autograd.shape_of(tensor), tensor.dtype))
 
-        if tensor.requires_grad and (torch.is_grad_enabled() or not scope.is_replay):
-            if seen.watch is None:
-                seen.watch = self._watcher.watch(tensor, forward, call)
-                scope.watches.append(seen.watch)
-            if call.site.is_recorded:
-                seen.watch.slots.append((call, slot))
-            if slot[0] == "o" and not tensor.is_leaf:
-                seen.watch.keeps = forward
+    def _watch(self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
+        if seen.watch is None:
+            seen.watch = self._watcher.watch(tensor, forward, call)
+            scope.watches.append(seen.watch)
+        # A leaf outlives the forward, so its hook must not keep that alive.
+        seen.watch.standing_in(call, slot, None if tensor.is_leaf else forward)

@@ -83,9 +83,11 @@ class Attempts:
         return None
 
     def _watching(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        tell = self._outside_graphs(self._clock.tell)
+
         def watched(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            self._clock.tell("consume_gradients", optimizer)
+            tell("consume_gradients", optimizer)
             return loss
 
         return watched

@@ -48,6 +48,9 @@ class Collector:
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
 
+    def split_step(self, draft: Draft) -> None:
+        """In place of `end_step`, when the step ended at its last attempt and the next one is already under way."""
+
     def end_step(self, draft: Draft, is_last: bool) -> None:
         """`is_last` when the monitor closes on a step that did not finish."""
 
@@ -58,6 +61,7 @@ class Collector:
 class Clock:
     def __init__(self, config: MonitorConfig, step: int, faults: Faults, deliver: Callable[[Draft], None]) -> None:
         self.config = config
+        self.is_paused = True
         self.faults = faults
         self.collectors: list[Collector] = []
         self.on_boundary: Callable[[], None] = lambda: None
@@ -84,15 +88,20 @@ class Clock:
         self.has_work = False
         self._prepared = False
         self._attempted: set[int] = set()
-        self._after_attempt: tuple[int, Counter[int]] = 0, Counter()
+        # The draft's sheets and micro steps when training went on after the latest attempt.
+        self._after_attempt: tuple[int, Counter[int]] | None = None
 
-    def reconfigure(self, config: MonitorConfig) -> None:
-        """Between steps only. `collect_times` counts anew."""
-        self.config = config
+    def reconfigure(self, config: MonitorConfig, is_paused: bool) -> None:
+        """Between steps only. `collect_times` counts anew. A paused clock counts steps and observes none."""
+        self.config, self.is_paused = config, is_paused
         self._times_observed = 0
         carried = self.draft.sheets
         self._open(self.step)
         self.draft.sheets += carried
+
+    def halt(self) -> None:
+        """Observe and deliver nothing more."""
+        self.is_paused, self.observing, self._held, self.previous_step = True, False, None, None
 
     @property
     def is_spent(self) -> bool:
@@ -102,7 +111,7 @@ class Clock:
     def _is_observed(self, step: int, times: int) -> bool:
         config = self.config
         on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
-        return on_schedule and (config.collect_times is None or times < config.collect_times)
+        return not self.is_paused and on_schedule and (config.collect_times is None or times < config.collect_times)
 
     def tell(self, event: str, *args: Any) -> None:
         for collector in self.collectors if self.observing else ():
@@ -112,6 +121,8 @@ class Clock:
         """Training has moved on, so the last step is complete."""
         self.release()
         self.has_begun = True
+        if self._attempted and self._after_attempt is None:
+            self._after_attempt = len(self.draft.sheets), self.draft.micro_steps.copy()
         if self.observing and not self._prepared:
             self._prepared = True
             self.tell("begin_step")
@@ -160,22 +171,22 @@ class Clock:
         if is_last_listed:
             self.end_step()
             return
-        self._after_attempt = len(self.draft.sheets), self.draft.micro_steps.copy()
+        self._after_attempt = None
         # Until the next attempt it is open whether what follows belongs to this step or the next.
         self.observing |= self._is_observed(self.step + 1, self._times_observed)
 
     def _end_step_at_last_attempt(self) -> None:
         """An optimizer attempts a second time: all that came after the last attempt was the next step already."""
-        count, micro_steps = self._after_attempt
+        count, micro_steps = self._after_attempt or (len(self.draft.sheets), self.draft.micro_steps)
         carried, later = self.draft.sheets[count:], self.draft.micro_steps - micro_steps
         del self.draft.sheets[count:]
+        self.tell("split_step", self.draft)
         self._close_draft()
         for sheet in carried:
             sheet.micro_step = max(0, sheet.micro_step - micro_steps[sheet.stage])
         self.draft.sheets += carried
-        self.draft.micro_steps = later
-        self.has_work = True
         self.on_boundary()
+        self.draft.micro_steps = later
 
     def end_step(self, is_last: bool = False) -> None:
         self.tell("end_step", self.draft, is_last)

@@ -17,16 +17,15 @@ from trainmon.collect.roster import Root, Roster
 from trainmon.collect.scalars import ScalarCollector
 from trainmon.compat.structure import StructureCollector
 from trainmon.config import DEFAULT_SOURCES
+from trainmon.engines.compiler import HookAwareness, never_compile
 from trainmon.engines.distributed import has_peers
 from trainmon.errors import ConfigError
 
 
-def check_targets(roster: Roster) -> list[str]:
-    """Raise for a pattern that matches nothing; but where other ranks may hold the rest of the model, list them."""
-    unmatched = roster.unmatched()
-    if unmatched and (roster.has_ddp or not has_peers()):
+def check_targets(roster: Roster) -> None:
+    """Raise for a pattern that matches nothing, unless other ranks may hold the rest of the model."""
+    if (roster.has_ddp or not has_peers()) and (unmatched := roster.unmatched()):
         raise ConfigError(f"config: {unmatched[0]}")
-    return unmatched
 
 
 class Collection:
@@ -35,21 +34,25 @@ class Collection:
         self.roots = roots
         self.optimizers = optimizers
         self._attempts = Attempts(clock, optimizers, self._holds_ours)
+        self._awareness = HookAwareness()
+        # Every hook enters through a guard, and a backward may run within a compiled training step.
+        never_compile(clock.faults.guard("", print).__code__)
 
     def attach(self, roster: Roster, facts: dict[str, Any], folder: Path | None) -> None:
         """Collect as the clock's config says, in place of what was collected so far. Between steps only."""
         self._detach_collectors()
         clock, config = self._clock, self._clock.config
-        for message in check_targets(roster):
+        self._roster = roster
+        self._ledger = ledger = Ledger(clock, facts)
+        self.scalars = ScalarCollector(clock, ledger, self.optimizers)
+        if clock.is_paused:
+            return
+        for message in roster.unmatched():
             clock.faults.not_observed(f"{message} (on this rank)", "a pattern")
         clock.faults.not_observed(
             "this version has no collector for it", *(name for name in config.collect if name not in DEFAULT_SOURCES)
         )
-        self._roster = roster
-        ledger = Ledger(clock, facts)
         self._gradients = GradientCollector(clock, roster, ledger, facts)
-        self.scalars = ScalarCollector(clock, ledger, self.optimizers)
-        self._ledger = ledger
         # In the order of their rows within an event. Modules come first, since they refresh the roster.
         collectors: list[Collector] = [ModuleCollector(clock, roster, ledger), self.scalars, self._gradients]
         if "optimizer" in config.collect:
@@ -68,8 +71,9 @@ class Collection:
         return [*waiting, *self._clock.draft.sheets, *self._gradients.unconsumed()]
 
     def detach(self) -> None:
-        self._clock.observing = False
+        self._clock.halt()
         self._attempts.detach()
+        self._awareness.end()
         self._detach_collectors()
 
     def _detach_collectors(self) -> None:

@@ -94,12 +94,6 @@ class GradientCollector(Collector):
             for (weight, gradient), row in zip(gradients.items(), rows, strict=True)
         }
 
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer in self._consumed:  # its second attempt, which opens a new step
-            self._consumed.clear()
-            self._settled.clear()
-        self._consumed[optimizer] = []
-
     def consume_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._is_wanted:
             return
@@ -144,6 +138,11 @@ class GradientCollector(Collector):
             sheet.entries = [entry for entry in sheet.entries if entry[0].kind != NORM_PART]
         return sheets
 
+    def split_step(self, draft: Draft) -> None:
+        del self._micro_steps_reduced[:-1]
+        self._consumed.clear()
+        self._settled.clear()
+
     def end_step(self, draft: Draft, is_last: bool) -> None:
         draft.sheets += self.unconsumed()
         if self._micro_steps_reduced:
@@ -154,8 +153,7 @@ class GradientCollector(Collector):
             )
         self._touched, self._unreduced, self._for_norm = {}, {}, {}
         self._micro_steps_reduced.clear()
-        self._consumed.clear()
-        self._settled.clear()
+        self.split_step(draft)
 
     def detach(self) -> None:
         for handle in self._hooks.values():

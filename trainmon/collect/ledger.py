@@ -5,8 +5,6 @@ import weakref
 from collections import Counter
 from typing import Any
 
-import torch
-
 from trainmon.collect.assemble import Assembly
 from trainmon.collect.clock import Backward, Clock
 from trainmon.collect.draft import Draft, ModuleKey, Sheet
@@ -26,9 +24,9 @@ class Ledger:
         self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
         self._error_before = _uncaught_error()
 
-    def open(self, site: Site, module: torch.nn.Module) -> Forward:
+    def open(self, site: Site) -> Forward:
         self._clock.begin()
-        ddp = running_ddp(module)
+        ddp = running_ddp(site.member.module)
         if ddp is not None:
             self.ddp_reduces = ddp.require_backward_grad_sync
             self._facts["sharding"] = {"*": "replicated"}

@@ -12,6 +12,8 @@ from trainmon.collect.draft import Draft
 from trainmon.collect.forward import Site
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.roster import Member, Roster
+from trainmon.collect.slots import Slots, input_tensors, output_tensors
+from trainmon.engines import compiler
 from trainmon.engines.module_hooks import ModuleHooks
 
 
@@ -25,8 +27,6 @@ class ModuleCollector(Collector):
         self._roster = roster
         self._ledger = ledger
         self._reader = ActivationReader(clock, ledger)
-        self._enter = clock.faults.guard(self.part, self._reader.enter)
-        self._leave = clock.faults.guard(self.part, self._reader.leave)
         self._members: list[Member] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self.begin_step()
@@ -54,22 +54,46 @@ class ModuleCollector(Collector):
                 self._hooks[module] = self._hook(site)
 
     def _hook(self, site: Site) -> ModuleHooks:
-        clock, enter, leave = self._clock, self._enter, self._leave
+        clock, guard = self._clock, self._clock.faults.guard
+        reader, is_recorded, is_root = self._reader, site.is_recorded, site.member.is_root
+
+        def enter(args: Any, kwargs: Any) -> None:
+            reader.enter(site, input_tensors(args, kwargs) if is_recorded else [], torch.is_grad_enabled())
+
+        def leave(output: Any) -> None:
+            has_raised = output is None and sys.exc_info()[1] is not None
+            reader.leave(site, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
+
+        def listen(is_output: bool, names: list[str], tensors: list[Any], places: Any, has_grad: bool) -> Any:
+            if clock.observing:
+                return (reader.leave if is_output else reader.enter)(
+                    site, list(zip(names, tensors, strict=True)), has_grad, places
+                )
+            return clock.begin() if has_grad else None
+
+        enter, leave = guard(self.part, enter), guard(self.part, leave)
+        listener = compiler.ticket_for(guard(self.part, listen))
+        is_entry = site.member.is_entry
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             if torch.compiler.is_compiling():
-                return
-            if clock.observing:
-                enter(site, module, args, kwargs)
+                if clock.observing or is_entry:
+                    _announce(listener, False, input_tensors(args, kwargs) if clock.observing and is_recorded else [])
+            elif clock.observing:
+                enter(args, kwargs)
             elif not clock.has_begun and torch.is_grad_enabled():
                 clock.begin()
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
-            if torch.compiler.is_compiling():
+            if not clock.observing:
                 return
-            if clock.observing:
-                leave(site, output, output is None and sys.exc_info()[1] is not None)
+            if torch.compiler.is_compiling():
+                _announce(listener, True, output_tensors(output) if is_recorded or is_root else [])
+            else:
+                leave(output)
 
+        compiler.never_compile(before.__code__)
+        compiler.never_compile(after.__code__)
         return ModuleHooks(site.member.module, before, after)
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -84,3 +108,9 @@ class ModuleCollector(Collector):
             hooks.remove()
         self._hooks.clear()
         self._ledger.detach()
+
+
+def _announce(listener: torch.Tensor, is_output: bool, slots: Slots) -> None:
+    # An exported program must run without trainmon.
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        compiler.announce(listener, is_output, "\n".join([slot for slot, _ in slots]), [tensor for _, tensor in slots])

@@ -38,6 +38,9 @@ class ParameterCollector(Collector):
             shape = (min(weight.parameter.numel(), SAMPLE_SIZE),)
             sheet.entries.append((weight.series(records.UPDATE), row, moment, shape, weight.parameter.dtype))
 
+    def split_step(self, draft: Draft) -> None:
+        self.end_step(draft, is_last=False)
+
     def end_step(self, draft: Draft, is_last: bool) -> None:
         # Frozen weights, and those of a step that died, can be the cause of a fault too.
         if self._clock.has_work:

@@ -29,6 +29,7 @@ class Member:
     stage: int
     name: str
     is_wrapper: bool
+    is_root: bool
     is_entry: bool
     is_target: bool
 
@@ -111,7 +112,7 @@ class Roster:
                 name = printable(raw_name)
                 is_entry = "." not in raw_name.removeprefix(prefix).removeprefix(".")
                 is_target = not is_wrapper and self._selects([(stage, name)], self._all_modules)
-                self.members.append(Member(module, stage, name, is_wrapper, is_entry, is_target))
+                self.members.append(Member(module, stage, name, is_wrapper, raw_name == prefix, is_entry, is_target))
                 for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
                     aliases.setdefault(id(parameter), (parameter, []))[1].append((stage, printable(key)))
         for number, optimizer in enumerate(self._optimizers):

@@ -77,6 +77,9 @@ class ScalarCollector(Collector):
             if isinstance(rate, torch.Tensor | numbers.Real):
                 sheet.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
 
+    def split_step(self, draft: Draft) -> None:
+        self.end_step(draft, is_last=False)
+
     def end_step(self, draft: Draft, is_last: bool) -> None:
         self._undecided.clear()
         self._previous_names, self._names = self._names, set()

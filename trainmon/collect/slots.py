@@ -9,12 +9,14 @@ import torch
 from trainmon.text import printable
 
 MAX_DEPTH = 6
+LOSS_SLOT = "loss"
 _OPAQUE = (type(None), bool, int, float, str)
 
 Path = tuple[Any, ...]
+Slots = list[tuple[str, torch.Tensor]]
 
 
-def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Slots:
     if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
         return [("input", args[0])]
     found: list[tuple[Path, torch.Tensor]] = []
@@ -23,20 +25,14 @@ def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tupl
     return _named("input", found)
 
 
-def output_tensors(output: Any) -> list[tuple[str, torch.Tensor]]:
+def output_tensors(output: Any) -> Slots:
+    """A `loss` field comes once more at the end, as LOSS_SLOT."""
     if isinstance(output, torch.Tensor):
         return [("output", output)]
     found: list[tuple[Path, torch.Tensor]] = []
     _search(output, (), found)
-    return _named("output", found)
-
-
-def loss_of(output: Any) -> torch.Tensor | None:
-    """The `loss` field of a model's output."""
-    if isinstance(output, torch.Tensor):
-        return None
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return loss if isinstance(loss, torch.Tensor) else None
+    return _named("output", found) + ([(LOSS_SLOT, loss)] if isinstance(loss, torch.Tensor) else [])
 
 
 def _search(value: Any, path: Path, found: list[tuple[Path, torch.Tensor]]) -> None:
@@ -58,7 +54,7 @@ def _items(value: Any) -> Any:
     return ()
 
 
-def _named(side: str, found: list[tuple[Path, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+def _named(side: str, found: list[tuple[Path, torch.Tensor]]) -> Slots:
     if len(found) < 2:
         return [(side, tensor) for _, tensor in found]
     # A container that holds them all, such as a lone dict argument, tells none apart.

@@ -48,7 +48,7 @@ class MsprobeSettings(Settings):
     l2_targets: dict[_Feature, tuple[str, ...]] = Field(default_factory=dict)
     sa_order: Literal["s,b,h,d", "b,s,h,d"] = "s,b,h,d"
     append_output: Annotated[tuple[_Stamp, ...], Field(max_length=2)] = ()
-    dynamic_on: StrictBool = False
+    dynamic_on: StrictBool | None = None
     squash_name: StrictBool = False
 
 

@@ -73,7 +73,8 @@ def analyse(path: str | Path, run: str | None = None, rescan: bool = False, step
     report = Report(output_folder(path))
     runs = find_runs(report.folder, report.notes)
     if runs:
-        chosen = runs[-1] if run is None else choose_run(runs, run)
+        begun = [found for found in runs if any(attempt.has_steps for attempt in found.attempts)]
+        chosen = (begun or runs)[-1] if run is None else choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
         episodes = _from_run(chosen, rescan, report)
@@ -146,7 +147,8 @@ def _from_folder(
     report.rules.update(journal.judged)
 
     # An episode that began just before a crash is in both; the CSV files know how it went on.
-    episodes = {(episode.origin.rule, episode.origin.step): episode for episode in journal.episodes + judge.episodes}
+    both = [*journal.numbered.values(), *judge.episodes]
+    episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
     current = [episode for episode in episodes.values() if episode.origin.step < stop]
     for episode in current:
         episode.last_step = int(min(episode.last_step, stop - 1))

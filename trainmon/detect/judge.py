@@ -1,6 +1,6 @@
 """Runs the rules over one rank's steps, and keeps their findings as episodes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -45,7 +45,9 @@ def _same_tensor(left: Episode, right: Episode) -> bool:
 
 
 class Judge:
-    def __init__(self, rank: int, pp_stage: int) -> None:
+    def __init__(self, rank: int, pp_stage: int, on_error: Callable[[str, Exception], None] | None = None) -> None:
+        """With `on_error`, a rule that raises is passed to it and dropped, and the others go on."""
+        self._on_error = on_error
         self.rules: list[Rule] = []
         self._rank, self._pp_stage = rank, pp_stage
         self._tracker = Tracker()
@@ -71,14 +73,21 @@ class Judge:
         """A step may come in several records. The rules in `learn_only` update their baselines and flag nothing."""
         is_new_step, self._step = record.step != self._step, record.step
         usable, found = usable_rows(record), []
-        for rule in self.rules:
-            with np.errstate(all="ignore"):
-                flags = rule.judge(record, usable & self._audible(rule.name, record.layout) if self._mutes else usable)
-            if len(flags.rows) and rule.name not in learn_only:
-                found.append(StepFindings(type(rule), record, flags, self._rank, self._pp_stage))
-                self._tracker.add(record.step, found[-1])
-            elif is_new_step:
-                self._tracker.pass_quietly(rule.name)
+        for rule in list(self.rules):
+            audible = usable & self._audible(rule.name, record.layout) if self._mutes else usable
+            try:
+                with np.errstate(all="ignore"):
+                    flags = rule.judge(record, audible)
+                if len(flags.rows) and rule.name not in learn_only:
+                    found.append(StepFindings(type(rule), record, flags, self._rank, self._pp_stage))
+                    self._tracker.add(record.step, found[-1])
+                elif is_new_step:
+                    self._tracker.pass_quietly(rule.name)
+            except Exception as error:
+                if self._on_error is None:
+                    raise
+                self._on_error(f"the rule {rule.name}", error)
+                self.rules.remove(rule)
         return found
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,18 +1,11 @@
 """Forward hooks that run after the user's own, and that pickle and deepcopy leave behind."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-)
 
 
 class _ReduceWithout:
@@ -31,28 +24,30 @@ class ModuleHooks:
     """`before(module, args, kwargs)` and `after(module, args, output)`, which also runs if the forward raises."""
 
     def __init__(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
-        self._before = module.register_forward_pre_hook(before, with_kwargs=True)
-        self._after = module.register_forward_hook(after, always_call=True)
-        self._ids = {self._before.id, self._after.id}
-        self._order: Any = ((module._forward_pre_hooks, self._before.id), (module._forward_hooks, self._after.id))
-        self._tables = [table for name in _HOOK_TABLES if self._ids & (table := getattr(module, name)).keys()]
-        for table in self._tables:
-            vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).hidden.update(self._ids)
+        # Dynamo guards on a hook's key. With torch's own keys, unique to each hook, no two blocks would share a graph.
+        self._key = next(key for key in itertools.count(-1, -1) if key not in module._forward_hooks)
+        entries: list[tuple[Any, Any]] = [
+            (module._forward_pre_hooks, before),
+            (module._forward_hooks, after),
+            (module._forward_pre_hooks_with_kwargs, True),
+            (module._forward_hooks_always_called, True),
+        ]
+        self._tables = [table for table, _ in entries]
+        for table, value in entries:
+            table[self._key] = value
+            vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).hidden.add(self._key)
 
     def move_last(self) -> None:
         """Users' hooks may replace inputs and outputs; what counts is what they leave."""
-        for table, key in self._order:
-            if len(table) > 1 and key in table:
-                ours = vars(table)["__reduce_ex__"].hidden
-                if next(reversed(table)) not in ours:
-                    table.move_to_end(key)
+        for table in self._tables[:2]:
+            if len(table) > 1 and self._key in table and next(reversed(table)) >= 0:
+                table.move_to_end(self._key)
 
     def remove(self) -> None:
-        self._before.remove()
-        self._after.remove()
         for table in self._tables:
+            table.pop(self._key, None)
             reducer = vars(table)["__reduce_ex__"]
-            reducer.hidden -= self._ids
+            reducer.hidden.discard(self._key)
             if not reducer.hidden:
                 del vars(table)["__reduce_ex__"]
 

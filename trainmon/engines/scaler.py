@@ -26,7 +26,8 @@ def listen(listener: ScalerListener) -> None:
     for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step)):
         if name not in _patches:
             original = getattr(GradScaler, name)
-            _patches[name] = original, functools.wraps(original)(wrap(original))
+            # Traced into a graph, the wrappers would tell no listener.
+            _patches[name] = original, torch.compiler.disable(functools.wraps(original)(wrap(original)))
             setattr(GradScaler, name, _patches[name][1])
 
 
@@ -42,7 +43,7 @@ def stop_listening(listener: ScalerListener) -> None:
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(self: GradScaler, outputs: Any) -> Any:
         scaled = original(self, outputs)
-        if self._enabled and self._scale is not None and not torch.compiler.is_compiling():
+        if self._enabled and self._scale is not None:
             for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
                 if isinstance(loss, torch.Tensor) and loss.grad_fn is not None:
                     for listener in _listeners:

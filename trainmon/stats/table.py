@@ -100,7 +100,7 @@ class StatTable:
                 stored = stored_elements(tensor)
                 if stored.elements.numel():
                     self._read_stored(stored, scale, checksum, row)
-        except (Unobservable, NotImplementedError) as reason:
+        except (Unobservable, RuntimeError) as reason:  # an op that a device or dtype lacks costs this tensor only
             self.unobservable[row] = str(reason).partition("\n")[0]
             return
         if stored.repeats > 1 or stored.implicit_zeros:

@@ -45,7 +45,7 @@ class JournalWriter:
 
 @dataclasses.dataclass
 class Journal:
-    episodes: list[Episode] = dataclasses.field(default_factory=list)
+    numbered: dict[int, Episode] = dataclasses.field(default_factory=dict)
     # Per rule, the first and last step that it has judged.
     judged: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
@@ -64,16 +64,16 @@ def read_journal(path: Path, notes: list[str]) -> Journal:
 
 
 def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: list[str]) -> None:
-    episodes: dict[int, Episode] = {}
+    episodes = journal.numbered
     for line_number, line in enumerate(lines, 1):
         try:
             entry: Any = json.loads(line) if line.strip() else {"type": None}
             if entry["type"] == "episode":
                 episodes[entry["number"]] = _episode(entry)
-                journal.episodes.append(episodes[entry["number"]])
             elif entry["type"] == "judged":
                 spans = {rule: (int(first), int(last)) for rule, (first, last) in entry["rules"].items()}
-                for growth in entry["episodes"]:
+                # After a deleted folder, a line may come before its episode has been written again.
+                for growth in (growth for growth in entry["episodes"] if growth["number"] in episodes):
                     vars(episodes[growth["number"]]).update({key: int(growth[key]) for key in _GROWING})
                 journal.judged = spans
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

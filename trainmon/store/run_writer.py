@@ -24,22 +24,22 @@ from trainmon.store.thinning import Thinning
 
 
 class RunWriter:
-    """`facts` is the content of `run.json`; others may go on changing it."""
+    """`facts` is the content of `run.json`; others may go on changing it. Call `configure` first."""
 
-    def __init__(self, folder: Path, facts: dict[str, Any], config: MonitorConfig, faults: Faults) -> None:
+    def __init__(self, folder: Path, facts: dict[str, Any], faults: Faults) -> None:
         self.folder = folder
         self._facts = facts
         self._faults = faults
         self._written_facts = b""
-        self._disk = Disk(self._restore_facts)
+        self._disk = Disk(folder)
         self._journal = JournalWriter()
         self._dump: AnomalyDump | None = None
-        self._thinning = Thinning(config.record_interval)
+        self._thinning = Thinning("auto")
         self._event_file = folder / f"events.out.tfevents.{int(time.time())}.{facts['attempt_id']}"
         self._event_header = b""
         self._latest_step = self._latest_whole_step = -1
         self._columns: object = None
-        self.configure(config)
+        self._losses = 0
 
     def configure(self, config: MonitorConfig) -> None:
         self._thinning.interval = config.record_interval
@@ -95,7 +95,11 @@ class RunWriter:
 
     def sync(self, episodes: list[Episode], judged: dict[str, list[int]]) -> None:
         """Bring up to date what is too dear to write at every step."""
-        mark = self._journal.judged(episodes, judged)
+        mark = b""
+        if self.is_behind:
+            self._losses, self._journal, self._written_facts = self._disk.folder_losses, JournalWriter(), b""
+            mark = self._journal.started(episodes)
+        mark += self._journal.judged(episodes, judged)
         writes = [Write(self.folder / names.JOURNAL_FILE, mark)] if mark else []
         facts = {**self._facts, "not_observed": self._faults.listing(), "dropped": self._disk.dropped}
         data = (json.dumps(facts, indent=2) + "\n").encode()
@@ -104,9 +108,14 @@ class RunWriter:
             writes.append(Write(self.folder / names.RUN_FILE, data, replace=True))
         self._disk.submit(writes + (self._dump.writes() if self._dump else []))
 
-    def _restore_facts(self, folder: Path) -> None:
-        if folder == self.folder and self._written_facts:
-            self._disk.submit([Write(self.folder / names.RUN_FILE, self._written_facts, replace=True)])
+    @property
+    def is_behind(self) -> bool:
+        """Whether the folder was deleted since the last `sync`, so that it lacks the run's facts and findings."""
+        return self._losses != self._disk.folder_losses
+
+    def give_up(self) -> bool:
+        """Count as dropped the rows that the disk still refuses. Whether `sync` now has more to say."""
+        return self._disk.drop_rows() or self.is_behind
 
     def flush(self) -> None:
         self._disk.flush()

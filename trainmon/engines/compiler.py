@@ -1,0 +1,172 @@
+"""Carries a module hook through `torch.compile`, with no graph break.
+
+Dynamo puts `announce` into its graph without looking inside. When AOTAutograd then traces that graph, `announce`
+leaves an op in the forward, and hooks the traced tensors so that an op lands in the backward too. At run time both
+ops call back into Python with the real tensors. A listener is named by a tensor, not by a number, so that blocks
+which are compiled one by one share a graph.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from enum import IntEnum
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from trainmon.engines import autograd
+
+
+class Gradient(IntEnum):
+    """Where a tensor's gradient can be had. The total of an input of the graph exists only outside, on the tensor."""
+
+    NOWHERE = 0
+    IN_GRAPH = 1
+    ON_TENSOR = 2
+
+
+class _Ticket(np.ndarray):
+    """A number that names a Python object, which lives for as long as any tensor shares this memory."""
+
+    content: Any
+
+
+_numbers = itertools.count(1)
+_tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
+
+
+def ticket_for(content: Any) -> torch.Tensor:
+    ticket = np.array([next(_numbers)], np.int64).view(_Ticket)
+    ticket.content = content
+    _tickets[int(ticket[0])] = ticket
+    with torch.inference_mode(False):
+        return torch.from_numpy(ticket)
+
+
+def _content(ticket: torch.Tensor) -> Any:
+    with autograd.unintercepted():
+        found = _tickets.get(int(ticket))
+    return None if found is None else found.content
+
+
+def _on_tensors(
+    listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor], places: list[int], has_grad: bool
+) -> torch.Tensor:
+    listen = _content(listener)
+    return ticket_for(listen and listen(is_output, slots.splitlines(), tensors, places, has_grad))
+
+
+def _on_gradient(gradient: torch.Tensor, tickets: list[torch.Tensor], indexes: list[int]) -> None:
+    receivers: list[Any] = [(*found, index) for found, index in zip(map(_content, tickets), indexes, strict=True) if found]
+    # Two monitors may watch one tensor.
+    for receive in dict.fromkeys(receiver[0] for receiver in receivers):
+        receive([tokens[index] for own, tokens, index in receivers if own is receive], gradient)
+
+
+def _define(name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+    _library.define(name + schema, tags=[tag for tag in [getattr(torch.Tag, "cudagraph_unsafe", None)] if tag])
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"trainmon::{name}", fake, lib=_library)
+    op = getattr(torch.ops.trainmon, name).default
+    # An op with no effect and no used result would be dropped.
+    _register_effectful_op(op, _EffectType.ORDERED)
+    return op
+
+
+_library = torch.library.Library("trainmon", "DEF")
+_tensors_op = _define(
+    "tensors",
+    "(Tensor listener, bool is_output, str slots, Tensor[] tensors, int[] places, bool has_grad) -> Tensor",
+    _on_tensors,
+    lambda listener, *_: listener.new_empty(1),
+)
+_gradient_op = _define(
+    "gradient", "(Tensor gradient, Tensor[] tickets, int[] indexes) -> ()", _on_gradient, lambda *_: None
+)
+
+
+@torch.compiler.allow_in_graph
+def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor]) -> None:
+    """Have the graph tell `listener` of `tensors`, whose slots are the lines of `slots`.
+
+    `listener` is the ticket for a function of (is_output, slots, tensors, their `Gradient`s, grad mode). That returns
+    None, or (receive, a token per tensor); a tensor's gradient then comes as `receive(its tokens, gradient)`.
+    """
+    has_grad = torch.is_grad_enabled()
+    if type(listener) is torch.Tensor:  # a backend that runs the graph as it is
+        _content(listener)(is_output, slots.splitlines(), tensors, None, has_grad)
+    elif isinstance(listener, FunctionalTensor):
+        places = [_place_of(tensor) for tensor in tensors]
+        ticket = _tensors_op(listener, is_output, slots, tensors, places, has_grad)
+        for index, tensor in enumerate(tensors):
+            if places[index] == Gradient.IN_GRAPH:
+                _slots_of(tensor).append((ticket, index))
+
+
+def _place_of(tensor: torch.Tensor) -> int:
+    if not tensor.requires_grad:
+        return int(Gradient.NOWHERE)
+    return int(Gradient.ON_TENSOR if tensor.grad_fn is None else Gradient.IN_GRAPH)
+
+
+def _slots_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
+    """The slots that a traced tensor has stood in. One op reports its gradient for all of them."""
+    node: Any = tensor.grad_fn
+    key = f"trainmon {tensor.output_nr}"
+    if key not in node.metadata:
+        slots: list[tuple[torch.Tensor, int]] = []
+        node.metadata[key] = slots
+
+        def hook(index: int) -> Callable[[tuple[Any, ...]], None]:
+            def report(gradients: tuple[Any, ...]) -> None:
+                if slots and gradients[index] is not None:
+                    _gradient_op(gradients[index], *map(list, zip(*slots, strict=True)))
+                    slots.clear()
+
+            return report
+
+        node.register_prehook(hook(tensor.output_nr))
+        # As in eager mode, a view that is changed in place has its gradient on its base only.
+        base: Any = autograd.covered_base(tensor)
+        if base is not None:
+            version, on_base = tensor._version, hook(base.output_nr)
+            base.grad_fn.register_prehook(lambda gradients: on_base(gradients) if tensor._version != version else None)
+    return node.metadata[key]
+
+
+def never_compile(code: CodeType) -> None:
+    """Where a graph break leaves this code to be called on its own, it and its callees run as they are."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+class HookAwareness:
+    """Dynamo takes a module with no hooks to stay so, and would run our model through a graph that has none of ours.
+
+    While one of these lives it checks; what it compiled before is compiled again.
+    """
+
+    _count = 0
+    _skipped_before = True
+
+    def __init__(self) -> None:
+        config = torch._dynamo.config
+        if not HookAwareness._count:
+            HookAwareness._skipped_before = config.skip_nnmodule_hook_guards
+            if config.skip_nnmodule_hook_guards:
+                config.skip_nnmodule_hook_guards = False
+                torch._dynamo.reset_code_caches()
+        HookAwareness._count += 1
+
+    def end(self) -> None:
+        HookAwareness._count -= 1
+        if not HookAwareness._count:
+            torch._dynamo.config.skip_nnmodule_hook_guards = HookAwareness._skipped_before
