@@ -122,10 +122,7 @@ class TrainerMon:
     @property
     def incidents(self) -> list[Incident]:
         """This rank's incidents so far, with what broke first in front."""
-        if self._session is None:
-            return []
-        self._session.settle()
-        return self._session.worker.incidents()
+        return self._session.incidents() if self._session else []
 
     def on_incident(self, callback: Callback) -> Callback:
         """Call `callback(incident)` once per new incident, on the training thread, at a step's end or a flush."""

@@ -18,12 +18,15 @@ ACTV = "actv"
 ACTV_GRAD = "actv_grad"
 ACTV_GRAD_PART = "actv_grad_part"
 GRAD_UNREDUCED = "grad_unreduced"
+GRAD_UNREDUCED_EARLIER = "grad_unreduced_earlier"
 GRAD_REDUCED = "grad_reduced"
 PARAM_ORIGIN = "param_origin"
 PARAM_UPDATED = "param_updated"
 UPDATE = "update"
 SCALARS = "scalars"
-GRADIENT_KINDS = (ACTV_GRAD, ACTV_GRAD_PART, GRAD_UNREDUCED, GRAD_REDUCED)
+# Kept only in steps where the kind that they explain is not finite.
+EVIDENCE_KINDS = {ACTV_GRAD_PART: ACTV_GRAD, GRAD_UNREDUCED_EARLIER: GRAD_UNREDUCED}
+GRADIENT_KINDS = (ACTV_GRAD, GRAD_UNREDUCED, GRAD_REDUCED, *EVIDENCE_KINDS)
 # Any other kind is a tensor of optimizer state, under the optimizer's name for it.
 FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, SCALARS)
 

@@ -17,7 +17,8 @@ from trainmon.collect.draft import Draft
 from trainmon.collect.roster import Root, Roster
 from trainmon.config import MonitorConfig
 from trainmon.config_watch import ConfigWatch, is_dynamic, is_switched_off
-from trainmon.detect.incidents import Incident
+from trainmon.detect.episodes import Episode, current_episodes
+from trainmon.detect.incidents import Incident, rank_incidents
 from trainmon.detect.judge import Judge
 from trainmon.engines.distributed import Topology
 from trainmon.errors import ConfigError
@@ -65,6 +66,7 @@ class Session:
         self._callbacks = callbacks
         self._pending: Roster | None = None
         self._steps_since_spent = 0
+        self._earlier_episodes: list[Episode] = []
         # Whatever can refuse the set-up comes before the first hook or thread.
         self._describe_attempt(first_step)
         roster = self._check(config)
@@ -162,6 +164,10 @@ class Session:
         self.clock.release()
         self.worker.drain()
 
+    def incidents(self) -> list[Incident]:
+        self.settle()
+        return rank_incidents([*self._earlier_episodes, *self.worker.judge.episodes])
+
     def flush(self) -> None:
         self.clock.release()
         self.worker.flush()
@@ -184,6 +190,8 @@ class Session:
         if self.clock.has_ended_a_step:  # a rollback: steps that are done again need an attempt of their own
             self.flush()
             self.worker.close()
+            found = [*self._earlier_episodes, *self.worker.judge.episodes]
+            self._earlier_episodes = current_episodes(found, state["step"])
             lineage = lineage._replace(attempt=max(lineage.attempt, self.facts["attempt"]))
             self._describe_attempt(state["step"])
             self.worker = self._new_worker()

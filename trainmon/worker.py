@@ -10,7 +10,7 @@ from typing import Any
 
 from trainmon.config import MonitorConfig
 from trainmon.detect.episodes import Episode, StepFindings
-from trainmon.detect.incidents import Incident, fold, group_episodes, rank_incidents
+from trainmon.detect.incidents import Incident, fold, group_episodes
 from trainmon.detect.judge import Judge
 from trainmon.faults import Faults
 from trainmon.records import StepRecord
@@ -76,10 +76,6 @@ class Worker:
             if self.writer is not None:
                 self.writer.close()
 
-    def incidents(self) -> list[Incident]:
-        self.drain()
-        return rank_incidents(self.judge.episodes)
-
     def _run(self) -> None:
         while True:
             try:
@@ -139,7 +135,9 @@ class Worker:
 
     def _announce(self, fresh: list[Episode], step: int) -> None:
         """An episode that joins an open incident is no news."""
-        for group in group_episodes(episode for episode in self.judge.episodes if episode.open_until >= step):
+        for group in group_episodes(
+            episode for episode in self.judge.episodes if max(episode.open_until, episode.last_step + 1) >= step
+        ):
             if any(group[0] is episode for episode in fresh):
                 incident = fold(group)
                 level = logging.ERROR if incident.severity == "critical" else logging.WARNING

@@ -52,7 +52,7 @@ def test_json_is_strict_and_complete(two_incidents, cli):
 )
 def test_options_of_anomaly_analyse(two_incidents, cli, options, steps, status):
     result = cli("anomaly-analyse", OUTPUT, *options)
-    assert result[0] == status
+    assert (result[0], "the chosen steps leave out" in result[2]) == (status, len(steps) < 2 and "-k" not in options)
     assert [step for step in (25, 45) if f"at step {step}, rank 0" in result[1]] == steps
     assert [entry["step"] for entry in json.loads((OUTPUT / "anomaly_analyse.json").read_text()).values()] == steps
 
@@ -96,6 +96,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(cli, command, files, path, 
         (["anomaly-analyse"], "PATH"),
         (["anomaly-analyse", OUTPUT, "-k", "0"], "'0' is not a whole number of 1 or more"),
         (["anomaly-analyse", OUTPUT, "-s", "5-3"], "'5-3' is not a step"),
+        (["anomaly-analyse", OUTPUT, "-s", "900"], "has steps 0 to 2 only"),
         (["anomaly-analyse", OUTPUT, "--run", "other"], "no run 'other'"),
         (["anomaly-analyse", OUTPUT, "-o", "file/below"], "cannot write"),
         (["csv2tb", OUTPUT, "--kinds", "grad_reduce"], "did you mean 'grad_reduced'?"),

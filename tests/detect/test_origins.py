@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.support import OUTPUT
-from tests.support.models import Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
+from tests.support.models import Faulty, Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
 from trainmon import TrainerMon
 from trainmon.detect.analysis import analyse
 
@@ -36,6 +36,7 @@ def the_incident(monitor):
         ("mixer.k", "backward", "actv_grad", "mixer.k.input", "mixer.k"),
         ("mixer.v", "backward", "actv_grad", "mixer.v.input", "mixer.v"),
         ("mixer", "between", "actv_grad", "mixer.input", "mixer"),
+        ("mixer", "residual", "actv_grad", "mixer.input", "mixer"),
         ("mixer", "shared", "actv_grad", "mixer.input", "mixer"),
     ],
 )
@@ -138,3 +139,64 @@ def test_the_console_and_callbacks_get_one_message_per_incident(caplog):
 def test_a_healthy_run_is_silent(caplog):
     assert monitored_run(steps=150, make_model=mixer_net).incidents == []
     assert caplog.records == []
+
+
+def test_a_generator_is_blamed_although_only_a_later_backward_reaches_it():
+    generator, critic = Faulty(4, 4), nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (critic, generator)]
+    generator.fault = "forward"
+    with TrainerMon().set_monitor({"G": generator, "D": critic}, optimizers) as monitor:
+        critic(torch.randn(3, 4)).sum().backward()
+        fake = generator(torch.randn(3, 4))
+        critic(fake.detach()).sum().backward()
+        optimizers[0].step()
+        critic(fake).sum().backward()
+        optimizers[1].step()
+    assert the_incident(monitor).name == "G.output"
+
+
+def test_a_causal_mask_is_not_blamed_for_a_fault_in_the_first_observed_step():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.last = nn.TransformerEncoderLayer(4, 2, 8), Faulty(4, 2)
+
+        def forward(self, x):
+            return self.last(self.layer(x, nn.Transformer.generate_square_subsequent_mask(len(x))))
+
+    monitor = monitored_run({"start_step": 2}, 3, fault_at(2, "last", "forward"), Net)
+    assert monitor.latest().query("name == 'layer.input_1'").infs.item() > 0
+    assert the_incident(monitor).name == "last.output"
+
+
+def test_a_lasting_logged_nan_or_infinity_hides_no_later_fault():
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for step in range(8):
+            train_step(model, optimizer, batch=with_nan(torch.ones(3, 4)) if step == 4 else None)
+            monitor.log(best=math.inf, accuracy=math.nan)
+    for incidents in (monitor.incidents, analyse(OUTPUT).incidents, analyse(OUTPUT, rescan=True).incidents):
+        assert [(incident.name, incident.step) for incident in incidents] == [("accuracy", 0), (".input", 4)]
+
+
+def test_a_short_last_batch_is_no_spike():
+    torch.manual_seed(0)
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for step in range(1, 121):
+            monitor.log(loss=train_step(model, optimizer, batch=torch.randn(64 if step % 40 else 2, 4)))
+    assert monitor.incidents == []
+
+
+def test_a_nan_that_outlasts_the_loss_scale_is_reported():
+    model = mixer_net()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", init_scale=8)
+    model.last.fault = "backward"
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for _ in range(6):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(2, 4)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    incident = the_incident(monitor)
+    assert (incident.step, incident.name, incident.last_step) == (3, "last.input", 5)

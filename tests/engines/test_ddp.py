@@ -123,6 +123,28 @@ def test_a_nan_on_rank_1_is_ranked_first(fault):
     assert analyse(OUTPUT, rescan=True).to_dict()["incidents"] == [incident.to_dict()]
 
 
+def spoil_rank_1_quietly(rank, fault):
+    model = mlp()
+    ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    with TrainerMon("light").set_monitor(ddp, optimizer) as monitor:
+        for micro_step in range(3 if fault == "early micro step" else 1):
+            loss = ddp(torch.ones(2, 4)).sum() * (math.nan if (rank, micro_step) == (1, 0) else 1)
+            loss.backward()
+        optimizer.step()
+        if fault == "averaged loss":
+            dist.all_reduce(loss.detach())
+            monitor.log(loss=loss)
+
+
+@pytest.mark.parametrize("fault", ["early micro step", "averaged loss"])
+def test_what_came_through_a_collective_is_not_blamed(fault):
+    on_ranks(spoil_rank_1_quietly, fault)
+    for rescan in (False, True):
+        assert [(incident.rank, incident.ranks) for incident in analyse(OUTPUT, rescan=rescan).incidents] == [
+            (1, [0, 1])
+        ]
+
+
 class SumsOverRanks(torch.nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

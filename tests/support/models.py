@@ -56,6 +56,8 @@ class Mixer(nn.Module):
         mixed = self.q(x) * self.k(x).tanh() + self.v(x)
         if self.fault == "shared":
             mixed = mixed + Spoil.apply(x)
+        if self.fault == "residual":
+            return self.out(mixed) + (mixed * 0).sqrt()
         mixed = {"between": Spoil.apply, "forward": with_nan}.get(self.fault, torch.tanh)(mixed)
         return self.out(mixed)
 

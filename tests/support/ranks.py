@@ -1,4 +1,4 @@
-"""Runs a function on real gloo ranks."""
+"""Runs a function in a process of its own, or on real gloo ranks."""
 
 import datetime
 import multiprocessing
@@ -11,11 +11,22 @@ import torch.distributed as dist
 
 # Ranks fork from a server that has torch imported and no threads.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pandas", "trainmon.monitor"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pandas", "trainmon.monitor", "trainmon.stats.cpu_kernel"])
 
 
-def _enter(function, rank, world_size, folder, working_folder, arguments):
+def _start_in(working_folder, function, arguments):
     os.chdir(working_folder)
+    function(*arguments)
+
+
+def fresh_process(function, *arguments):
+    """A started process that runs `function(*arguments)` in this working folder."""
+    process = _context.Process(target=_start_in, args=(Path.cwd(), function, arguments), daemon=True)
+    process.start()
+    return process
+
+
+def _enter(function, rank, world_size, folder, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size, rank)
@@ -27,12 +38,7 @@ def _enter(function, rank, world_size, folder, working_folder, arguments):
 def on_ranks(function, *arguments, world_size=2):
     """What `function(rank, *arguments)` returned on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            _context.Process(target=_enter, args=(function, rank, world_size, folder, Path.cwd(), arguments))
-            for rank in range(world_size)
-        ]
-        for process in ranks:
-            process.start()
+        ranks = [fresh_process(_enter, function, rank, world_size, folder, arguments) for rank in range(world_size)]
         try:
             for process in ranks:
                 process.join(180)

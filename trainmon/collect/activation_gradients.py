@@ -42,10 +42,12 @@ class GradientWatcher:
     def __init__(self, clock: Clock, on_reached: Callable[[Forward, Backward], None]) -> None:
         self._clock = clock
         self._on_reached = on_reached
-        self._arrive = clock.faults.guard("activation gradients", self._on_gradient)
-        self._arrive_at_leaf = clock.faults.guard("activation gradients", self._on_leaf_gradient)
-        self._arrive_part = clock.faults.guard("activation gradients", self._on_part)
-        self.receive_from_graph = clock.faults.guard("activation gradients", self._on_compiled_gradient)
+        # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
+        self._record = clock.faults.guard("activation gradients", _record)
+        self._arrive = clock.faults.guard("activations", self._on_gradient)
+        self._arrive_at_leaf = clock.faults.guard("activations", self._on_leaf_gradient)
+        self._arrive_part = clock.faults.guard("activations", self._on_part)
+        self.receive_from_graph = clock.faults.guard("activations", self._on_compiled_gradient)
 
     def watch(self, tensor: torch.Tensor, forward: Forward, call: Call) -> Watch:
         watch = Watch(tensor, forward)
@@ -63,20 +65,19 @@ class GradientWatcher:
             base.grad_fn.register_prehook(partial(self._arrive, watch, base.output_nr, True))
         return watch
 
-    def watch_parts(self, watches: Iterable[Watch], outputs: list[torch.Tensor], forward: Forward) -> None:
-        """Where modules share an input, also read what each adds to its gradient: the total cannot say whose it is."""
-        shared = {}
-        for watch in watches:
-            consumers = _innermost_consumers(watch) if len(watch.slots) > 1 else []
-            if len(consumers) > 1:
-                shared[watch.edge] = consumers
-        if not shared:
-            return
-        oldest = min(consumers[0][0].first_node for consumers in shared.values())
-        for node, index, edge in autograd.edges_below(outputs, oldest):
-            for call, slot in shared.get(edge, ()):
-                if call.first_node <= autograd.node_number(node) < call.end_node:
-                    node.register_hook(partial(self._arrive_part, weakref.ref(forward), call, slot, index))
+    def watch_parts(self, watches: Iterable[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
+        """Where a module's input has other uses too, also read what the module adds to its gradient."""
+        by_edge = {watch.edge: watch for watch in watches if watch.slots}
+        uses: dict[autograd.Edge, list[tuple[Any, int]]] = {}
+        for node, index, edge in autograd.edges_below(outputs, oldest) if by_edge else ():
+            # A residual sum hands its gradient on as it is, so it cannot be the cause.
+            if edge in by_edge and not autograd.is_sum(node):
+                uses.setdefault(edge, []).append((node, index))
+        for edge, nodes in uses.items():
+            takers = [_taker(by_edge[edge], node) for node, _ in nodes] if len(nodes) > 1 else []
+            for (node, index), taker in zip(nodes, takers, strict=True) if len(set(takers)) > 1 else ():
+                if taker is not None:
+                    node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))
 
     def _on_gradient(self, watch: Watch, index: int, from_base: bool, gradients: tuple[Any, ...]) -> None:
         gradient, forward = gradients[index], watch.forward()
@@ -93,7 +94,7 @@ class GradientWatcher:
         # Reversed, the slots are in the order of a backward: inner inputs, outer inputs, outer outputs, inner ones.
         slots = reversed(watch.slots)
         keys = [call.site.series(records.ACTV_GRAD, slot, forward.index_of(call)) for call, slot in slots]
-        _record(forward.gradients, keys, gradient, watch.shape, backward)
+        self._record(forward.gradients, keys, gradient, watch.shape, backward)
 
     def _on_leaf_gradient(self, watch: Watch, gradient: torch.Tensor) -> None:
         self._on_gradient(watch, 0, False, (gradient,))
@@ -115,7 +116,7 @@ class GradientWatcher:
         backward = self._clock.backward()
         if forward.backward_number == backward.number:
             key = call.site.series(records.ACTV_GRAD_PART, slot, forward.index_of(call))
-            _record(forward.gradients, [key], gradient, autograd.shape_of(gradient), backward)
+            self._record(forward.gradients, [key], gradient, autograd.shape_of(gradient), backward)
 
 
 def _record(sheet: Sheet, keys: list[Any], gradient: torch.Tensor, shape: Any, backward: Backward) -> None:
@@ -127,11 +128,8 @@ def _record(sheet: Sheet, keys: list[Any], gradient: torch.Tensor, shape: Any, b
             sheet.entries.append((key, row, next(moments), shape, gradient.dtype))
 
 
-def _innermost_consumers(watch: Watch) -> list[tuple[Call, str]]:
-    """The calls that took the tensor, made nodes, and passed it to no hooked module of their own."""
-    calls = [(call, slot) for call, slot in watch.slots if slot[0] == "i" and call.end_node > call.first_node]
-    return [
-        (call, slot)
-        for (call, slot), following in zip(calls, [*calls[1:], None], strict=False)
-        if following is None or following[0].first_node >= call.end_node
-    ]
+def _taker(watch: Watch, node: Any) -> tuple[Call, str] | None:
+    """The innermost call that took the tensor and made `node`."""
+    number = autograd.node_number(node)
+    inputs = (entry for entry in reversed(watch.slots) if entry[1][0] == "i")
+    return next((entry for entry in inputs if entry[0].first_node <= number < entry[0].end_node), None)

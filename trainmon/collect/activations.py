@@ -10,7 +10,7 @@ import torch
 from trainmon import records
 from trainmon.collect.activation_gradients import GradientWatcher, Watch
 from trainmon.collect.clock import Clock
-from trainmon.collect.draft import MODEL_LOSS, moments
+from trainmon.collect.draft import moments
 from trainmon.collect.forward import Call, Forward, Site
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.slots import LOSS_SLOT, Slots
@@ -57,6 +57,7 @@ class ActivationReader:
         self._ledger = ledger
         self._watcher = GradientWatcher(clock, ledger.reach)
         self._thread = _Thread()
+        self._wants_parts = "activation_gradients" in clock.config.collect
 
     def forget_interrupted_calls(self) -> None:
         self._thread.scope = None
@@ -94,10 +95,11 @@ class ActivationReader:
         if slots and slots[-1][0] == LOSS_SLOT:
             *slots, (_, loss) = slots
             if not (scope.is_replay or scope.stack):
-                forward.sheet.add_scalar(records.LOSS, loss, MODEL_LOSS)
+                forward.sheet.add_scalar(records.LOSS, loss)
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if not scope.stack:
-            self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward)
+            if self._wants_parts:
+                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call.first_node)
             forward.has_failed = has_raised and not scope.is_replay
         return receiver
 

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from trainmon import records
-from trainmon.collect.draft import MODEL_LOSS, NORM_PART, Sheet
+from trainmon.collect.draft import NORM_PART, OWN_SCALAR, Sheet
 from trainmon.faults import Faults
 from trainmon.records import Layout, Series, StepRecord
 from trainmon.stats.table import Transfer
 
 _POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART)
-_LOSS = Series(records.SCALARS, records.LOSS)
-_RENAMED = {MODEL_LOSS: _LOSS, NORM_PART: Series(records.SCALARS, records.GRAD_NORM)}
 _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
 
 
@@ -69,14 +67,20 @@ class Assembly:
         for index in np.flatnonzero(measured[:, records.NUMEL] == 0).tolist():
             key, reason = series[index], reasons.get(int(table_rows[index]))
             if reason is not None:
-                key = _RENAMED.get(key.kind, key)
+                key = _final(key)
                 missed.setdefault(reason, []).append(f"{key.kind}/{key.name}")
-            observed[index] = reason is None and key.kind not in (records.UPDATE, records.SCALARS)
+            observed[index] = reason is None and key.kind not in (records.UPDATE, records.SCALARS, OWN_SCALAR)
         for reason, names in missed.items():
             self._faults.not_observed(reason, *names)
         if any(f"{records.SCALARS}/{records.GRAD_NORM}" in names for names in missed.values()):
             observed &= [key.kind != NORM_PART for key in series]  # the norm of some gradients would mislead
         return observed
+
+
+def _final(key: Series) -> Series:
+    if key.kind in (OWN_SCALAR, NORM_PART):
+        return Series(records.SCALARS, records.GRAD_NORM if key.kind == NORM_PART else key.name)
+    return key
 
 
 def _placed(keys: tuple[Series, ...], sheet: Sheet) -> tuple[Series, ...]:
@@ -100,11 +104,11 @@ class _Plan:
     """Which entries make which row. Scalars and gradient parts pool their entries; elsewhere the last one stands."""
 
     def __init__(self, series: tuple[Series, ...], dtypes: tuple[Any, ...]) -> None:
-        loss_is_logged = _LOSS in series
+        logged = {key for key in series if key.kind == records.SCALARS}
         members: dict[Series, list[int]] = {}
         for index, entry in enumerate(series):
-            if not (entry.kind == MODEL_LOSS and loss_is_logged):
-                key = _RENAMED.get(entry.kind, entry)
+            key = _final(entry)
+            if key is entry or key not in logged:
                 group = members.pop(key, [])
                 members[key] = group if key.kind in _POOLED_KINDS else []
                 members[key].append(index)
@@ -134,7 +138,9 @@ class _Plan:
         present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
         records.derive_stats(values, present)
         kept_shapes = [shapes[index] for index in self.last]
-        return _without_idle_parts(StepRecord(step, self.layout, values, present, kept_shapes, np.arange(len(values))))
+        return _without_idle_evidence(
+            StepRecord(step, self.layout, values, present, kept_shapes, np.arange(len(values)))
+        )
 
 
 _plan = lru_cache(maxsize=16)(_Plan)
@@ -148,9 +154,11 @@ def _measured_stats(layout: Layout) -> np.ndarray:
     return present
 
 
-def _without_idle_parts(record: StepRecord) -> StepRecord:
-    """Gradient parts only serve to tell which module spoiled a gradient, so a clean backward keeps none."""
-    kinds = record.layout.rows_by_kind
-    if records.ACTV_GRAD_PART not in kinds or record.non_finite()[kinds.get(records.ACTV_GRAD, [])].any():
+def _without_idle_evidence(record: StepRecord) -> StepRecord:
+    """Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none."""
+    rows = record.layout.rows_by_kind
+    if rows.keys().isdisjoint(records.EVIDENCE_KINDS):
         return record
-    return record.take(np.flatnonzero(~record.layout.mask(records.ACTV_GRAD_PART)))
+    spoilt = record.non_finite()
+    idle = [kind for kind, subject in records.EVIDENCE_KINDS.items() if not spoilt[rows.get(subject, [])].any()]
+    return record.take(np.flatnonzero(~record.layout.mask(*idle)))

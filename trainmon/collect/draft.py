@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from trainmon.records import SCALARS, Series
+from trainmon.records import Series
 from trainmon.stats.table import StatTable
 
-# Kinds that exist only in a draft: they end up as the scalars `loss` and `grad_norm`.
-MODEL_LOSS = "(model loss)"
+# Kinds that exist only in a draft. They end up as scalars, unless the user has logged one of the same name.
+OWN_SCALAR = "(own scalar)"
 NORM_PART = "(norm part)"
 
 # A module, by virtual stage and name.
@@ -40,7 +40,7 @@ class Sheet:
         shapes, dtypes = [tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors]
         self.entries += zip(series, rows, moments, shapes, dtypes, strict=False)
 
-    def add_scalar(self, name: str, value: float | torch.Tensor, kind: str = SCALARS) -> None:
+    def add_scalar(self, name: str, value: float | torch.Tensor, kind: str = OWN_SCALAR) -> None:
         row = self.table.read(value) if isinstance(value, torch.Tensor) else self.table.put(value)
         self.entries.append((Series(kind, name), row, next(moments), (), None))
 

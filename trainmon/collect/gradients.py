@@ -1,5 +1,6 @@
 """Reads weight gradients: before reduction, after it for `grad_norm`, and as the optimizer consumes them."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ class GradientCollector(Collector):
         self._consumed: dict[torch.optim.Optimizer, list[Sheet]] = {}
         self._settled: set[Weight] = set()
         self._micro_steps_reduced: list[bool] = []
+        self._last_reduced: list[Sheet] = []
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -72,9 +74,16 @@ class GradientCollector(Collector):
     def end_backward(self, backward: Backward) -> None:
         touched, self._touched = self._touched, {}
         if self._is_wanted and not self._reads_in_hook:
-            # A gradient that this backward left alone still goes to the optimizer.
-            untouched = [weight for weight in self._roster.weights if weight not in self._unreduced]
-            self._unreduced.update(self._read({**dict(zip(untouched, moments, strict=False)), **touched}, backward))
+            # A gradient that this backward left alone still goes to the optimizer, and may have been zeroed since.
+            waiting = [weight for weight in self._roster.weights if weight not in self._settled]
+            self._unreduced.update(self._read({**dict(zip(waiting, moments, strict=False)), **touched}, backward))
+        # After an earlier reduction every rank holds any rank's NaN; only what they handed to that one tells whose.
+        self._clock.draft.sheets += self._last_reduced
+        self._last_reduced = []
+        if self._ledger.ddp_reduces and self._is_wanted:
+            self._last_reduced = self._sheets(records.GRAD_UNREDUCED_EARLIER, self._unreduced, touched)
+            for sheet in self._last_reduced:
+                sheet.micro_step = self._clock.draft.micro_steps[min(backward.stages)]
 
     def end_reduction(self, backward: Backward) -> None:
         if not self._is_wanted:
@@ -104,6 +113,7 @@ class GradientCollector(Collector):
         weights = [weight for weight in self._roster.weights_of(optimizer) if weight.parameter.grad is not None]
         sheets = self._sheets_of(weights)
         self._settled.update(weights)
+        self._last_reduced = []
         targets = [weight for weight in weights if weight.is_target]
         gradients: list[Any] = [weight.parameter.grad for weight in targets]
         reduced = Sheet(draft.table)
@@ -121,22 +131,25 @@ class GradientCollector(Collector):
             self._clock.faults.not_observed("no backward filled the gradients", records.GRAD_UNREDUCED, "grad_norm")
 
     def _sheets_of(self, weights: list[Weight]) -> list[Sheet]:
+        return self._sheets(records.GRAD_UNREDUCED, self._unreduced, weights) + self._sheets(
+            NORM_PART, self._for_norm, weights
+        )
+
+    @staticmethod
+    def _sheets(kind: str, readings: dict[Weight, _Reading], weights: Iterable[Weight]) -> list[Sheet]:
         sheets: dict[StatTable, Sheet] = {}
-        for kind, readings in ((records.GRAD_UNREDUCED, self._unreduced), (NORM_PART, self._for_norm)):
-            for weight in weights:
-                if weight in readings and (weight.is_target or kind == NORM_PART):
-                    table, row, moment, shape, dtype = readings[weight]
-                    if table not in sheets:
-                        sheets[table] = Sheet(table)
-                    sheets[table].entries.append((weight.series(kind), row, moment, shape, dtype))
+        for weight in weights:
+            if weight in readings and (weight.is_target or kind == NORM_PART):
+                table, row, moment, shape, dtype = readings[weight]
+                if table not in sheets:
+                    sheets[table] = Sheet(table)
+                sheets[table].entries.append((weight.series(kind), row, moment, shape, dtype))
         return list(sheets.values())
 
     def unconsumed(self) -> list[Sheet]:
         """The readings of parameters that no optimizer has taken in this step."""
-        sheets = self._sheets_of([weight for weight in self._unreduced if weight not in self._settled])
-        for sheet in sheets if self._settled else ():
-            sheet.entries = [entry for entry in sheet.entries if entry[0].kind != NORM_PART]
-        return sheets
+        rest = [weight for weight in self._unreduced if weight not in self._settled]
+        return self._sheets(records.GRAD_UNREDUCED, self._unreduced, rest) if self._settled else self._sheets_of(rest)
 
     def split_step(self, draft: Draft) -> None:
         del self._micro_steps_reduced[:-1]
@@ -152,7 +165,7 @@ class GradientCollector(Collector):
                 else "all micro steps"
             )
         self._touched, self._unreduced, self._for_norm = {}, {}, {}
-        self._micro_steps_reduced.clear()
+        self._micro_steps_reduced, self._last_reduced = [], []
         self.split_step(draft)
 
     def detach(self) -> None:

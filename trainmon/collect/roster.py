@@ -14,7 +14,7 @@ from trainmon.engines.module_hooks import member_tables
 from trainmon.engines.wrappers import walk
 from trainmon.errors import ConfigError, suggest
 from trainmon.patterns import Patterns
-from trainmon.records import Series
+from trainmon.records import EVIDENCE_KINDS, Series
 from trainmon.text import printable
 
 # virtual stage, name, module
@@ -44,7 +44,7 @@ class Weight:
 
     def series(self, kind: str) -> Series:
         if kind not in self._series:
-            self._series[kind] = Series(kind, self.name, self.stage)
+            self._series[kind] = Series(kind, self.name, self.stage, 0 if kind in EVIDENCE_KINDS else None)
         return self._series[kind]
 
 

@@ -28,21 +28,19 @@ class ScalarCollector(Collector):
         self._optimizers = optimizers
         # Logged after a forward that no backward has reached yet: it may turn out to be an evaluation.
         self._undecided: list[tuple[Sheet, weakref.ref[Forward]]] = []
-        self._names: set[str] = set()
         self._previous_names: set[str] = set()
 
     def log(self, values: Mapping[str, Any]) -> None:
         clock = self._clock
         if not clock.has_begun and clock.has_ended_a_step:
             if clock.previous_step is not None:
-                clock.add_to_previous(self._read(values, self._previous_names))
+                self._add_to_previous(self._read(values))
         elif clock.observing:
-            sheet = self._read(values, self._names)
-            clock.draft.sheets.append(sheet)
+            clock.draft.sheets.append(self._read(values))
             if self._ledger.latest is not None and not clock.has_work:
-                self._undecided.append((sheet, weakref.ref(self._ledger.latest)))
+                self._undecided.append((clock.draft.sheets[-1], weakref.ref(self._ledger.latest)))
 
-    def _read(self, values: Mapping[str, Any], names: set[str]) -> Sheet:
+    def _read(self, values: Mapping[str, Any]) -> Sheet:
         sheet = Sheet(StatTable(self._clock.config.eps))
         for raw_name, value in values.items():
             name = printable(raw_name)
@@ -51,23 +49,25 @@ class ScalarCollector(Collector):
             if name in _OWN_NAMES:
                 self._clock.faults.not_observed("trainmon records a scalar of that name itself", f"log({name})")
             elif isinstance(value, torch.Tensor | numbers.Real):
-                sheet.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value))
-                names.add(name)
+                sheet.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value), records.SCALARS)
             elif value is not None:
                 self._clock.faults.not_observed(f"a {type(value).__name__} is no number or tensor", f"log({name})")
         return sheet
 
-    def end_backward(self, backward: Any) -> None:
+    def _add_to_previous(self, sheet: Sheet) -> None:
+        self._previous_names |= _logged_names([sheet])
+        self._clock.add_to_previous(sheet)
+
+    def end_backward(self, backward: object = None) -> None:
         """Give back to the previous step what was logged after an evaluation with grad left on."""
         undecided, self._undecided = self._undecided, []
-        clock = self._clock
-        for sheet, reference in undecided:
+        # As `loss`, or under a name that the previous step has, it is of a training batch that the loop skipped.
+        taken = {records.LOSS, *self._previous_names}
+        for sheet, reference in undecided if self._clock.previous_step is not None else ():
             forward = reference()
-            # As `loss`, or under a name that the previous step has, it is a training batch that the loop skipped.
-            is_new = {records.LOSS, *self._previous_names}.isdisjoint(entry[0].name for entry in sheet.entries)
-            if (forward is None or not forward.is_counted) and is_new and clock.previous_step is not None:
-                clock.draft.sheets.remove(sheet)
-                clock.add_to_previous(sheet)
+            if (forward is None or not forward.is_counted) and taken.isdisjoint(_logged_names([sheet])):
+                self._clock.draft.sheets.remove(sheet)
+                self._add_to_previous(sheet)
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         sheet = self._clock.draft.new_sheet()
@@ -78,8 +78,15 @@ class ScalarCollector(Collector):
                 sheet.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
 
     def split_step(self, draft: Draft) -> None:
-        self.end_step(draft, is_last=False)
+        self._undecided.clear()
+        self._previous_names = _logged_names(draft.sheets)
 
     def end_step(self, draft: Draft, is_last: bool) -> None:
-        self._undecided.clear()
-        self._previous_names, self._names = self._names, set()
+        if is_last:
+            self.end_backward()
+        self.split_step(draft)
+
+
+def _logged_names(sheets: list[Sheet]) -> set[str]:
+    logged = (sheet.entries for sheet in sheets if sheet.entries and sheet.entries[0][0].kind == records.SCALARS)
+    return {entry[0].name for entries in logged for entry in entries}

@@ -100,10 +100,10 @@ def _parse(entry: Any) -> Stored | None:
 def episodes_of(findings: list[Stored]) -> list[Episode]:
     episodes: list[Episode] = []
     ordered = sorted(findings, key=lambda stored: (stored.rank, stored.rule, stored.step, stored.call_id))
-    for (_, rule), of_rule in groupby(ordered, lambda stored: (stored.rank, stored.rule)):
+    for _, of_rule in groupby(ordered, lambda stored: (stored.rank, stored.rule)):
         tracker, previous = Tracker(), 0
         for step, of_step in groupby(of_rule, lambda stored: stored.step):
-            tracker.pass_quietly(rule, step - previous - 1)
+            tracker.advance(step - previous)
             tracker.add(step, _step_findings(list(of_step)))
             previous = step
         episodes += tracker.episodes

@@ -81,6 +81,6 @@ def execution_order(layout: Layout) -> np.ndarray:
         module, side = split_slot(series.name)
         first, last = spans.get((series.kind, series.vpp_stage, series.micro_step, module), (row, row))
         opens = (side == "input") == (series.kind == records.ACTV)
-        return (kind, first, 0, len(module)) if opens else (kind, last, 1, -len(module))
+        return kind, series.micro_step or 0, *((first, 0, len(module)) if opens else (last, 1, -len(module)))
 
     return np.argsort(sorted(range(len(layout)), key=position))

@@ -19,7 +19,7 @@ _COMPARED = np.array([records.NORM, records.MEAN])
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
     """The kinds that msProbe has."""
-    return ~layout.mask(records.SCALARS, records.UPDATE, records.ACTV_GRAD_PART)
+    return ~layout.mask(records.SCALARS, records.UPDATE, *records.EVIDENCE_KINDS)
 
 
 class AnomalyNan(Rule):

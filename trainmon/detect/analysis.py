@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from trainmon import records
 from trainmon.compat import anomaly_dump, anomaly_files
-from trainmon.detect.episodes import Episode, Finding
+from trainmon.detect.episodes import Episode, Finding, current_episodes
 from trainmon.detect.incidents import Incident, fold, group_episodes
 from trainmon.detect.judge import Judge
 from trainmon.detect.settings import DEFAULT_RULES, AlertConfig
@@ -86,11 +86,16 @@ def analyse(path: str | Path, run: str | None = None, rescan: bool = False, step
     else:
         episodes = _from_findings_alone(run, rescan, report)
 
-    for group in group_episodes(episodes):
+    if runs and steps and not any(span.start <= report.last_step and report.first_step < span.stop for span in steps):
+        raise InputError(f"run {report.label} has steps {report.first_step} to {report.last_step} only")
+    groups = group_episodes(episodes)
+    for group in groups:
         incident = fold(group)
         if not steps or any(span.start <= incident.last_step and incident.step < span.stop for span in steps):
             report.incidents.append(incident)
             report.origins.append(group[0].origin)
+    if len(report.incidents) < len(groups):
+        report.notes.append(f"the chosen steps leave out {len(groups) - len(report.incidents)} of the run's incidents")
     report.notes = list(dict.fromkeys(report.notes))
     return report
 
@@ -149,10 +154,8 @@ def _from_folder(
     # An episode that began just before a crash is in both; the CSV files know how it went on.
     both = [*journal.numbered.values(), *judge.episodes]
     episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
-    current = [episode for episode in episodes.values() if episode.origin.step < stop]
+    current = current_episodes(episodes.values(), stop)
     for episode in current:
-        episode.last_step = int(min(episode.last_step, stop - 1))
-        episode.open_until = int(min(episode.open_until, stop))
         report.cover(episode.origin.step, episode.last_step)
     return current
 

@@ -32,6 +32,15 @@ _CAUSES = {
 }
 
 
+def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
+    """A loss whose own backward was clean is not this rank's: the loop has logged an average over the ranks."""
+    backward = record.layout.mask(records.ACTV_GRAD, records.GRAD_UNREDUCED)
+    is_first = flagged[0] == record.layout.scalar_rows.get(records.LOSS)
+    if is_first and backward.any() and not backward[flagged].any():
+        return [*flagged[1:], flagged[0]]
+    return flagged
+
+
 def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:
     """`flagged` is in causal order, and `places` is what `order.positions` gave."""
     first = flagged[0]
@@ -92,42 +101,34 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
         loss = record.layout.scalar_rows.get(records.LOSS)
         return Blame(loss, "loss") if loss in flagged and loss is not None else Blame(first, "backward", inherited=True)
 
-    suspects = _innermost_takers(record, totals)
-    names = [series[row].name for row in suspects]
-    if len(suspects) > 1:
-        parts = {
-            series[row].name: row in flagged
-            for row in record.layout.rows_by_kind.get(records.ACTV_GRAD_PART, np.empty(0, int)).tolist()
-            if (places[row, :3] == places[first, :3]).all() and series[row].call in {series[s].call for s in suspects}
-        }
-        guilty = [row for row in suspects if parts.get(series[row].name)]
-        suspects = guilty or [row for row in suspects if series[row].name not in parts]
-        if not suspects:  # each module's own part was clean
-            parent = _parent([split_slot(name)[0] for name in names], _modules(record, first))
-            return Blame(first, "backward") if parent is None else _in_parent(record, parent, totals)
-        names = [series[row].name for row in suspects]
-    module = split_slot(names[0])[0]
-    if len(names) > 1:
-        return Blame(suspects[0], "backward", candidates=tuple(names))
-    return Blame(suspects[0], "backward", module, any(is_inside(other, module) for other in _modules(record, first)))
-
-
-def _innermost_takers(record: StepRecord, totals: list[int]) -> list[int]:
-    """The innermost modules that took the first flagged tensor as an input. Its rows are adjacent and equal."""
-    series, takers = record.layout.series, []
-    for row in totals:
-        is_same = np.array_equal(record.values[row], record.values[totals[0]], equal_nan=True)
-        if not is_same or split_slot(series[row].name)[1] != "input":
-            break
-        takers.append(row)
-    takers = takers or totals[:1]
-    modules = [split_slot(series[row].name)[0] for row in takers]
-    innermost = {
-        module: row
-        for row, module in zip(takers, modules, strict=True)
-        if not any(is_inside(other, module) for other in modules)
+    rows, modules = _takers(record, totals), _modules(record, first)
+    takers = dict(rows)
+    parts = {
+        series[row]._replace(kind=records.ACTV_GRAD): row in flagged
+        for row in record.layout.rows_by_kind.get(records.ACTV_GRAD_PART, np.empty(0, int)).tolist()
     }
-    return list(innermost.values())
+    if any(series[row] in parts for _, row in rows):
+        suspects = {module: row for module, row in rows if parts.get(series[row])}
+    else:
+        suspects = {module: row for module, row in takers.items() if not any(is_inside(m, module) for m in takers)}
+    if not suspects:  # the part of each module that took the tensor was clean
+        parent = _parent(list(takers), modules)
+        return Blame(first, "backward", inherited=True) if parent is None else _in_parent(record, parent, totals)
+    module, row = next(iter(suspects.items()))
+    if len(suspects) > 1:
+        return Blame(row, "backward", candidates=tuple(series[row].name for row in suspects.values()))
+    return Blame(row, "backward", module, any(is_inside(other, module) for other in modules))
+
+
+def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
+    """The modules that took the first flagged tensor as an input, with their rows, which are adjacent and equal."""
+    takers: list[tuple[str, int]] = []
+    for row in totals:
+        module, side = split_slot(record.layout.series[row].name)
+        if takers and (side != "input" or not np.array_equal(record.values[row], record.values[totals[0]], True)):
+            break
+        takers.append((module, row))
+    return takers
 
 
 def _in_parent(record: StepRecord, parent: str, totals: list[int]) -> Blame:

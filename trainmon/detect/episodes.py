@@ -1,13 +1,15 @@
 """An episode is what one rule found on one rank over a stretch of steps. It is the unit that is stored."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from trainmon import records
 from trainmon.detect import order
-from trainmon.detect.blame import Blame, find_origin
+from trainmon.detect.blame import Blame, demote_borrowed_loss, find_origin
+from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
 from trainmon.records import StepRecord
 
@@ -18,6 +20,7 @@ _SUBJECTS = {
     records.ACTV_GRAD: "the gradient of {}",
     records.ACTV_GRAD_PART: "the gradient of {}",
     records.GRAD_UNREDUCED: "the gradient of {}",
+    records.GRAD_UNREDUCED_EARLIER: "the gradient of {}",
     records.GRAD_REDUCED: "the gradient of {} that the optimizer got",
     records.PARAM_UPDATED: "{} after the update",
     records.UPDATE: "the update of {}",
@@ -69,15 +72,28 @@ class Episode:
     advice: str
     count: int
     last_step: int
-    # The last step at which a finding would still have been taken as part of it.
+    # Up to this step, a fault anywhere counts as its consequence.
     open_until: int
-    quiet_steps: int = field(default=0, compare=False)
 
     @property
     def order(self) -> tuple[Any, ...]:
         """Within a phase and stage, what went bad with clean inputs comes before what inherited it."""
-        first = min(self.origin, *self.chain, key=lambda finding: finding.order) if self.chain else self.origin
+        first = self.chain[0] if self.chain else self.origin
         return first.step, *first.place[:4], self.inherited, first.place[4], first.rank
+
+    @property
+    def tensor(self) -> tuple[str, str, int, str]:
+        return self.origin.rule, self.origin.kind, self.origin.vpp_stage, self.origin.name
+
+
+def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list[Episode]:
+    """What remains of them after a resume from that step."""
+    last = abandoned_from - 1
+    return [
+        replace(episode, last_step=int(min(episode.last_step, last)), open_until=int(min(episode.open_until, last + 1)))
+        for episode in episodes
+        if episode.origin.step <= last
+    ]
 
 
 class StepFindings:
@@ -90,6 +106,15 @@ class StepFindings:
     def __len__(self) -> int:
         return len(self._flags.rows)
 
+    @property
+    def reaches_next_step(self) -> bool:
+        """Whether faults in the steps that follow can be put down to this one: it may have got into the weights."""
+        if self.rule.patience:
+            return True
+        phase = self._record.layout.derive(order.phases)
+        lasting = ~np.isin(phase, (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.LOGGED))
+        return bool((lasting if lasting.any() else phase != Phase.LOGGED)[self._flags.rows].any())
+
     def listed(self, limit: int) -> list[Finding]:
         """The first findings in causal order."""
         places = order.positions(self._record, self._pp_stage)
@@ -97,7 +122,7 @@ class StepFindings:
 
     def start_episode(self) -> Episode:
         places = order.positions(self._record, self._pp_stage)
-        flagged = order.in_order(self._flags.rows, places).tolist()
+        flagged = demote_borrowed_loss(self._record, order.in_order(self._flags.rows, places).tolist())
         blame = find_origin(self._record, flagged, places, self._pp_stage)
         origin = self._finding(blame.row, places)
         advice = self.rule.advice.get(blame.cause, "Look at how this tensor changed over the steps before.")
@@ -112,7 +137,7 @@ class StepFindings:
             advice=advice,
             count=len(flagged),
             last_step=origin.step,
-            open_until=origin.step + 1 + self.rule.patience,
+            open_until=origin.step + (1 + self.rule.patience) * self.reaches_next_step,
         )
 
     def _finding(self, row: int, places: np.ndarray) -> Finding:

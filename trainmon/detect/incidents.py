@@ -70,11 +70,18 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     groups: list[list[Episode]] = []
     # Per severity, the latest incident and the step until which it is open.
     latest: dict[int, tuple[list[Episode], int]] = {}
+    # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
+    by_tensor: dict[object, list[Episode]] = {}
     for episode in sorted(episodes, key=precedence):
         level = _level(episode)
+        earlier = by_tensor.get(episode.tensor) if episode.open_until <= episode.last_step else None
+        if earlier and any(episode.origin.step <= other.last_step + 1 for other in earlier):
+            earlier.append(episode)
+            continue
         host = next((key for key in sorted(latest) if key <= level and episode.origin.step <= latest[key][1]), None)
         if host is None:
             groups.append([episode])
+            by_tensor[episode.tensor] = groups[-1]
             latest[level] = groups[-1], episode.open_until
         else:
             group, until = latest[host]

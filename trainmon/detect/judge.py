@@ -17,31 +17,34 @@ RELAPSE_STEPS = 20
 
 
 class Tracker:
-    """Folds findings, step after step, into episodes."""
+    """Folds findings into episodes. Time is counted in observed steps: call `advance` before each."""
 
     def __init__(self) -> None:
         self.episodes: list[Episode] = []
-        self._latest: dict[str, Episode] = {}
+        self._now = 0
+        # Per rule, the episode that takes in whatever is found, and until when.
+        self._open: dict[str, tuple[Episode, int]] = {}
+        # Per origin, its latest episode, and when that last had a finding.
+        self._by_tensor: dict[object, tuple[Episode, int]] = {}
+
+    def advance(self, steps: int = 1) -> None:
+        self._now += steps
 
     def add(self, step: int, findings: StepFindings) -> None:
         rule = findings.rule
-        latest = self._latest.get(rule.name)
-        if latest is None or latest.quiet_steps > rule.patience:
+        episode, until = self._open.get(rule.name, (None, -1))
+        if episode is None or self._now > until:
             started = findings.start_episode()
-            if latest is None or latest.quiet_steps > RELAPSE_STEPS or not _same_tensor(latest, started):
-                self._latest[rule.name] = started
+            episode, seen = self._by_tensor.get(started.tensor, (None, -1))
+            if episode is None or self._now > seen + 1 + RELAPSE_STEPS:
+                episode, started.count = started, 0
                 self.episodes.append(started)
-                return
-        latest.count += len(findings)
-        latest.last_step, latest.open_until, latest.quiet_steps = step, step + 1 + rule.patience, 0
-
-    def pass_quietly(self, rule: str, steps: int = 1) -> None:
-        if rule in self._latest:
-            self._latest[rule].quiet_steps += steps
-
-
-def _same_tensor(left: Episode, right: Episode) -> bool:
-    return all(getattr(left.origin, key) == getattr(right.origin, key) for key in ("kind", "name", "vpp_stage"))
+        episode.count += len(findings)
+        episode.last_step = step
+        self._by_tensor[episode.tensor] = episode, self._now
+        if findings.reaches_next_step:
+            episode.open_until = step + 1 + rule.patience
+            self._open[rule.name] = episode, self._now + 1 + rule.patience
 
 
 class Judge:
@@ -71,7 +74,8 @@ class Judge:
 
     def judge(self, record: StepRecord, learn_only: Iterable[str] = ()) -> list[StepFindings]:
         """A step may come in several records. The rules in `learn_only` update their baselines and flag nothing."""
-        is_new_step, self._step = record.step != self._step, record.step
+        self._tracker.advance(record.step != self._step)
+        self._step = record.step
         usable, found = usable_rows(record), []
         for rule in list(self.rules):
             audible = usable & self._audible(rule.name, record.layout) if self._mutes else usable
@@ -81,8 +85,6 @@ class Judge:
                 if len(flags.rows) and rule.name not in learn_only:
                     found.append(StepFindings(type(rule), record, flags, self._rank, self._pp_stage))
                     self._tracker.add(record.step, found[-1])
-                elif is_new_step:
-                    self._tracker.pass_quietly(rule.name)
             except Exception as error:
                 if self._on_error is None:
                     raise

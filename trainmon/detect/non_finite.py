@@ -6,14 +6,18 @@ from typing import ClassVar
 import numpy as np
 
 from trainmon import records
+from trainmon.detect.order import Phase, phases
 from trainmon.detect.rule import Flags, Rule
-from trainmon.records import StepRecord
+from trainmon.records import Layout, StepRecord, split_slot
+
+_UNSEEN, _SEEN, _MASK = range(3)
 
 
 class NonFinite(Rule):
-    """Flags every tensor with a NaN or an infinity, but for masks.
+    """Flags every tensor with a NaN or an infinity, but for masks and logged infinities, such as a best loss so far.
 
-    An activation whose only non-finite values are -inf is a mask if that has done no harm in some step.
+    An activation whose only non-finite values are -inf is a mask if that has done no harm in some step, or if it
+    is an input that has never been seen without.
     """
 
     name = "non_finite"
@@ -36,19 +40,19 @@ class NonFinite(Rule):
     }
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        rows = np.flatnonzero(record.non_finite() & usable)
-        if len(rows):
-            rows = self._without_masks(record, rows)
+        is_activation, is_input, is_logged = record.layout.derive(_roles)
+        slots = self.baselines.slots(record.layout)
+        history = self.baselines.table[:, 0]
+        flagged = record.non_finite() & usable & ~(is_logged & np.isinf(record.values[:, records.MEAN]))
+        if flagged.any():
+            mask_like = flagged & is_activation & record.present[:, records.MAX]
+            mask_like &= record.values[:, records.MAX] < np.inf
+            is_harmless = not (flagged & ~mask_like & ~is_logged).any()
+            history[slots[mask_like & (is_harmless | (is_input & (history[slots] == _UNSEEN)))]] = _MASK
+            flagged &= ~(mask_like & (history[slots] == _MASK))
+        history[slots] = np.maximum(history[slots], _SEEN)
+        rows = np.flatnonzero(flagged)
         return Flags(rows, telling_stats(record, rows), np.full(len(rows), np.nan))
-
-    def _without_masks(self, record: StepRecord, rows: np.ndarray) -> np.ndarray:
-        top = record.values[rows, records.MAX]
-        mask_like = record.layout.mask(records.ACTV)[rows] & record.present[rows, records.MAX] & (top < np.inf)
-        slots = self.baselines.slots(record.layout)[rows]
-        is_mask = self.baselines.table[:, 0]
-        if mask_like.all():
-            is_mask[slots] = 1
-        return rows[~(mask_like & (is_mask[slots] == 1))]
 
     @classmethod
     def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
@@ -58,6 +62,11 @@ class NonFinite(Rule):
             return f"has {value:,.0f} {'NaN' if op == 'nans' else 'infinite'} value{'' if value == 1 else 's'}"
         shown = "NaN" if math.isnan(value) else f"{value:.4g}"
         return f"is {shown}" if op == "value" else f"has {op} {shown}"
+
+
+def _roles(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    is_input = np.array([split_slot(series.name)[1] == "input" for series in layout.series], bool)
+    return layout.mask(records.ACTV), is_input, phases(layout) == Phase.LOGGED
 
 
 def telling_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:

@@ -28,12 +28,13 @@ _PHASE_OF_KIND = {
     records.ACTV_GRAD: Phase.BACKWARD,
     records.ACTV_GRAD_PART: Phase.BACKWARD,
     records.GRAD_UNREDUCED: Phase.WEIGHT_GRADIENT,
+    records.GRAD_UNREDUCED_EARLIER: Phase.WEIGHT_GRADIENT,
     records.GRAD_REDUCED: Phase.REDUCTION,
 }
 _PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, records.GRAD_NORM: Phase.GRADIENT_NORM}
 
 
-def _phases(layout: Layout) -> np.ndarray:
+def phases(layout: Layout) -> np.ndarray:
     return np.array(
         [
             _PHASE_OF_SCALAR.get(series.name, Phase.LOGGED)
@@ -56,9 +57,13 @@ def _stages(layout: Layout) -> np.ndarray:
 def positions(record: StepRecord, pp_stage: int) -> np.ndarray:
     """Per row, numbers that sort causally: micro step, phase, virtual stage, pipeline stage, seq."""
     layout = record.layout
-    phase, own = layout.derive(_phases), layout.derive(_micro_steps)
+    phase, own = layout.derive(phases), layout.derive(_micro_steps)
+    by_time, own = np.argsort(record.seq, kind="stable"), own.copy()
+    # A forward that a later backward reaches, such as a GAN generator's, still comes before those that ran after it.
+    for stage in np.unique(layout.derive(_stages)):
+        forward = by_time[((phase == Phase.FORWARD) & (layout.derive(_stages) == stage))[by_time]][::-1]
+        own[forward] = np.minimum.accumulate(own[forward])
     # A row with no micro step belongs to the latest one that had begun by its time.
-    by_time = np.argsort(record.seq, kind="stable")
     latest = np.empty_like(own)
     latest[by_time] = np.maximum.accumulate(own[by_time]).clip(0)
     micro_step = np.where(phase == Phase.WEIGHTS, -1, np.where(own < 0, latest, own))

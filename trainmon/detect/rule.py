@@ -75,8 +75,9 @@ class Rule:
 
 
 def usable_rows(record: StepRecord) -> np.ndarray:
-    """All rows but the gradients of a step that a loss scaler skipped: those overflow by design."""
-    if record.scalar(records.SKIPPED):
+    """All rows but the gradients of a step that a loss scaler skipped: while it scales up, they overflow by design."""
+    scale = record.scalar(records.LOSS_SCALE)
+    if record.scalar(records.SKIPPED) and (scale is None or scale > 1):
         return ~record.layout.derive(_spoilt_by_skipping)
     return np.ones(len(record.layout), bool)
 

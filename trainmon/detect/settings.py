@@ -1,5 +1,6 @@
 """The rules that exist, and the `alert` part of the config, which chooses among them."""
 
+import difflib
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
@@ -55,7 +56,11 @@ class Mute(Settings):
     def _one_word(cls, content: Any) -> Any:
         if content == {}:
             raise ValueError("needs a 'rule', a 'name' or both")
-        return {"rule" if content in RULES else "name": content} if isinstance(content, str) else content
+        if not isinstance(content, str):
+            return content
+        if content not in RULES and (near := difflib.get_close_matches(content, RULES, 1, 0.75)):
+            raise ValueError(f"did you mean the rule {near[0]!r}? For a module, write {{'name': {content!r}}}")
+        return {"rule" if content in RULES else "name": content}
 
 
 DEFAULT_RULES = (RuleSetting(rule_name=NonFinite.name), RuleSetting(rule_name=Spike.name))

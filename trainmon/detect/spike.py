@@ -17,7 +17,7 @@ LASTING = 50
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
 # Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
-SEEN, LEVEL, SPREAD, PEAK, STREAK, WINDOW = range(6)
+SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
 
 
 class Spike(Rule):
@@ -41,14 +41,15 @@ class Spike(Rule):
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        rows, is_loss, is_scalar = record.layout.derive(_watched)
-        # The RMS does not move with the batch's shape; files without sizes have the norm only.
+        rows, is_loss, is_scalar, leeway = record.layout.derive(_watched)
+        # Files without sizes have the norm only.
         stats = np.where(
             is_scalar, records.MEAN, np.where(record.present[rows, records.RMS], records.RMS, records.NORM)
         )
         size = record.values[rows, stats]
         valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
-        rows, stats, is_loss, level = rows[valid], stats[valid], is_loss[valid], np.log(size[valid])
+        level = np.log(size[valid]) - leeway[valid] * self._shrinkage(record)
+        rows, stats, is_loss = rows[valid], stats[valid], is_loss[valid]
         slots = self.baselines.slots(record.layout)[rows]
 
         armed = self.baselines.table[slots, SEEN] >= WARM_UP
@@ -64,6 +65,18 @@ class Spike(Rule):
         expected = np.exp(state[flagged, LEVEL])
         self.baselines.table[slots, :WINDOW] = _learn(state, level, flagged, least)
         return Flags(rows[flagged], stats[flagged], expected)
+
+    def _shrinkage(self, record: StepRecord) -> float:
+        """The logarithm of how much smaller than usual this step's batch is, going by its activations."""
+        rows = record.layout.derive(_activation_rows)
+        rows = rows[record.present[rows, records.NUMEL] & (record.values[rows, records.NUMEL] > 0)]
+        if not len(rows):
+            return 0.0
+        slots, size = self.baselines.slots(record.layout)[rows], np.log(record.values[rows, records.NUMEL])
+        usual = self.baselines.table[slots, SIZE]
+        usual = np.where(usual > 0, usual, size)
+        self.baselines.table[slots, SIZE] = usual + LEVEL_RATE * (size - usual)
+        return max(0.0, float(np.median(usual - size)))
 
     def _warm_up(self, slots: np.ndarray, level: np.ndarray) -> None:
         table = self.baselines.table
@@ -89,16 +102,22 @@ def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.
     faded = state[:, PEAK] + PEAK_RATE * (state[:, LEVEL] - state[:, PEAK])
     state[:, PEAK] = np.where(calm, np.maximum(faded, level), state[:, PEAK])
     state[:, STREAK] = (state[:, STREAK] + 1) * flagged
-    state[state[:, STREAK] >= LASTING] = 0
+    state[state[:, STREAK] >= LASTING, :SIZE] = 0
     return state
 
 
-def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows to judge; which of them are losses; which are scalars."""
+def _activation_rows(layout: Layout) -> np.ndarray:
+    return np.flatnonzero(layout.mask(records.ACTV, records.ACTV_GRAD))
+
+
+def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
+    """The rows to judge; which are losses; which are scalars; each one's leeway for a smaller batch."""
     watched = layout.mask(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
     # Token ids and masks have no size to speak of.
     watched &= np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
     scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, records.GRAD_NORM)]
     watched[[row for row in scalars if row >= 0]] = True
     rows = np.flatnonzero(watched)
-    return rows, rows == scalars[0], np.isin(rows, scalars)
+    # Under a mean loss an activation's gradient grows as the batch shrinks, and averages over it grow noisier.
+    leeway = np.select([layout.mask(records.ACTV), layout.mask(records.ACTV_GRAD)], [0.0, 1.0], 0.5)
+    return rows, rows == scalars[0], np.isin(rows, scalars), leeway[rows]

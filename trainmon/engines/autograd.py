@@ -56,6 +56,10 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def is_sum(node: Any) -> bool:
+    return type(node).__name__ == "AddBackward0"
+
+
 def edge_of(tensor: torch.Tensor) -> Edge:
     node = tensor.grad_fn
     return (_LEAF, id(tensor)) if node is None else (node._sequence_nr(), tensor.output_nr)

@@ -61,7 +61,9 @@ def _on_tensors(
 
 
 def _on_gradient(gradient: torch.Tensor, tickets: list[torch.Tensor], indexes: list[int]) -> None:
-    receivers: list[Any] = [(*found, index) for found, index in zip(map(_content, tickets), indexes, strict=True) if found]
+    receivers: list[Any] = [
+        (*found, index) for found, index in zip(map(_content, tickets), indexes, strict=True) if found
+    ]
     # Two monitors may watch one tensor.
     for receive in dict.fromkeys(receiver[0] for receiver in receivers):
         receive([tokens[index] for own, tokens, index in receivers if own is receive], gradient)

@@ -1,4 +1,4 @@
-"""Forward hooks that run after the user's own, and that pickle and deepcopy leave behind."""
+"""Forward hooks that run after the user's own, and that pickle, deepcopy and TorchScript leave behind."""
 
 import itertools
 from collections import OrderedDict
@@ -8,16 +8,25 @@ from typing import Any
 from torch import nn
 
 
-class _ReduceWithout:
-    """Stands in for a hook table's `__reduce_ex__`. A dict subclass would break the handles of users' hooks."""
+class _Veil:
+    """Overrides two methods on a hook table itself. A dict subclass would break the handles of users' hooks."""
 
     def __init__(self, table: OrderedDict[int, Any]) -> None:
         self.table = table
         self.hidden: set[int] = set()
+        # Calling a module reads `items`; TorchScript reads `values`, and would try to compile our hooks.
+        vars(table).update(__reduce_ex__=self, values=lambda: self._kept().values())
+
+    def _kept(self) -> dict[int, Any]:
+        return {key: hook for key, hook in self.table.items() if key not in self.hidden}
 
     def __call__(self, protocol: int) -> tuple[Any, ...]:
-        kept = [(key, hook) for key, hook in self.table.items() if key not in self.hidden]
-        return OrderedDict, (), None, None, iter(kept)
+        return OrderedDict, (), None, None, iter(self._kept().items())
+
+    def lift(self, key: int) -> None:
+        self.hidden.discard(key)
+        if not self.hidden:
+            del vars(self.table)["__reduce_ex__"], vars(self.table)["values"]
 
 
 class ModuleHooks:
@@ -35,7 +44,7 @@ class ModuleHooks:
         self._tables = [table for table, _ in entries]
         for table, value in entries:
             table[self._key] = value
-            vars(table).setdefault("__reduce_ex__", _ReduceWithout(table)).hidden.add(self._key)
+            (vars(table).get("__reduce_ex__") or _Veil(table)).hidden.add(self._key)
 
     def move_last(self) -> None:
         """Users' hooks may replace inputs and outputs; what counts is what they leave."""
@@ -46,10 +55,7 @@ class ModuleHooks:
     def remove(self) -> None:
         for table in self._tables:
             table.pop(self._key, None)
-            reducer = vars(table)["__reduce_ex__"]
-            reducer.hidden.discard(self._key)
-            if not reducer.hidden:
-                del vars(table)["__reduce_ex__"]
+            vars(table)["__reduce_ex__"].lift(self._key)
 
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:

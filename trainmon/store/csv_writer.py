@@ -11,7 +11,7 @@ from trainmon.records import Layout, Shape, StepRecord
 from trainmon.store.disk import Write
 from trainmon.store.names import escape_cell
 
-_PER_CALL_KINDS = (records.ACTV, records.ACTV_GRAD, records.ACTV_GRAD_PART)
+_PER_CALL_KINDS = (records.ACTV, records.ACTV_GRAD, *records.EVIDENCE_KINDS)
 _CHECKSUM_KINDS = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
 _STEP = "\0"
 
@@ -58,12 +58,21 @@ class CsvWriter:
         span = f"{max(first, min(self._first_step, record.step))}-{first + self._steps_per_file - 1}"
         for kind in kinds:
             columns, rows = columns_of(kind, self._ops), record.layout.rows_by_kind[kind]
-            data = self._format(record, kind, columns, rows).encode()
+            text = self._scalars(record, rows) if kind == records.SCALARS else self._format(record, kind, columns, rows)
             header = (",".join(columns) + "\n").encode()
-            yield Write(self._folder / f"{kind}_{span}.csv", data, header, label="csv_rows", amount=len(rows))
+            yield Write(self._folder / f"{kind}_{span}.csv", text.encode(), header, label="csv_rows", amount=len(rows))
+
+    def _scalars(self, record: StepRecord, rows: np.ndarray) -> str:
+        lines = []
+        for row in rows.tolist():
+            name, value = record.layout.series[row].name, float(record.values[row, records.MEAN])
+            is_count = value.is_integer() and abs(value) < 2**53
+            number = "%.3f" if name == records.WALL_TIME else "%d" if is_count else self._number
+            lines.append(f"0,{_quoted(escape_cell(name))},{record.step},{number},{record.seq[row]}\n" % value)
+        return "".join(lines)
 
     def _format(self, record: StepRecord, kind: str, columns: list[str], rows: np.ndarray) -> str:
-        stats = [records.STATS.index("mean" if name == "value" else name) for name in columns if _is_measured(name)]
+        stats = [records.STATS.index(name) for name in columns if name in records.STATS]
         cells = rows[:, None], stats
         present = record.present[cells]
         shapes = [record.shapes[row] for row in rows.tolist()]
@@ -72,7 +81,7 @@ class CsvWriter:
         if self._templates.get(kind, (None,))[0] != key:
             pieces = self._pieces(record.layout, kind, present.tobytes())
             lines = [
-                f"{head}{'' if kind == records.SCALARS else _shape_cell(shape)}{middle}{position}{tail}"
+                f"{head}{_shape_cell(shape)}{middle}{position}{tail}"
                 for (head, middle, tail), shape, position in zip(pieces, shapes, seq.tolist(), strict=True)
             ]
             self._templates[kind] = key, "".join(lines)
@@ -94,18 +103,13 @@ class CsvWriter:
                 "call": str(series.call),
                 "dtype": _quoted(layout.dtypes[row]),
                 "shape": "\1",
-                "seq": "\2" if "shape" in columns else "\1\2",
+                "seq": "\2",
             }
-            number = "%.3f" if (kind, series.name) == (records.SCALARS, records.WALL_TIME) else self._number
             cells = [
-                fixed[name] if name in fixed else ("%d" if name in records.COUNTS else number) * next(present)
+                fixed[name] if name in fixed else ("%d" if name in records.COUNTS else self._number) * next(present)
                 for name in columns
             ]
             head, _, rest = (",".join(cells) + "\n").partition("\1")
             middle, _, tail = rest.partition("\2")
             pieces.append((head, middle, tail))
         return pieces
-
-
-def _is_measured(column: str) -> bool:
-    return column == "value" or column in records.STATS

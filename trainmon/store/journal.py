@@ -26,8 +26,7 @@ class JournalWriter:
         """Lines for the episodes that have none yet."""
         lines = []
         for episode in episodes[len(self._counts) :]:
-            fields = {key: value for key, value in dataclasses.asdict(episode).items() if key != "quiet_steps"}
-            lines.append(_line({"type": "episode", "number": len(self._counts), **fields}))
+            lines.append(_line({"type": "episode", "number": len(self._counts), **dataclasses.asdict(episode)}))
             self._counts.append(episode.count)
         return b"".join(lines)
 

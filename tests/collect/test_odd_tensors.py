@@ -1,0 +1,101 @@
+"""Tensors of every sort are recorded rightly, or named once as not observed."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
+
+from tests.support import rank_folder, reference
+from tests.support.harness import assert_harmless, rows_by_key, with_adamw
+from tests.support.models import train_step
+from trainmon import TrainerMon
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Carrying(nn.Linear):
+    def forward(self, x, odd):
+        return super().forward(x)
+
+
+VALUES = torch.tensor([[1.0, -2.0], [0.0, 4.0]])
+READABLE = {
+    "fp8": lambda: VALUES.to(torch.float8_e4m3fn),
+    "subclass": lambda: VALUES.as_subclass(Tagged),
+    "sparse": VALUES.to_sparse,
+    "nested": lambda: torch.nested.nested_tensor([VALUES.flatten()[:1], VALUES.flatten()[1:]]),
+}
+UNREADABLE = {
+    "complex": (lambda: VALUES * 1j, "complex"),
+    "meta": (lambda: VALUES.to("meta"), "meta"),
+    "fake": (lambda: FakeTensorMode().from_tensor(VALUES), "FakeTensor"),
+    "wrapper subclass": (lambda: TwoTensor(VALUES, VALUES), "TwoTensor"),
+    "jagged": (lambda: torch.nested.nested_tensor([VALUES, VALUES[:1]], layout=torch.jagged), "NestedTensor"),
+    "oneDNN": (VALUES.to_mkldnn, "oneDNN"),
+}
+
+
+def rows_with(make_odd):
+    def loop(model, optimizer, run):
+        for _ in range(3):
+            run.backward(model(torch.randn(3, 4), make_odd()).sum())
+            run.update(optimizer)
+
+    return rows_by_key(assert_harmless(with_adamw(lambda: Carrying(4, 2)), loop))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("sort", READABLE)
+def test_readable(sort, caplog):
+    reference.assert_statistics(rows_with(READABLE[sort])["actv", ".input_1", 2, 0, 0], VALUES)
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize("sort", UNREADABLE)
+def test_unreadable(sort, caplog):
+    make_odd, reason = UNREADABLE[sort]
+    rows = rows_with(make_odd)
+    assert ("actv", ".input_0", 2, 0, 0) in rows and ".input_1" not in {key[1] for key in rows}
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "trainmon"]
+    (entry,) = json.loads((rank_folder() / "run.json").read_text())["not_observed"]
+    assert entry["name"] == "actv/.input_1" and reason in entry["reason"] and reason in message
+
+
+def test_a_complex_parameter_leaves_grad_norm_absent():
+    model = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2, dtype=torch.cfloat)])
+    optimizer = torch.optim.Adam(model.parameters())
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        model[1](model[0](VALUES).cfloat()).abs().sum().backward()
+        optimizer.step()
+    assert "0.weight" in set(monitor.latest().name)
+    assert not {"1.weight", "grad_norm"} & set(monitor.latest().name)
+
+
+@pytest.mark.parametrize("place", [lambda: torch.device("meta"), FakeTensorMode], ids=["meta", "fake"])
+def test_a_whole_training_without_values(place, caplog):
+    with place():
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with TrainerMon().set_monitor(model, optimizer) as monitor:
+            for _ in range(2):
+                monitor.log(loss=train_step(model, optimizer))
+    assert set(monitor.latest().name) == {"lr_0", "skipped", "wall_time"}
+    assert caplog.text.count("not observed") == 1
+
+
+def test_lazy_modules_and_torch_func():
+    model = nn.Sequential(nn.LazyLinear(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for _ in range(2):
+            train_step(model, optimizer)
+            jacobians = torch.func.vmap(torch.func.jacrev(model))(torch.randn(3, 4))
+    assert torch.equal(jacobians[0], model[0].weight)
+    rows = rows_by_key(monitor.latest())
+    reference.assert_statistics(rows["grad_unreduced", "0.weight", 1, None, None], model[0].weight.grad)
+    assert rows["actv", "0.input", 1, 0, 0]["shape"] == "[16, 4]"
