@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import trainmon
 from tests.support import OUTPUT
@@ -131,18 +131,29 @@ def test_graph_breaks_of_the_model_s_own():
     assert graphs[0] == graphs[-1]
 
 
-@pytest.mark.parametrize("where", ["inside", "around", "reentrant around"])
-def test_checkpoints_and_compiled_blocks(where):
+@pytest.mark.parametrize(
+    ("where", "backend"),
+    [
+        *[(where, "aot_eager") for where in ("inside", "reentrant inside", "selective inside")],
+        *[(where, "aot_eager") for where in ("around", "reentrant around")],
+        ("inside", "inductor"),
+    ],
+)
+def test_checkpoints_and_compiled_blocks(where, backend):
+    options = {"use_reentrant": "reentrant" in where}
+    if "selective" in where:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+
     class Outer(nn.Module):
         def __init__(self, is_plain, _):
             super().__init__()
             self.block, self.is_plain = Block(), is_plain
 
         def forward(self, x):
-            return self.block(x) if self.is_plain else checkpoint(self.block, x, use_reentrant="reentrant" in where)
+            return self.block(x) if self.is_plain else checkpoint(self.block, x, **options)
 
     def prepare(model):
-        (model[1] if where == "inside" else model[1].block).compile(backend="aot_eager", fullgraph=True)
+        (model[1] if "inside" in where else model[1].block).compile(backend=backend, fullgraph=True)
         return model
 
     loop = compiled_loop(prepare, [], 2)
@@ -228,10 +239,13 @@ def test_a_hugging_face_model():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     tokens = torch.arange(16).view(2, 8)
-    config = GPT2Config(32, 8, 8, 1, 2, use_cache=False, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(
+        vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
 
     def loop(model, optimizer, run):
         torch._dynamo.reset()
+        model.loss_type = "ForCausalLM"  # else transformers logs a warning, which breaks the graph
         model = model if isinstance(run, Keeper) else whole("aot_eager", model)
         run.backward(model(input_ids=tokens, labels=tokens).loss)
         run.update(optimizer)

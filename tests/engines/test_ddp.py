@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -75,6 +76,30 @@ def test_unreduced_gradients_differ_by_rank_and_reduced_ones_are_their_mean(no_s
     facts = json.loads((rank_folders()[0] / "run.json").read_text())
     assert (facts["grad_unreduced_covers"] == "all micro steps") == no_sync
     assert (facts["sharding"], facts["topology"]["world_size"]) == ({"*": "replicated"}, 2)
+
+
+def compiled(rank, backend):
+    torch.manual_seed(0)
+    sizes = {"first": (4, 600), "second": (600, 600), "third": (600, 600), "last": (600, 2)}
+    model = torch.nn.Sequential(OrderedDict((name, torch.nn.Linear(*size)) for name, size in sizes.items()))
+    ddp = torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with TrainerMon().set_monitor(ddp, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (ddp(torch.ones(3, 4)).sum() * (1 + rank)).backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_ddp_split_into_buckets(backend):
+    on_ranks(compiled, backend)
+    for rank in (0, 1):
+        rows = rows_by_key(trainmon.load(OUTPUT, ranks=rank))
+        assert rows["actv_grad", "last.output", 2, 0, 0]["mean"] == 1 + rank
+        assert rows["grad_unreduced", "last.bias", 2, None, None]["mean"] == 3 * (1 + rank)
+        assert rows["grad_reduced", "last.bias", 2, None, None]["mean"] == 4.5
+        assert [sum(key[::2][:2] == (kind, 2) for key in rows) for kind in ("actv", "actv_grad")] == [10, 8]
 
 
 def spoil_gradient(model):

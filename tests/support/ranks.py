@@ -21,7 +21,7 @@ def _start_in(working_folder, function, arguments):
 
 def fresh_process(function, *arguments):
     """A started process that runs `function(*arguments)` in this working folder."""
-    process = _context.Process(target=_start_in, args=(Path.cwd(), function, arguments), daemon=True)
+    process = _context.Process(target=_start_in, args=(Path.cwd(), function, arguments))
     process.start()
     return process
 

@@ -93,7 +93,7 @@ class GradientWatcher:
             self._on_reached(forward, backward)
         # Reversed, the slots are in the order of a backward: inner inputs, outer inputs, outer outputs, inner ones.
         slots = reversed(watch.slots)
-        keys = [call.site.series(records.ACTV_GRAD, slot, forward.index_of(call)) for call, slot in slots]
+        keys = [forward.gradient_series(records.ACTV_GRAD, call, slot) for call, slot in slots]
         self._record(forward.gradients, keys, gradient, watch.shape, backward)
 
     def _on_leaf_gradient(self, watch: Watch, gradient: torch.Tensor) -> None:
@@ -115,7 +115,7 @@ class GradientWatcher:
             return
         backward = self._clock.backward()
         if forward.backward_number == backward.number:
-            key = call.site.series(records.ACTV_GRAD_PART, slot, forward.index_of(call))
+            key = forward.gradient_series(records.ACTV_GRAD_PART, call, slot)
             self._record(forward.gradients, [key], gradient, autograd.shape_of(gradient), backward)
 
 

@@ -131,11 +131,10 @@ class ActivationReader:
             return _Scope(None)
         if autograd.in_backward():
             reached = self._ledger.reached_by(self._clock.backward())
-            original = next((forward for forward in reached if forward.awaiting.get(site)), None)
-            if original is not None:
-                return _Scope(original, is_replay=True)
-            if any(forward.calls[site.key] or not site.is_recorded for forward in reached):
-                return _Scope(None)
+            callers = [forward for forward in reached if forward.calls[site.key] or not site.is_recorded]
+            if callers:
+                waiting = [one for one in callers if one.awaiting.get(site)] or [one for one in callers if one.awaiting]
+                return _Scope(waiting[0], is_replay=True) if waiting else _Scope(None)
             # A reentrant checkpoint around an outermost call: its first run had no grad, so this one stands for it.
         if not has_grad:
             self._clock.release()

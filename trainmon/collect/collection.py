@@ -17,7 +17,7 @@ from trainmon.collect.roster import Root, Roster
 from trainmon.collect.scalars import ScalarCollector
 from trainmon.compat.structure import StructureCollector
 from trainmon.config import DEFAULT_SOURCES
-from trainmon.engines.compiler import HookAwareness, never_compile
+from trainmon.engines.compiler import CompilerSettings, never_compile
 from trainmon.engines.distributed import has_peers
 from trainmon.errors import ConfigError
 
@@ -34,7 +34,7 @@ class Collection:
         self.roots = roots
         self.optimizers = optimizers
         self._attempts = Attempts(clock, optimizers, self._holds_ours)
-        self._awareness = HookAwareness()
+        self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
         never_compile(clock.faults.guard("", print).__code__)
 
@@ -73,7 +73,7 @@ class Collection:
     def detach(self) -> None:
         self._clock.halt()
         self._attempts.detach()
-        self._awareness.end()
+        self._compiler_settings.restore()
         self._detach_collectors()
 
     def _detach_collectors(self) -> None:

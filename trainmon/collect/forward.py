@@ -72,12 +72,12 @@ class Forward:
         self.leaf_hooks: list[Any] = []
         self.remove_leaf_hooks = weakref.finalize(self, _remove, self.leaf_hooks)
 
-    def index_of(self, call: Call) -> int:
-        if call.index is None:
+    def gradient_series(self, kind: str, call: Call, slot: str) -> Series | None:
+        if call.index is None and call.site in self.awaiting:
             # Gradients arrive in the reverse order of the calls.
-            waiting = self.awaiting.get(call.site)
+            waiting = self.awaiting[call.site]
             call.index = waiting.pop() if waiting else 0
-        return call.index
+        return None if call.index is None else call.site.series(kind, slot, call.index)
 
 
 def _remove(handles: list[Any]) -> None:

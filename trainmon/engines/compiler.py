@@ -6,9 +6,10 @@ ops call back into Python with the real tensors. A listener is named by a tensor
 which are compiled one by one share a graph.
 """
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import CodeType
 from typing import Any
@@ -16,7 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch._dynamo
+import torch._functorch.config
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from trainmon.engines import autograd
 
@@ -66,7 +70,7 @@ def _on_gradient(gradient: torch.Tensor, tickets: list[torch.Tensor], indexes: l
     ]
     # Two monitors may watch one tensor.
     for receive in dict.fromkeys(receiver[0] for receiver in receivers):
-        receive([tokens[index] for own, tokens, index in receivers if own is receive], gradient)
+        receive([tokens[index] for own, tokens, index in receivers if own is receive and index < len(tokens)], gradient)
 
 
 def _define(name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -104,12 +108,28 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
     has_grad = torch.is_grad_enabled()
     if type(listener) is torch.Tensor:  # a backend that runs the graph as it is
         _content(listener)(is_output, slots.splitlines(), tensors, None, has_grad)
-    elif isinstance(listener, FunctionalTensor):
+    elif isinstance(listener, FunctionalTensor) and not isinstance(
+        _get_current_dispatch_mode(), _CachedTorchDispatchMode
+    ):
+        # Neither Dynamo's own trial run nor the traced recomputation of a checkpoint gets here.
         places = [_place_of(tensor) for tensor in tensors]
-        ticket = _tensors_op(listener, is_output, slots, tensors, places, has_grad)
+        with _outside_checkpoints():
+            ticket = _tensors_op(listener, is_output, slots, tensors, places, has_grad)
         for index, tensor in enumerate(tensors):
             if places[index] == Gradient.IN_GRAPH:
                 _slots_of(tensor).append((ticket, index))
+
+
+@contextlib.contextmanager
+def _outside_checkpoints() -> Iterator[None]:
+    """A traced checkpoint marks its ops for recomputation, which the partitioner cannot do for one with an effect."""
+    meta = torch.fx.traceback.current_meta
+    marks = {key: meta.pop(key) for key in ("recompute", "ac_graph_id") if key in meta}
+    with contextlib.ExitStack() as stack:
+        stack.callback(meta.update, marks)
+        while isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
 
 
 def _place_of(tensor: torch.Tensor) -> int:
@@ -150,25 +170,30 @@ def never_compile(code: CodeType) -> None:
     torch._C._dynamo.eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-class HookAwareness:
-    """Dynamo takes a module with no hooks to stay so, and would run our model through a graph that has none of ours.
+_SETTINGS = (
+    # Dynamo takes a module with no hooks to stay so, and would run our model through a graph that has none of ours.
+    (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
+    # As inductor sets it. Without it, DDP's graph splitter takes an effect's token for the first output.
+    (torch._functorch.config, "unlift_effect_tokens", True),
+)
 
-    While one of these lives it checks; what it compiled before is compiled again.
-    """
+
+class CompilerSettings:
+    """In force while any of these lives. What was compiled before the first is compiled again, now with our hooks."""
 
     _count = 0
-    _skipped_before = True
+    _before: tuple[Any, ...] = ()
 
     def __init__(self) -> None:
-        config = torch._dynamo.config
-        if not HookAwareness._count:
-            HookAwareness._skipped_before = config.skip_nnmodule_hook_guards
-            if config.skip_nnmodule_hook_guards:
-                config.skip_nnmodule_hook_guards = False
-                torch._dynamo.reset_code_caches()
-        HookAwareness._count += 1
+        if not CompilerSettings._count:
+            CompilerSettings._before = tuple(getattr(config, name) for config, name, _ in _SETTINGS)
+            for config, name, value in _SETTINGS:
+                setattr(config, name, value)
+            torch._dynamo.reset_code_caches()
+        CompilerSettings._count += 1
 
-    def end(self) -> None:
-        HookAwareness._count -= 1
-        if not HookAwareness._count:
-            torch._dynamo.config.skip_nnmodule_hook_guards = HookAwareness._skipped_before
+    def restore(self) -> None:
+        CompilerSettings._count -= 1
+        if not CompilerSettings._count:
+            for (config, name, _), value in zip(_SETTINGS, CompilerSettings._before, strict=True):
+                setattr(config, name, value)
