@@ -183,3 +183,14 @@ def test_auto_in_a_real_run():
     monitored_run("light", 1040, fault_at(1017, "last", "forward"), mixer_net)
     assert steps_of("grad_reduced", steps=range(998, 1040)) == [998, 999, 1000, 1010, *range(1012, 1028), 1030]
     assert analyse(OUTPUT).incidents[0].step == 1017
+
+
+def test_steps_around_an_incident_never_go_into_a_file_with_other_columns(caplog):
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon({"record_interval": 4}).set_monitor(model, optimizer) as monitor:
+        for step, ops in enumerate([None, None, None, ["max"], None, ["nans", "min"], None]):
+            if ops:
+                monitor.reconfigure(ops=ops)
+            train_step(model, optimizer, float("nan") if step == 6 else 1)
+    assert steps_of("actv") == [0, 4, 5, 6]
+    assert "malformed" not in caplog.text

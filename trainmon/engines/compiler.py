@@ -123,7 +123,7 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
 @contextlib.contextmanager
 def _outside_checkpoints() -> Iterator[None]:
     """A traced checkpoint marks its ops for recomputation, which the partitioner cannot do for one with an effect."""
-    meta = torch.fx.traceback.current_meta
+    meta: Any = torch.fx.traceback.current_meta
     marks = {key: meta.pop(key) for key in ("recompute", "ac_graph_id") if key in meta}
     with contextlib.ExitStack() as stack:
         stack.callback(meta.update, marks)

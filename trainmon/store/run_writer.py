@@ -46,6 +46,7 @@ class RunWriter:
         self._formats = config.format
         if self._columns != (columns := (config.ops, config.ndigits, config.step_count_per_record)):
             self._columns = columns
+            self._thinning.forget()  # their files have the old columns
             self._csv = CsvWriter(self.folder, *columns, first_step=self._latest_step + 1)
         selection = LiveTags(config.ops, config.tensorboard_tags) if "csv" in config.format else None
         self._events = EventEncoder(config.ops, self._facts["topology"]["virtual_stages"] > 1, selection)

@@ -27,10 +27,13 @@ class Thinning:
         self._passed_over.append((count, record))
         return False
 
+    def forget(self) -> None:
+        self._passed_over.clear()
+
     def around_incident(self) -> list[StepRecord]:
         """An incident began at the latest step: the recent steps that were passed over, that one included."""
         latest = self._observed - 1
         self._whole_until = latest + STEPS_AFTER
         recent = [record for count, record in self._passed_over if count >= latest - STEPS_BEFORE]
-        self._passed_over.clear()
+        self.forget()
         return recent
