@@ -254,3 +254,46 @@ def test_a_hugging_face_model():
     frame, kept = assert_harmless(make, loop), keep(make, loop)
     assert_true(frame, {key: kept[key] for key in kept if key[0].startswith("actv")}, is_complete=False, rtol=RTOL)
     assert scalar(frame, "loss")[0] == pytest.approx(3.47, abs=0.1)
+
+
+def test_modules_within_torch_cond_are_named_as_not_observed(caplog):
+    class Choosing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            x = self.first(x)
+            return torch.cond(x.sum() > 0, lambda x: self.left(x), lambda x: self.right(x), (x,))
+
+    frame = assert_harmless(with_adamw(Choosing), compiled_loop(partial(whole, "aot_eager"), [], 2))
+    assert set(frame.query("kind == 'actv'").name) == {".input", "first.input", "first.output", ".output"}
+    assert caplog.text.count("torch.cond") == 1
+
+
+def test_our_graphs_do_not_use_up_the_recompile_limit():
+    def loop(model, optimizer, run):
+        torch._dynamo.reset()
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=False)
+        for size in [*range(2, 7)] * 2:
+            simple_loop(1, shape=(size, 4))(compiled, optimizer, run)
+
+    assert_harmless(with_adamw(partial(nn.Linear, 4, 2)), loop, {"step_interval": 2})
+    assert counters["stats"]["unique_graphs"] == 5 + 10
+
+
+def test_a_checkpointed_compiled_forward_that_spans_another_optimizer_s_attempt():
+    def make():
+        models = {"D": nn.Linear(4, 1), "G": Block()}
+        models["G"].compile(backend="aot_eager")
+        return models, [torch.optim.SGD(model.parameters(), 0.1) for model in models.values()]
+
+    def loop(models, optimizers, run):
+        for _ in range(3):
+            fake = checkpoint(models["G"], torch.randn(3, 4), use_reentrant=False)
+            for optimizer, batch in zip(optimizers, (fake.detach(), fake), strict=True):
+                run.backward(models["D"](batch).sum())
+                run.update(optimizer)
+
+    frame = assert_harmless(make, loop, {"step_interval": 2})
+    assert list(frame.query("kind == 'actv_grad' and name == 'G.up.output'").step) == [0, 2]

@@ -86,7 +86,11 @@ def traces(model, optimizer):
         ],
         dict(vars(torch.amp.GradScaler)),
         dict(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks),
-        (torch._dynamo.config.skip_nnmodule_hook_guards, torch._functorch.config.unlift_effect_tokens),
+        (
+            torch._dynamo.config.skip_nnmodule_hook_guards,
+            torch._dynamo.config.recompile_limit,
+            torch._functorch.config.unlift_effect_tokens,
+        ),
         {thread for thread in threading.enumerate() if thread.name.startswith("trainmon")},
     )
 

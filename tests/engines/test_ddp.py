@@ -102,6 +102,26 @@ def test_compiled_ddp_split_into_buckets(backend):
         assert [sum(key[::2][:2] == (kind, 2) for key in rows) for kind in ("actv", "actv_grad")] == [10, 8]
 
 
+def gan_step(rank):
+    generator, critic = (DistributedDataParallel(torch.nn.Linear(4, 4)) for _ in range(2))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (critic, generator)]
+    with TrainerMon().set_monitor({"G": generator, "D": critic}, optimizers) as monitor:
+        critic(torch.ones(4) * rank).sum().backward()
+        squares = sum(parameter.grad.square().sum() for parameter in critic.parameters())
+        optimizers[0].step()
+        fake = generator(torch.ones(4) * rank)
+        with critic.no_sync():
+            critic(fake).sum().backward()
+        squares += sum(parameter.grad.square().sum() for parameter in generator.parameters())
+        optimizers[1].step()
+    return scalar(monitor.latest(), "grad_norm")[0], squares.sqrt().item()
+
+
+def test_grad_norm_covers_two_wrappers_when_one_is_under_no_sync():
+    for recorded, expected in on_ranks(gan_step):
+        assert recorded == pytest.approx(expected, rel=1e-5)
+
+
 def spoil_gradient(model):
     model.mixer.v.weight.register_hook(with_nan)
 

@@ -77,7 +77,7 @@ class ActivationReader:
             call.index = forward.calls[site.key]
             forward.calls[site.key] += 1
             # A checkpoint around a compiled graph, reentrant or not, gives its backward the recomputed call.
-            if not has_grad or places is not None:
+            if places is not None or (not has_grad and autograd.in_function_forward()):
                 forward.awaiting.setdefault(site, []).append(call.index)
         return self._observe_all(scope, forward, call, slots, has_grad, places)
 

@@ -1,5 +1,6 @@
 """Tells the clock of each optimizer step attempt, whether it runs, takes a closure or is skipped by a scaler."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainmon import records
 from trainmon.collect.clock import Clock
+from trainmon.collect.draft import NORM_PART
 from trainmon.engines import scaler as scalers
 from trainmon.engines.call_stack import is_stepping_twice
 from trainmon.errors import ConfigError
@@ -26,14 +28,27 @@ def find_optimizers(optimizer: Any) -> list[Optimizer]:
     return list(dict.fromkeys(found))
 
 
-class Attempts:
-    """With no optimizers given, it adopts into the list each one that steps a parameter for which `is_ours` holds."""
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
-    def __init__(self, clock: Clock, optimizers: list[Optimizer], is_ours: Callable[[Optimizer], bool]) -> None:
+
+class Attempts:
+    """Follows the optimizers in the list, and keeps the list current.
+
+    One that steps the parameters of a listed one takes its place: it was rebuilt, or is the inner one of a wrapper
+    whose own `step` is not used. If the list began empty, each one that steps the model's parameters joins it.
+    """
+
+    def __init__(self, clock: Clock, optimizers: list[Optimizer], trainable: Callable[[], set[int]]) -> None:
         self._clock = clock
         self._optimizers = optimizers
-        self._is_ours = is_ours
-        self._handles: list[Any] = []
+        self._trainable = trainable
+        self._adopts = not optimizers
+        self._is_complete = bool(optimizers)
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._since_scaler_update: set[int] = set()
+        clock.looks_ahead = len(optimizers) != 1
+        self._handles: dict[Optimizer, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[Optimizer, int] = {}
         self._under_scaler: dict[Optimizer, bool] = {}
@@ -41,30 +56,50 @@ class Attempts:
         self.on_scaled = guard(_PART, self._on_scaled)
         self.before_scaler_step = guard(_PART, self._before_scaler_step)
         self.after_scaler_step = guard(_PART, self._after_scaler_step)
+        self.before_scaler_update = guard(_PART, self._before_scaler_update)
         for optimizer in optimizers:
             self._hook(optimizer)
-        self._adopts = not optimizers
-        if self._adopts:
-            self._handles.append(register_optimizer_step_pre_hook(self._outside_graphs(self._adopt)))
+        self._global_hook = register_optimizer_step_pre_hook(self._outside_graphs(self._adopt))
         scalers.listen(self)
 
     def detach(self) -> None:
         scalers.stop_listening(self)
-        for handle in self._handles:
-            handle.remove()
+        self._global_hook.remove()
+        for optimizer in list(self._handles):
+            self._unhook(optimizer)
 
     def _outside_graphs(self, hook: Callable[..., Any]) -> Any:
         """A compiled `optimizer.step` must call our hooks, not trace them."""
         return torch.compiler.disable(self._clock.faults.guard(_PART, hook))
 
     def _hook(self, optimizer: Optimizer) -> None:
-        self._handles.append(optimizer.register_step_pre_hook(self._outside_graphs(self._before)))
-        self._handles.append(optimizer.register_step_post_hook(self._outside_graphs(self._after)))
+        self._handles[optimizer] = [
+            optimizer.register_step_pre_hook(self._outside_graphs(self._before)),
+            optimizer.register_step_post_hook(self._outside_graphs(self._after)),
+        ]
+
+    def _unhook(self, optimizer: Optimizer) -> None:
+        self._depth.pop(optimizer, None)
+        for handle in self._handles.pop(optimizer):
+            handle.remove()
 
     def _adopt(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._adopts and optimizer not in self._optimizers and self._is_ours(optimizer):
+        if optimizer in self._handles or optimizer in self._strangers or any(self._depth.values()):
+            return
+        held = _held_by(optimizer)
+        replaced = next((listed for listed in self._optimizers if held & _held_by(listed)), None)
+        if replaced is not None:
+            self._optimizers[self._optimizers.index(replaced)] = optimizer
+            self._unhook(replaced)
+        elif self._adopts and held & self._trainable():
             self._optimizers.append(optimizer)
-            self._hook(optimizer)
+            # Until then another may be still to come, and only a second attempt ends the step.
+            self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
+            self._clock.looks_ahead = len(self._optimizers) > 1 or not self._is_complete
+        else:
+            self._strangers.add(optimizer)
+            return
+        self._hook(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A step that raised has left its depth behind, so the call stack decides.
@@ -72,6 +107,7 @@ class Attempts:
             self._depth[optimizer] += 1
             return None
         self._depth[optimizer] = 1
+        self._since_scaler_update.add(id(optimizer))
         if optimizer in self._under_scaler:
             self._under_scaler[optimizer] = True
         self._clock.begin_attempt(optimizer)
@@ -107,7 +143,7 @@ class Attempts:
                 sheet.add_scalar(records.LOSS_SCALE, scale)
             for flag in skipped:
                 sheet.add_scalar(records.SKIPPED, flag)
-        self._clock.end_attempt(optimizer is self._optimizers[-1])
+        self._clock.end_attempt(self._is_complete and optimizer is self._optimizers[-1])
 
     def _on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
         def start_scaled_backward(_: Any) -> None:
@@ -125,8 +161,24 @@ class Attempts:
         has_run = self._under_scaler.pop(optimizer, None)
         if has_run is None or scaler is None:
             return
+        self._end_under_scaler(optimizer, has_run, *scalers.step_outcome(scaler, optimizer))
+
+    def _before_scaler_update(self, scaler: GradScaler) -> None:
+        """A loop may unscale, find the gradients bad, and leave out the step itself."""
+        attempted, self._since_scaler_update = self._since_scaler_update, set()
+        for optimizer in list(self._optimizers):
+            if id(optimizer) not in attempted and scalers.is_unscaled_only(scaler, optimizer):
+                self._end_under_scaler(optimizer, False, scalers.step_outcome(scaler, optimizer)[0], [1.0])
+
+    def _end_under_scaler(self, optimizer: Optimizer, has_run: bool, scale: Any, skipped: list[Any]) -> None:
+        clock = self._clock
         if not has_run:  # no hook of the optimizer's runs on a skipped step
-            self._clock.begin_attempt(optimizer)
-            self._clock.tell("consume_gradients", optimizer)
-            self._clock.tell("after_update", optimizer)
-        self._end(optimizer, *scalers.step_outcome(scaler, optimizer))
+            clock.begin_attempt(optimizer)
+            clock.tell("consume_gradients", optimizer)
+            clock.tell("after_update", optimizer)
+        if clock.has_unscaled_backward and len(self._optimizers) == 1:
+            clock.assumed_scale = scale
+            clock.draft.drop(*records.EVIDENCE_KINDS, records.ACTV_GRAD, records.GRAD_UNREDUCED, NORM_PART)
+            reason = "a backward did not begin at the scaled loss; from now on such a one is taken to be scaled"
+            clock.faults.not_observed(reason, f"gradients before the optimizer at step {clock.step}")
+        self._end(optimizer, scale, skipped)

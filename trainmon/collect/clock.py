@@ -12,9 +12,12 @@ import torch
 from trainmon import records
 from trainmon.collect.draft import Draft, Sheet
 from trainmon.config import MonitorConfig
-from trainmon.engines.autograd import after_backward
+from trainmon.engines.autograd import after_backward, in_backward
 from trainmon.faults import Faults
 from trainmon.stats.table import StatTable
+
+# Bounds the memory of a step that no optimizer ends.
+MAX_MICRO_STEPS = 4096
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Backward:
     scale: torch.Tensor | None = None
     stages: set[int] = field(default_factory=set)
     reached_weights: bool = False
+    ends_step: bool = False
 
 
 class Collector:
@@ -62,6 +66,10 @@ class Clock:
     def __init__(self, config: MonitorConfig, step: int, faults: Faults, deliver: Callable[[Draft], None]) -> None:
         self.config = config
         self.is_paused = True
+        # With several optimizers, what follows an attempt may turn out to be the next step, so it is observed too.
+        self.looks_ahead = False
+        # For a backward that does not begin at the scaled loss, in a loop that is known to have those.
+        self.assumed_scale: torch.Tensor | None = None
         self.faults = faults
         self.collectors: list[Collector] = []
         self.on_boundary: Callable[[], None] = lambda: None
@@ -83,7 +91,10 @@ class Clock:
     def _open(self, step: int) -> None:
         self.step = step
         self.draft = Draft(step, StatTable(self.config.eps))
-        self.observing = self._is_observed(step, self._times_observed)
+        # Hooks work while `observing`; the step is delivered if it `is_kept`.
+        self.is_kept = self._is_observed(step)
+        self.observing = self.is_kept or (self.looks_ahead and self._is_observed(step + 1))
+        self.has_unscaled_backward = False
         self.has_begun = False
         self.has_work = False
         self._prepared = False
@@ -108,10 +119,10 @@ class Clock:
         """Whether `collect_times` steps have been observed."""
         return self.config.collect_times is not None and self._times_observed >= self.config.collect_times
 
-    def _is_observed(self, step: int, times: int) -> bool:
+    def _is_observed(self, step: int) -> bool:
         config = self.config
         on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
-        return not self.is_paused and on_schedule and (config.collect_times is None or times < config.collect_times)
+        return not self.is_paused and on_schedule and not self.is_spent
 
     def tell(self, event: str, *args: Any) -> None:
         for collector in self.collectors if self.observing else ():
@@ -145,7 +156,9 @@ class Clock:
         if ending is None:
             self.begin()
             self._backwards += 1
-            ending = _Ending(Backward(self._backwards), self.faults.guard("the step clock", self._end_backward))
+            ending = _Ending(
+                Backward(self._backwards, self.assumed_scale), self.faults.guard("the step clock", self._end_backward)
+            )
             # The engine holds the only strong reference, so a backward that raises leaves nothing behind.
             self._running = weakref.ref(ending)
             after_backward(ending)
@@ -158,6 +171,13 @@ class Clock:
             self.tell("end_backward", backward)
             after_backward(lambda: self.tell("end_reduction", backward))
             self.draft.micro_steps.update(backward.stages)
+            self.has_unscaled_backward |= backward.scale is None
+        is_endless = max(self.draft.micro_steps.values(), default=0) >= MAX_MICRO_STEPS
+        if is_endless:
+            reason = f"none came within {MAX_MICRO_STEPS} backward passes, so the step was ended there; see step()"
+            self.faults.not_observed(reason, "optimizer steps")
+        if backward.ends_step or is_endless:
+            after_backward(self.faults.guard("the step clock", self.end_step))
 
     def begin_attempt(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) in self._attempted:
@@ -168,12 +188,11 @@ class Clock:
         self.tell("before_update", optimizer)
 
     def end_attempt(self, is_last_listed: bool) -> None:
-        if is_last_listed:
-            self.end_step()
-            return
         self._after_attempt = None
-        # Until the next attempt it is open whether what follows belongs to this step or the next.
-        self.observing |= self._is_observed(self.step + 1, self._times_observed)
+        if is_last_listed and in_backward():  # optimizers that step from gradient hooks, in the backward's order
+            self.backward().ends_step = True
+        elif is_last_listed:
+            self.end_step()
 
     def _end_step_at_last_attempt(self) -> None:
         """An optimizer attempts a second time: all that came after the last attempt was the next step already."""
@@ -181,12 +200,17 @@ class Clock:
         carried, later = self.draft.sheets[count:], self.draft.micro_steps - micro_steps
         del self.draft.sheets[count:]
         self.tell("split_step", self.draft)
+        config, was_observing = self.config, self.observing
         self._close_draft()
+        self.observing |= was_observing  # the collectors are in the middle of it
         for sheet in carried:
             sheet.micro_step = max(0, sheet.micro_step - micro_steps[sheet.stage])
         self.draft.sheets += carried
         self.on_boundary()
         self.draft.micro_steps = later
+        if self.config is not config and self.is_kept:
+            self.is_kept = False
+            self.faults.not_observed("the config changed while it was under way", f"step {self.step}")
 
     def end_step(self, is_last: bool = False) -> None:
         self.tell("end_step", self.draft, is_last)
@@ -205,7 +229,7 @@ class Clock:
         self.release()
         self._running = lambda: None
         self.previous_step, self.has_ended_a_step = None, True
-        if self._is_observed(self.step, self._times_observed):
+        if self.is_kept and not self.is_paused:
             self.draft.new_sheet().add_scalar(records.WALL_TIME, time.time())
             self._held, self.previous_step = self.draft, self.step
             self._times_observed += 1

@@ -33,7 +33,7 @@ class Collection:
         self._clock = clock
         self.roots = roots
         self.optimizers = optimizers
-        self._attempts = Attempts(clock, optimizers, self._holds_ours)
+        self._attempts = Attempts(clock, optimizers, self._trainable)
         self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
         never_compile(clock.faults.guard("", print).__code__)
@@ -81,6 +81,5 @@ class Collection:
             collector.detach()
         self._clock.collectors = []
 
-    def _holds_ours(self, optimizer: torch.optim.Optimizer) -> bool:
-        ours = {id(weight.parameter) for weight in self._roster.weights}
-        return any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"])
+    def _trainable(self) -> set[int]:
+        return {id(weight.parameter) for weight in self._roster.weights if weight.parameter.requires_grad}

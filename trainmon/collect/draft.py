@@ -53,6 +53,10 @@ class Draft:
     # Backward passes that have reached parameters, per virtual stage.
     micro_steps: Counter[int] = field(default_factory=Counter)
 
+    def drop(self, *kinds: str) -> None:
+        for sheet in self.sheets:
+            sheet.entries = [entry for entry in sheet.entries if entry[0].kind not in kinds]
+
     def new_sheet(self) -> Sheet:
         self.sheets.append(Sheet(self.table))
         return self.sheets[-1]

@@ -11,7 +11,7 @@ from trainmon.collect.clock import Backward, Clock, Collector
 from trainmon.collect.draft import NORM_PART, Draft, Sheet, moments
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.roster import Roster, Weight
-from trainmon.engines.autograd import has_later_hook
+from trainmon.engines.autograd import AccumulationHook, in_backward
 from trainmon.engines.distributed import has_peers, is_distributed
 from trainmon.engines.scaler import scale_left_in_gradients
 from trainmon.stats.table import StatTable
@@ -35,7 +35,7 @@ class GradientCollector(Collector):
         self._facts = facts
         self._is_wanted = "gradients" in clock.config.collect
         self._accumulated = clock.faults.guard(self.part, self._on_accumulated)
-        self._hooks: dict[Weight, Any] = {}
+        self._hooks: dict[Weight, AccumulationHook] = {}
         self._touched: dict[Weight, int] = {}
         self._unreduced: dict[Weight, _Reading] = {}
         self._for_norm: dict[Weight, _Reading] = {}
@@ -43,20 +43,19 @@ class GradientCollector(Collector):
         self._settled: set[Weight] = set()
         self._micro_steps_reduced: list[bool] = []
         self._last_reduced: list[Sheet] = []
+        self._is_norm_partial = False
         self.begin_step()
 
     def begin_step(self) -> None:
         # A reducer may divide or overwrite a gradient right after its hook, so with one about, the hook reads it.
         self._reads_in_hook = self._is_wanted and is_distributed()
-        hooks, self._hooks = self._hooks, {}
+        for weight in self._hooks.keys() - self._roster.weights:
+            self._hooks.pop(weight).remove()
         for weight in self._roster.weights:
-            parameter = weight.parameter
-            if weight in hooks and not has_later_hook(parameter, hooks[weight]):
-                self._hooks[weight] = hooks.pop(weight)
-            elif parameter.requires_grad and parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
-                self._hooks[weight] = parameter.register_post_accumulate_grad_hook(partial(self._accumulated, weight))
-        for handle in hooks.values():
-            handle.remove()
+            if weight in self._hooks and not self._hooks[weight].is_in_place:
+                self._hooks.pop(weight).remove()
+            if weight not in self._hooks and AccumulationHook.fits(weight.parameter):
+                self._hooks[weight] = AccumulationHook(weight.parameter, partial(self._accumulated, weight))
 
     def _on_accumulated(self, weight: Weight, parameter: torch.Tensor) -> None:
         if not self._clock.observing:
@@ -86,6 +85,7 @@ class GradientCollector(Collector):
                 sheet.micro_step = self._clock.draft.micro_steps[min(backward.stages)]
 
     def end_reduction(self, backward: Backward) -> None:
+        self._ledger.end_backward()
         if not self._is_wanted:
             return
         self._micro_steps_reduced.append(bool(self._ledger.ddp_reduces))
@@ -111,6 +111,9 @@ class GradientCollector(Collector):
         for sheet in self._consumed.get(optimizer, ()):
             sheet.entries.clear()
         weights = [weight for weight in self._roster.weights_of(optimizer) if weight.parameter.grad is not None]
+        if in_backward():  # the optimizer steps from a gradient hook, and frees the gradient before ours runs
+            self._unreduced.update(self._read(dict(zip(weights, moments, strict=False)), self._clock.backward()))
+            self._for_norm = {} if has_peers() else self._unreduced
         sheets = self._sheets_of(weights)
         self._settled.update(weights)
         self._last_reduced = []
@@ -121,8 +124,9 @@ class GradientCollector(Collector):
         reduced.add_many([weight.series(records.GRAD_REDUCED) for weight in targets], rows, gradients)
         self._consumed[optimizer] = [*sheets, reduced]
         draft.sheets += self._consumed[optimizer]
-        if weights and not self._for_norm:
+        if weights and not self._for_norm and self._clock.is_kept:
             self._explain_missing()
+            self._is_norm_partial = True
 
     def _explain_missing(self) -> None:
         if self._unreduced:
@@ -152,6 +156,9 @@ class GradientCollector(Collector):
         return self._sheets(records.GRAD_UNREDUCED, self._unreduced, rest) if self._settled else self._sheets_of(rest)
 
     def split_step(self, draft: Draft) -> None:
+        if self._is_norm_partial:
+            self._is_norm_partial = False
+            draft.drop(NORM_PART)
         del self._micro_steps_reduced[:-1]
         self._consumed.clear()
         self._settled.clear()

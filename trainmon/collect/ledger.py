@@ -16,19 +16,29 @@ class Ledger:
     def __init__(self, clock: Clock, facts: dict[str, Any]) -> None:
         self._clock = clock
         self._facts = facts
-        # Whether DDP reduces after the latest forward; None without DDP.
-        self.ddp_reduces: bool | None = None
+        self._reduces: dict[int, bool] = {}
+        self._is_after_backward = False
         self.latest: Forward | None = None
         self._counted: list[Forward] = []
         self._reached: list[Forward] = []
         self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
         self._error_before = _uncaught_error()
 
+    @property
+    def ddp_reduces(self) -> bool:
+        """Whether one of the DDP wrappers that have run for this backward is outside `no_sync`."""
+        return any(self._reduces.values())
+
+    def end_backward(self) -> None:
+        self._is_after_backward = True
+
     def open(self, site: Site) -> Forward:
         self._clock.begin()
         ddp = running_ddp(site.member.module)
         if ddp is not None:
-            self.ddp_reduces = ddp.require_backward_grad_sync
+            if self._is_after_backward:
+                self._reduces, self._is_after_backward = {}, False
+            self._reduces[id(ddp)] = ddp.require_backward_grad_sync
             self._facts["sharding"] = {"*": "replicated"}
         self.latest = Forward(site.member.stage, self._clock.config.eps)
         self._alive.add(self.latest)

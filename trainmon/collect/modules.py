@@ -100,6 +100,10 @@ class ModuleCollector(Collector):
         self._ledger.settle()
 
     def end_step(self, draft: Draft, is_last: bool) -> None:
+        for reason in (
+            compiler.refusals if {"activations", "activation_gradients"} & {*self._clock.config.collect} else ()
+        ):
+            self._clock.faults.not_observed(reason, "some activations")
         self._reader.forget_interrupted_calls()
         self._ledger.end_step(draft, is_last)
 
@@ -111,6 +115,5 @@ class ModuleCollector(Collector):
 
 
 def _announce(listener: torch.Tensor, is_output: bool, slots: Slots) -> None:
-    # An exported program must run without trainmon.
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and compiler.can_announce() and not torch.compiler.is_exporting():
         compiler.announce(listener, is_output, "\n".join([slot for slot, _ in slots]), [tensor for _, tensor in slots])

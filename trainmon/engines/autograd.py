@@ -1,5 +1,6 @@
 """The autograd engine and dispatcher, as far as hooks need them."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,11 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function`, such as a reentrant checkpoint, turned grad off, and not plain `no_grad`."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -90,7 +96,32 @@ def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return base if tensor.is_contiguous() or 0 not in tensor.stride() else None
 
 
-def has_later_hook(parameter: torch.Tensor, handle: Any) -> bool:
-    """Whether another post-accumulate hook runs after the one of `handle`."""
-    hooks = parameter._post_accumulate_grad_hooks
-    return hooks is not None and len(hooks) > 1 and next(reversed(hooks)) != handle.id
+class AccumulationHook:
+    """Runs after a parameter's gradient has been accumulated, also if the parameter is unfrozen only later."""
+
+    def __init__(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+        self._parameter, self._body = parameter, parameter._cdata
+        if not parameter._post_accumulate_grad_hooks:
+            # An empty table may belong to the body that `swap_tensors` took away.
+            parameter._post_accumulate_grad_hooks = OrderedDict()
+        is_trainable = parameter.requires_grad
+        try:
+            self._handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+        finally:
+            parameter.requires_grad_(is_trainable)
+
+    @staticmethod
+    def fits(parameter: torch.Tensor) -> bool:
+        if torch.nn.parameter.is_lazy(parameter) or not parameter.is_leaf:
+            return False
+        is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_inference()
+        return parameter.requires_grad or (is_plain and parameter.is_floating_point())
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it still runs, and after the user's own hooks."""
+        hooks = self._parameter._post_accumulate_grad_hooks
+        return self._parameter._cdata == self._body and bool(hooks) and next(reversed(hooks)) == self._handle.id
+
+    def remove(self) -> None:
+        self._handle.remove()

@@ -98,6 +98,30 @@ _gradient_op = _define(
 )
 
 
+# Why some compiled code has no ops of ours.
+refusals: set[str] = set()
+
+
+@torch.compiler.assume_constant_result
+def can_announce() -> bool:
+    """Runs while Dynamo traces. An op with an effect may stand at a graph's top level or in a checkpoint only."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    if output.export:  # an exported program must run without trainmon
+        return False
+    if torch.__version__ < "2.13.0.dev0":
+        refusals.add("recording within torch.compile needs torch 2.13 or later")
+        return False
+    tracer: Any = output.current_tracer
+    while tracer.parent is not None:
+        if tracer.source_target is not torch.ops.higher_order.tag_activation_checkpoint:
+            refusals.add("compiled code calls them within torch.cond or another higher-order op")
+            return False
+        tracer = tracer.parent
+    return True
+
+
 @torch.compiler.allow_in_graph
 def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor]) -> None:
     """Have the graph tell `listener` of `tensors`, whose slots are the lines of `slots`.
@@ -172,9 +196,11 @@ def never_compile(code: CodeType) -> None:
 
 _SETTINGS = (
     # Dynamo takes a module with no hooks to stay so, and would run our model through a graph that has none of ours.
-    (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
+    (torch._dynamo.config, "skip_nnmodule_hook_guards", lambda _: False),
+    # Each graph comes in an observed and an unobserved form, and more after a change of config.
+    (torch._dynamo.config, "recompile_limit", lambda limit: 4 * limit),
     # As inductor sets it. Without it, DDP's graph splitter takes an effect's token for the first output.
-    (torch._functorch.config, "unlift_effect_tokens", True),
+    (torch._functorch.config, "unlift_effect_tokens", lambda _: True),
 )
 
 
@@ -187,13 +213,16 @@ class CompilerSettings:
     def __init__(self) -> None:
         if not CompilerSettings._count:
             CompilerSettings._before = tuple(getattr(config, name) for config, name, _ in _SETTINGS)
-            for config, name, value in _SETTINGS:
-                setattr(config, name, value)
+            for config, name, change in _SETTINGS:
+                setattr(config, name, change(getattr(config, name)))
+            refusals.clear()
             torch._dynamo.reset_code_caches()
         CompilerSettings._count += 1
 
     def restore(self) -> None:
         CompilerSettings._count -= 1
         if not CompilerSettings._count:
-            for (config, name, _), value in zip(_SETTINGS, CompilerSettings._before, strict=True):
-                setattr(config, name, value)
+            for (config, name, change), value in zip(_SETTINGS, CompilerSettings._before, strict=True):
+                if getattr(config, name) == change(value):  # else the user has set it since
+                    setattr(config, name, value)
+            torch._dynamo.reset_code_caches()  # our graphs would count against the user's limit

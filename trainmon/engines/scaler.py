@@ -1,11 +1,11 @@
-"""Finds loss scalers without being given them, by wrapping two methods of `GradScaler` while a monitor runs."""
+"""Finds loss scalers without being given them, by wrapping three methods of `GradScaler` while a monitor runs."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch.amp import GradScaler
+from torch.amp.grad_scaler import GradScaler, OptState
 
 
 class ScalerListener(Protocol):
@@ -16,6 +16,8 @@ class ScalerListener(Protocol):
     def after_scaler_step(self, optimizer: Any, scaler: GradScaler | None) -> None:
         """`scaler` is None if the step raised."""
 
+    def before_scaler_update(self, scaler: GradScaler) -> None: ...
+
 
 _listeners: list[ScalerListener] = []
 _patches: dict[str, tuple[Any, Any]] = {}
@@ -23,7 +25,7 @@ _patches: dict[str, tuple[Any, Any]] = {}
 
 def listen(listener: ScalerListener) -> None:
     _listeners.append(listener)
-    for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step)):
+    for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step), ("update", _wrap_update)):
         if name not in _patches:
             original = getattr(GradScaler, name)
             # Traced into a graph, the wrappers would tell no listener.
@@ -68,6 +70,19 @@ def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
                 listener.after_scaler_step(optimizer, finished)
 
     return step
+
+
+def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        for listener in list(_listeners) if self._enabled else ():
+            listener.before_scaler_update(self)
+        return original(self, *args, **kwargs)
+
+    return update
+
+
+def is_unscaled_only(scaler: GradScaler, optimizer: Any) -> bool:
+    return scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
 
 
 def step_outcome(scaler: GradScaler, optimizer: Any) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
