@@ -1,0 +1,53 @@
+"""Output folders of any size, made of noise and written by trainmon's own CSV writer."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from trainmon import launch, records
+from trainmon.config import MonitorConfig
+from trainmon.engines.distributed import Topology
+from trainmon.records import Layout, Series, StepRecord
+from trainmon.store.csv_writer import CsvWriter
+
+_KINDS = (
+    *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED),
+    *(records.GRAD_REDUCED, records.PARAM_ORIGIN, records.PARAM_UPDATED),
+)
+_SHAPE = (64, 64)
+
+
+def _layout(size: int) -> Layout:
+    def series(row: int) -> Series:
+        kind, layer = _KINDS[row * len(_KINDS) // size], row % -(-size // len(_KINDS))
+        is_activation = kind in (records.ACTV, records.ACTV_GRAD)
+        name = f"blocks.{layer}.mlp.{'output' if is_activation else 'weight'}"
+        return Series(kind, name, micro_step=0 if is_activation else None)
+
+    return Layout(tuple(map(series, range(size))), ("torch.float32",) * size)
+
+
+def _record(step: int, layout: Layout, rank: int) -> StepRecord:
+    """A healthy step of data-parallel training: what has been reduced is the same on all ranks."""
+    shared, own = (np.random.default_rng(seed).normal(0, 0.05, len(layout)) for seed in (step, [step, rank + 1]))
+    size = np.exp(np.where(layout.mask(*_KINDS[:3]), own, shared))
+    values = np.zeros((len(layout), len(records.STATS)))
+    values[:, : records.STD + 1] = size[:, None] * [-4, 4, 0.01, _SHAPE[0], 1]
+    values[:, records.NUMEL], values[:, records.CHECKSUM] = np.prod(_SHAPE), np.floor(1e9 * size)
+    return StepRecord(step, layout, values, np.ones(values.shape, bool), [_SHAPE] * len(layout), np.arange(len(layout)))
+
+
+def generate(output: Path, ranks: int, steps: int, series: int) -> None:
+    config, layout = MonitorConfig(), _layout(series)
+    agreed = launch.agree_on_launch(config)
+    for rank in range(ranks):
+        facts = launch.describe(agreed, Topology(rank, ranks, 0, [rank], None, None), 1, 0)
+        facts.update(config=config.model_dump(mode="json"), not_observed=[], sharding={"*": "replicated"})
+        folder = launch.make_folder(output, facts)
+        (folder / "run.json").write_text(json.dumps(facts))
+        writer = CsvWriter(folder, config.ops, config.ndigits, config.step_count_per_record, 0)
+        for step in range(steps):
+            for write in writer.writes(_record(step, layout, rank), _KINDS):
+                with write.path.open("ab") as file:
+                    file.write(write.data if file.tell() else write.header + write.data)

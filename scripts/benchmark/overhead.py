@@ -1,0 +1,79 @@
+"""The time that monitors add to a training step."""
+
+from typing import Any
+
+from benchmark.race import CPU, WALL, Contender, race
+from benchmark.support import print_table, verdict
+from benchmark.workloads import BILLION, DEEP, WIDE, Workload
+
+GRADIENTS: dict[str, Any] = {
+    "wg_distribution": True,
+    "format": "csv",
+    "ops": ["min", "max", "mean", "norm", "zeros", "nans"],
+}
+EVERYTHING = {**GRADIENTS, "xy_distribution": True, "mv_distribution": True, "param_distribution": True}
+SCOPES = {"gradients": GRADIENTS, "everything": EVERYTHING}
+# Hooks are on, but the one observed step falls into the warm-up.
+UNOBSERVED = {"step_interval": 10**9}
+
+
+def _beside_peer(name: str, workload: Workload, steps: int, rounds: int, targets: dict[str, int]) -> None:
+    tools = ("msProbe", "by hand", "trainmon")
+    # The slow tools get short blocks: their figures stand far above the noise.
+    field = {
+        (scope, tool): Contender(tool, config, workload, steps if tool == "trainmon" else max(1, steps // 3))
+        for scope, config in SCOPES.items()
+        for tool in tools
+    }
+    field["default config", "trainmon"] = Contender("trainmon", {}, workload, steps)
+    race(list(field.values()), rounds)
+    rows = []
+    for (scope, tool), contender in field.items():
+        against = ""
+        if tool == "trainmon" and scope in targets:
+            share = contender.added(CPU) / field[scope, "msProbe"].added(CPU)
+            shown = f"1/{1 / share:.0f}" if share > 0 else "within the noise"
+            against = f"{shown} ({verdict(share <= 1 / targets[scope], f'1/{targets[scope]}')})"
+        times = (f"{1e3 * contender.plain_step(CPU):.1f}", f"{1e3 * contender.added(CPU):.1f}")
+        rows.append((scope, tool, *times, contender.describe(CPU), contender.describe(WALL), against))
+    header = ("Records", "Tool", "Plain step, ms", "Added, ms", "Added CPU time", "Added wall time", "Of the peer's")
+    print_table(name, header, rows)
+
+
+def deep(rounds: int) -> None:
+    _beside_peer("Deep", DEEP, 10, rounds, {"gradients": 15, "everything": 30})
+
+
+def wide(rounds: int) -> None:
+    _beside_peer("Wide", WIDE, 3, rounds, {"gradients": 5, "everything": 20})
+
+
+def unobserved(rounds: int) -> None:
+    contender = Contender("trainmon", UNOBSERVED, DEEP, 10)
+    race([contender], 4 * rounds)
+    row = contender.describe(CPU), contender.describe(WALL), verdict(contender.share(CPU) < 0.02, "2%")
+    print_table("A step that is not observed, on deep", ("Added CPU time", "Added wall time", "Target"), [row])
+
+
+def scaling(rounds: int) -> None:
+    base = Contender("trainmon", EVERYTHING, DEEP, 5)
+    tensors = Contender("trainmon", EVERYTHING, DEEP._replace(layers=10 * DEEP.layers), base.steps)
+    steps = Contender("trainmon", EVERYTHING, DEEP, 10 * base.steps)
+    race([base, tensors, steps], max(3, rounds // 3))
+    rows = []
+    for name, contender in (("10 x the tensors", tensors), ("10 x the steps", steps)):
+        factor = contender.added(CPU) * contender.steps / (base.added(CPU) * base.steps)
+        plain = contender.plain_step(CPU) * contender.steps / (base.plain_step(CPU) * base.steps)
+        rows.append((name, f"{plain:.1f} x", f"{factor:.1f} x", verdict(factor <= 11, "11 x")))
+    print_table("Scaling of everything on deep", ("", "Plain CPU time", "Added CPU time", "Target"), rows)
+
+
+def billion(rounds: int) -> None:
+    """On a GPU the device's time counts, so this goes by the wall clock."""
+    field = {scope: Contender("trainmon", config, BILLION, 10) for scope, config in SCOPES.items()}
+    rows = []
+    for (scope, contender), target in zip(field.items(), (0.01, 0.1), strict=True):
+        race([contender], max(3, rounds // 3))  # one at a time, for the GPU's memory
+        met = verdict(contender.share(WALL) < target, f"{target:.0%}")
+        rows.append((scope, f"{1e3 * contender.plain_step(WALL):.1f}", contender.describe(WALL), met))
+    print_table("A GPT of 1B parameters in bf16", ("Records", "Plain step, ms", "Added wall time", "Target"), rows)

@@ -1,0 +1,89 @@
+"""Times contenders against their plain twins, in shuffled, interleaved blocks of steps."""
+
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import trange
+
+from benchmark.support import ENVIRONMENT, peer_python
+from benchmark.workloads import Workload
+
+WARM_UP_STEPS = 3
+CPU, WALL = 0, 1
+
+
+@dataclass(eq=False)
+class Contender:
+    tool: str
+    config: dict[str, Any]
+    workload: Workload
+    steps: int
+    # Seconds per step of each round, as (CPU, wall).
+    plain: list[list[float]] = field(default_factory=list)
+    monitored: list[list[float]] = field(default_factory=list)
+
+    def added(self, clock: int) -> float:
+        """The median over rounds of the seconds added to a step."""
+        return float(np.median(np.subtract(self.monitored, self.plain)[:, clock]))
+
+    def plain_step(self, clock: int) -> float:
+        return float(np.median(self.plain, axis=0)[clock])
+
+    def share(self, clock: int) -> float:
+        return self.added(clock) / self.plain_step(clock)
+
+    def describe(self, clock: int) -> str:
+        """The added time as a share of the plain step: median, and quartiles."""
+        shares = np.subtract(self.monitored, self.plain)[:, clock] / self.plain_step(clock)
+        low, middle, high = np.percentile(shares, [25, 50, 75])
+        return f"{middle:+,.1%} ({low:,.1%} to {high:,.1%})"
+
+
+class _Process:
+    def __init__(self, contender: Contender, stack: contextlib.ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._log = folder / "log"
+        python = peer_python() if contender.tool == "msProbe" else sys.executable
+        spec = json.dumps([contender.tool, contender.config, contender.workload])
+        self._process: Any = stack.enter_context(
+            subprocess.Popen(
+                [python, "-m", "benchmark.contender", spec],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stack.enter_context(self._log.open("w")),
+                text=True,
+                cwd=folder,
+                env={**ENVIRONMENT, "TRAINMON_STRICT": "1", "MONITOR_OUTPUT_DIR": str(folder / "output")},
+            )
+        )
+
+    def run(self, is_monitored: bool, steps: int) -> list[float]:
+        print(json.dumps([is_monitored, steps]), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"a contender ended:\n{self._log.read_text()[-3000:]}")
+        return json.loads(answer)
+
+
+def race(contenders: Sequence[Contender], rounds: int) -> None:
+    """One process runs at a time. A block and its plain twin are adjacent, so that drift of the machine cancels."""
+    shuffler = random.Random(0)
+    with contextlib.ExitStack() as stack:
+        processes = {contender: _Process(contender, stack) for contender in contenders}
+        for process in processes.values():
+            for is_monitored in (False, True):
+                process.run(is_monitored, WARM_UP_STEPS)
+        for _ in trange(rounds, unit="round", disable=None, leave=False):
+            for contender in shuffler.sample(contenders, len(contenders)):
+                for is_monitored in shuffler.sample([False, True], 2):
+                    times = contender.monitored if is_monitored else contender.plain
+                    times.append(processes[contender].run(is_monitored, contender.steps))

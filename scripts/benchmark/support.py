@@ -1,0 +1,54 @@
+"""What the benchmark's sections share: processes, the peer's environment, and the printing of tables."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+SCRIPTS = Path(__file__).absolute().parents[1]
+PEER = "mindstudio-probe==26.2.0"
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (SCRIPTS, SCRIPTS.parent))), "OMP_NUM_THREADS": "1"}
+
+
+def peer_python() -> str:
+    """The Python of an environment that holds the peer, made at first need."""
+    folder = SCRIPTS.parent / ".venv-peer"
+    python, mark = str(folder / "bin" / "python"), folder / "installed"
+    if not mark.exists():
+        print(f"Setting up {folder} ...", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pins = str(SCRIPTS / "constraints.txt")
+        for wanted in (["-r", pins], ["-c", pins, PEER]):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        mark.touch()
+    return python
+
+
+class Usage(NamedTuple):
+    wall: float
+    cpu: float
+    peak_mib: float
+
+
+def measure_command(*command: str | Path, cwd: Path | None = None) -> Usage:
+    """Run a command to its end. The peak is that of its largest process."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, cwd=cwd, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+def verdict(is_met: bool, target: str) -> str:
+    return f"{target}: {'met' if is_met else 'MISSED'}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n## {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

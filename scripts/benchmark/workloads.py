@@ -1,0 +1,72 @@
+"""The trainings that are measured. This runs in the peer's environment too, so it imports torch alone."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+VOCABULARY = 256
+
+
+class Workload(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    batch: int
+    length: int
+    device: str = "cpu"
+    dtype: str = "float32"
+
+
+DEEP = Workload(layers=24, width=64, heads=4, batch=4, length=64)
+WIDE = Workload(layers=4, width=512, heads=8, batch=4, length=256)
+BILLION = Workload(layers=20, width=2048, heads=16, batch=8, length=2048, device="cuda", dtype="bfloat16")
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        width = workload.width
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(workload.length, width)
+        self.blocks = nn.ModuleList(Block(width, workload.heads) for _ in range(workload.layers))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+class Training:
+    """Every instance does the very same arithmetic, step for step."""
+
+    def __init__(self, workload: Workload) -> None:
+        torch.manual_seed(0)
+        with torch.device(workload.device):
+            self.model = GPT(workload).to(getattr(torch, workload.dtype))
+            self._batches = itertools.cycle(torch.randint(VOCABULARY, (256, workload.batch, workload.length + 1)))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=workload.device == "cuda" or None)
+
+    def step(self) -> None:
+        batch = next(self._batches)
+        self.optimizer.zero_grad()
+        functional.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
+        self.optimizer.step()
