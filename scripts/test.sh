@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
-# Sets everything up, then runs the tests. `--quick` leaves out the slow ones; other arguments go to pytest.
+# Sets everything up, then runs the tests. `--quick` leaves out the slow ones; other arguments go to pytest,
+# such as `--cuda` for the tests on a GPU.
 source "$(dirname "$0")/env.sh"
 cd "$root"
 if [ "${1:-}" = --quick ]; then
     shift
     set -- -m "not slow" "$@"
+elif [ "$(uname)" = Linux ] && ! PYTHONPATH=.venv/triton python -c "import triton" 2>/dev/null; then
+    # A CPU build of torch brings no Triton. Only the tests that need it get this folder on their path.
+    python -m pip install --quiet --no-deps --target .venv/triton triton==3.9.0
 fi
 exec python -m pytest -n 2 "$@"

@@ -8,16 +8,40 @@ for name in ("MONITOR_OUTPUT_DIR", "DYNAMIC_MONITOR", "RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import DATA  # noqa: E402
+from tests.support import DATA, kernels  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--triton", action="store_true", help="the tests of kernels, in Triton's interpreter")
+    parser.addoption("--cuda", action="store_true", help="the tests of kernels, on a GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "kernel" in metafunc.fixturenames:
+        metafunc.parametrize("kernel", kernels.kernels_of(metafunc.config), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not kernels.is_selected(item)])
+    items[:] = filter(kernels.is_selected, items)
+
+
+@pytest.fixture
+def kernel(request):
+    """Runs the test on each kernel in turn, and gives its name."""
+    torch.manual_seed(0)
+    with kernels.using(request.param, request.config.getoption("cuda")):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from benchmark.support import print_table, verdict
-from trainmon.stats.table import StatTable, Transfer
+from trainmon.stats.rows import Transfer
+from trainmon.stats.table import StatTable
 
 
 def _medians(actions: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:

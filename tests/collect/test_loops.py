@@ -390,11 +390,8 @@ class Checkpointed(nn.Module):
         return self.last(self.call(self.segment, self.call(self.segment, self.first(x))))
 
 
-@pytest.mark.parametrize("kernel", ["numba", "torch ops"])
 @pytest.mark.parametrize("how", CHECKPOINTS)
-def test_activation_checkpointing(how, kernel, monkeypatch):
-    if kernel == "torch ops":
-        monkeypatch.setattr("trainmon.stats.cpu.load_kernel", lambda: (None, {}))
+def test_activation_checkpointing(how, kernel):
     twin = with_adamw(partial(Checkpointed, lambda module, x: module(x)))
     check(with_adamw(partial(Checkpointed, CHECKPOINTS[how])), simple_loop(2, micro_steps=2), twin)
 

@@ -19,7 +19,7 @@ from trainmon.stats.table import StatTable
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-def test_every_statistic_of_every_kind_with_accumulation_and_clipping(dtype):
+def test_every_statistic_of_every_kind_with_accumulation_and_clipping(dtype, kernel):
     def loop(model, optimizer, run):
         for _ in range(3):
             optimizer.zero_grad()
@@ -245,3 +245,40 @@ def test_what_a_user_s_later_hook_returns_is_the_output():
         model(torch.randn(3, 4)).sum().backward()
         monitor.step()
     assert monitor.latest().query("kind == 'actv' and name == 'act.output'")["min"].item() == 7
+
+
+@pytest.mark.parametrize("entry", ["the root", "inner modules"])
+def test_a_step_that_is_not_observed_has_hooks_only_where_a_forward_begins(entry):
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    hooked = []
+    with TrainerMon({"step_interval": 3}).set_monitor(model, optimizer) as monitor:
+        for step in range(4):
+            modules = {name for name, module in model.named_modules() if module._forward_hooks}
+            hooked.append((modules, sum(len(weight._post_accumulate_grad_hooks) for weight in model.parameters())))
+            x = torch.randn(3, 4)
+            loss = (model(x) if entry == "the root" else model[0][1](model[0][0](x))).sum()
+            monitor.log(mark=step)
+            loss.backward()
+            optimizer.step()
+    entries = {"", "0"} if entry == "the root" else {"", "0", "0.0", "0.1"}
+    everywhere = {name for name, _ in model.named_modules()}, 4
+    assert hooked == [everywhere, (entries, 0), (entries, 0), everywhere]
+    frame = trainmon.load(OUTPUT)
+    assert scalar(frame, "mark") == {0: 0, 3: 3}
+    first, last = (frame[frame.step == step][["kind", "name"]].to_numpy().tolist() for step in (0, 3))
+    assert first == last
+
+
+def test_a_monitor_that_attaches_while_another_rests_leaves_its_hooks_alone():
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with (
+        TrainerMon({"format": "api", "start_step": 1}).set_monitor(model, optimizer) as resting,
+        TrainerMon({"format": "api"}).set_monitor(model, optimizer) as other,
+    ):
+        for _ in range(2):
+            model(torch.randn(3, 4)).sum().backward()
+            optimizer.step()
+        for monitor in (resting, other):
+            assert set(monitor.latest().query("name in ('0.0.output', '0.0.bias')").kind) >= {"actv", "grad_unreduced"}

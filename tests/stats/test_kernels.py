@@ -1,31 +1,22 @@
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference
 from trainmon import records
-from trainmon.stats import cpu, torch_kernel
-from trainmon.stats.table import StatTable, Transfer, take_samples
+from trainmon.stats import torch_kernel
+from trainmon.stats.rows import Transfer
+from trainmon.stats.table import Samples, StatTable
 from trainmon.stats.views import sample_plan
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INF, NAN = math.inf, math.nan
 
-
-@pytest.fixture(params=["numba", "torch ops"], autouse=True)
-def kernel(request, monkeypatch):
-    torch.manual_seed(0)
-    if request.param == "numba":
-        assert set(FLOATS) <= cpu.load_kernel()[1].keys()
-    else:
-        monkeypatch.setattr(cpu, "load_kernel", lambda: (None, {}))
-    return request.param
+pytestmark = pytest.mark.usefixtures("kernel")
 
 
 def rows_of(table):
@@ -46,7 +37,8 @@ SHAPED = {
     "plain": lambda x: x,
     "0-d": lambda x: x[3, 4, 5],
     "empty": lambda x: x[:, :0],
-    "one past a block": lambda x: x.flatten()[:4097],
+    "one past a block": lambda x: x.flatten()[: 2**14 + 1],
+    "misaligned": lambda x: x.flatten()[1:9000],
     "transposed": lambda x: x.permute(2, 0, 1),
     "every third": lambda x: x[::2, 1:, ::3],
     "columns": lambda x: x[..., 10:30],
@@ -76,6 +68,7 @@ def test_statistics_equal_the_float64_reference(form, dtype):
     check(SHAPED[form](torch.randn(20, 30, 50).to(dtype)))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("offset", [0.0, 3.0])
 def test_sixteen_million_elements(dtype, offset):
@@ -97,6 +90,13 @@ def test_finite_values_give_no_false_zero_or_infinity(dtype, size):
     assert values.isfinite().all()
     check(values)
     check(torch.cat([torch.zeros(5000, dtype=dtype), values, torch.randn(5000).to(dtype), values]))
+
+
+@given(value=st.floats(1, 2, width=32), share=st.sampled_from([0.48, 0.74]))
+@settings(max_examples=10)
+def test_rounding_that_leans_one_way_stays_small(value, share):
+    """Adding the same number again and again is the worst case of a float32 sum."""
+    check(value * (torch.rand(1 << 15) < share))
 
 
 def test_a_small_spread_around_a_large_mean():
@@ -156,13 +156,13 @@ def test_any_tensor(dtype, shape, exponent, offset, specials, hop, seed):
     check(tensor)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8, torch.int32, torch.int64], ids=str)
 def test_checksum_follows_its_definition_and_sees_one_bit_or_a_swap(dtype, monkeypatch):
     monkeypatch.setattr(torch_kernel, "CHUNK", 3000)
     weight = (10 * torch.randn(100, 90)).to(dtype)
     flipped = weight.clone()
     flipped.view(torch.uint8)[57, 3] ^= 1
-    tensors = [weight, flipped, weight.flip(0), weight[:, ::2]]
+    tensors = [weight, flipped, weight.flip(0), weight[:, ::2], weight.flatten()[1:]]
     table = StatTable(1e-8)
     table.read_many(tensors, checksum=True)
     found = [row["checksum"] for row in rows_of(table)]
@@ -173,7 +173,7 @@ def test_checksum_follows_its_definition_and_sees_one_bit_or_a_swap(dtype, monke
 def test_change_is_that_of_a_fixed_sample_relative_to_its_norm():
     weights = [torch.randn(30), torch.randn(512, 256), torch.zeros(5), torch.ones(64, dtype=torch.bfloat16)]
     before = [weight.clone() for weight in weights]
-    samples = take_samples(weights)
+    samples = Samples(weights)
     for weight in weights:
         weight += 1e-3 * torch.randn(weight.shape).to(weight.dtype) / 8
     table = StatTable(1e-8)
@@ -191,13 +191,36 @@ def test_change_is_that_of_a_fixed_sample_relative_to_its_norm():
     assert (rounded_away["norm"], rounded_away["zeros"]) == (0, 1)
 
 
+CHANGES = {
+    "dtype": lambda x: x.half(),
+    "size": lambda x: x[:3],
+    "strides": lambda x: torch.randn(8, 12)[:, ::2],
+    "sign bit": torch._neg_view,
+    "layout": lambda x: x.to_sparse(),
+    "address": lambda x: x * 2,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_list_is_read_as_it_is_now_not_as_one_like_it_was(change):
+    tensors = [torch.randn(8, 6), torch.randn(8, 6)]
+    table = StatTable(1e-8)
+    for listed in (tensors, [tensors[0], CHANGES[change](tensors[1])], tensors):
+        rows, shapes, dtypes = table.read_many(listed)
+        assert (shapes, dtypes) == ([one.shape for one in listed], [one.dtype for one in listed])
+        for row, tensor in zip(rows, listed, strict=True):
+            reference.assert_statistics(rows_of(table)[row], tensor)
+
+
 def test_unreadable_tensors_give_their_reason():
     freed = torch.randn(100)[10:]
+    StatTable(1e-8).read_many([freed])
     freed.untyped_storage().resize_(0)
     table = StatTable(1e-8)
+    table.read_many([freed])
     table.read_many([torch.ones(3, device="meta"), torch.ones(3, dtype=torch.cfloat), freed, torch.ones(3)])
-    assert [reason.split()[-1] for reason in table.unobservable.values()] == ["values", "order", "freed"]
-    assert rows_of(table)[3]["numel"] == 3
+    assert [reason.split()[-1] for reason in table.unobservable.values()] == ["freed", "values", "order", "freed"]
+    assert rows_of(table)[4]["numel"] == 3
 
 
 def test_torch_kernel_needs_no_float64_no_sync_and_no_large_temporary(monkeypatch):
@@ -216,22 +239,3 @@ def test_torch_kernel_needs_no_float64_no_sync_and_no_large_temporary(monkeypatc
     assert max(result.numel() for result in made) <= 1000
     assert torch.float64 not in {result.dtype for result in made}
     assert torch.ops.aten._local_scalar_dense.default not in {op for op, _ in results}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["in a process of its own"])
-def test_torch_ops_serve_when_numba_cannot_be_imported(kernel):
-    script = """
-import sys
-sys.modules["numba"] = None
-import torch, trainmon
-model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-monitor = trainmon.TrainerMon({"format": "api"}).set_monitor(model, optimizer)
-model(torch.full((1, 4), 2.0)).sum().backward()
-optimizer.step()
-print(monitor.latest().query("kind == 'grad_reduced' and name == 'weight'").norm.item())
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert float(done.stdout) == 4.0
-    assert done.stderr.count("Numba is unusable") == 1

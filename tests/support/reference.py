@@ -8,7 +8,7 @@ import torch
 
 def statistics(tensor, eps=1e-8):
     dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    values = dense.resolve_neg().double().flatten().numpy()
+    values = dense.resolve_neg().double().flatten().cpu().numpy()
     counts = {"nans": np.isnan(values).sum(), "infs": np.isinf(values).sum(), "numel": values.size}
     if not values.size:
         return {**counts, "norm": 0.0}

@@ -2,15 +2,16 @@
 
 import copy
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 
 from trainmon import records
 from trainmon.collect.clock import Backward, Clock
-from trainmon.collect.draft import Sheet, moments
 from trainmon.collect.forward import Call, Forward
 from trainmon.engines import autograd
 
@@ -18,21 +19,23 @@ from trainmon.engines import autograd
 class Watch:
     """The gradient of one tensor at one version, and every slot that the tensor stood in."""
 
-    __slots__ = ("base_serves", "edge", "fired", "forward", "keeps", "shape", "slots")
+    __slots__ = ("base_index", "base_serves", "fired", "forward", "index", "keeps", "node_number", "shape", "slots")
 
-    def __init__(self, tensor: torch.Tensor, forward: Forward) -> None:
+    def __init__(self, shape: torch.Size | None, forward: Forward) -> None:
         self.forward = weakref.ref(forward)
         # Set for outputs only: an input's gradient may come from elsewhere, so it proves nothing of this forward.
         self.keeps: Forward | None = None
-        self.slots: list[tuple[Call, str]] = []
-        self.edge = autograd.edge_of(tensor)
-        self.shape = autograd.shape_of(tensor)
+        # In the order of a backward: inner inputs, outer inputs, outer outputs, inner ones.
+        self.slots: tuple[tuple[Call, str], ...] = ()
+        self.shape = shape
         self.fired = -1
+        # Its `autograd.Edge`, and which output of its node the tensor's base is.
+        self.node_number = self.index = self.base_index = autograd.LEAF
         self.base_serves = False
 
     def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "Watch":
         if call.site.is_recorded:
-            self.slots.append((call, slot))
+            self.slots = (call, slot), *self.slots
         if forward is not None and slot[0] == "o":
             self.keeps = forward
         return self
@@ -44,60 +47,72 @@ class GradientWatcher:
         self._on_reached = on_reached
         # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
         self._record = clock.faults.guard("activation gradients", _record)
-        self._arrive = clock.faults.guard("activations", self._on_gradient)
-        self._arrive_at_leaf = clock.faults.guard("activations", self._on_leaf_gradient)
+        self._arrive = clock.faults.guard("activations", self._on_gradients)
+        self._arrive_at_base = clock.faults.guard("activations", self._on_base_gradients)
+        self._arrive_at_leaf = clock.faults.guard("activations", self._on_gradient)
         self._arrive_part = clock.faults.guard("activations", self._on_part)
         self.receive_from_graph = clock.faults.guard("activations", self._on_compiled_gradient)
+        self._without_parts: deque[tuple[Any, ...]] = deque(maxlen=16)
 
-    def watch(self, tensor: torch.Tensor, forward: Forward, call: Call) -> Watch:
-        watch = Watch(tensor, forward)
+    def watch(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> Watch:
+        watch = Watch(shape, forward)
         node = tensor.grad_fn
         if node is None:
+            watch.index = id(tensor)
             hook = torch.utils.hooks.unserializable_hook(partial(self._arrive_at_leaf, watch))
             forward.leaf_hooks.append(tensor.register_hook(hook))
             return watch
-        node.register_prehook(partial(self._arrive, watch, tensor.output_nr, False))
+        watch.node_number, watch.index = autograd.node_number(node), tensor.output_nr
+        node.register_prehook(MethodType(self._arrive, watch))
         # A view that is later changed in place loses its node. Its base then gets the same gradient, which is
         # surely the view's own if the base was made within this call.
         base = autograd.covered_base(tensor)
-        if base is not None and base.grad_fn is not None:
-            watch.base_serves = autograd.node_number(base.grad_fn) >= call.first_node
-            base.grad_fn.register_prehook(partial(self._arrive, watch, base.output_nr, True))
+        if base is not None and (node := base.grad_fn) is not None:
+            watch.base_index, watch.base_serves = base.output_nr, autograd.node_number(node) >= call.first_node
+            node.register_prehook(MethodType(self._arrive_at_base, watch))
         return watch
 
-    def watch_parts(self, watches: Iterable[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
+    def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, outermost: Call) -> None:
         """Where a module's input has other uses too, also read what the module adds to its gradient."""
-        by_edge = {watch.edge: watch for watch in watches if watch.slots}
+        oldest = outermost.first_node
+        # The walk is dear. A graph with its watches at the same nodes as one that had no such input is not walked.
+        outline = outermost.site, outermost.end_node - oldest, [max(-1, one.node_number - oldest) for one in watches]
+        if outline in self._without_parts:
+            return
+        by_edge = {(watch.node_number, watch.index): watch for watch in watches if watch.slots}
         uses: dict[autograd.Edge, list[tuple[Any, int]]] = {}
         for node, index, edge in autograd.edges_below(outputs, oldest) if by_edge else ():
             # A residual sum hands its gradient on as it is, so it cannot be the cause.
             if edge in by_edge and not autograd.is_sum(node):
                 uses.setdefault(edge, []).append((node, index))
+        has_parts = False
         for edge, nodes in uses.items():
             takers = [_taker(by_edge[edge], node) for node, _ in nodes] if len(nodes) > 1 else []
             for (node, index), taker in zip(nodes, takers, strict=True) if len(set(takers)) > 1 else ():
                 if taker is not None:
+                    has_parts = True
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))
+        if not has_parts:
+            self._without_parts.appendleft(outline)
 
-    def _on_gradient(self, watch: Watch, index: int, from_base: bool, gradients: tuple[Any, ...]) -> None:
-        gradient, forward = gradients[index], watch.forward()
+    def _on_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:
+        self._on_gradient(watch, gradients[watch.index])
+
+    def _on_base_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:
+        if watch.base_serves and self._clock.observing and watch.fired != self._clock.backward().number:
+            self._on_gradient(watch, gradients[watch.base_index])
+
+    def _on_gradient(self, watch: Watch, gradient: torch.Tensor | None) -> None:
+        forward = watch.forward()
         if gradient is None or forward is None or not self._clock.observing:
             return
         backward = self._clock.backward()
-        if from_base and (watch.fired == backward.number or not watch.base_serves):
-            return
         watch.fired = backward.number
         if forward.backward_number != backward.number:
             if watch.keeps is None:
                 return
             self._on_reached(forward, backward)
-        # Reversed, the slots are in the order of a backward: inner inputs, outer inputs, outer outputs, inner ones.
-        slots = reversed(watch.slots)
-        keys = [forward.gradient_series(records.ACTV_GRAD, call, slot) for call, slot in slots]
-        self._record(forward.gradients, keys, gradient, watch.shape, backward)
-
-    def _on_leaf_gradient(self, watch: Watch, gradient: torch.Tensor) -> None:
-        self._on_gradient(watch, 0, False, (gradient,))
+        self._record(forward, records.ACTV_GRAD, watch.slots, gradient, watch.shape, backward)
 
     def _on_compiled_gradient(self, tokens: list[Watch | None], gradient: torch.Tensor) -> None:
         """A compiled graph makes a watch for each slot of a tensor, in the order of the forward."""
@@ -105,9 +120,9 @@ class GradientWatcher:
         if not watches:
             return
         whole = copy.copy(watches[0])
-        whole.slots = [slot for watch in watches for slot in watch.slots]
+        whole.slots = tuple(slot for watch in reversed(watches) for slot in watch.slots)
         whole.keeps = next((watch.keeps for watch in watches if watch.keeps), None)
-        self._on_gradient(whole, 0, False, (gradient,))
+        self._on_gradient(whole, gradient)
 
     def _on_part(self, owner: Any, call: Call, slot: str, index: int, gradients: tuple[Any, ...], _: Any) -> None:
         gradient, forward = gradients[index], owner()
@@ -115,21 +130,30 @@ class GradientWatcher:
             return
         backward = self._clock.backward()
         if forward.backward_number == backward.number:
-            key = forward.gradient_series(records.ACTV_GRAD_PART, call, slot)
-            self._record(forward.gradients, [key], gradient, autograd.shape_of(gradient), backward)
+            self._record(
+                forward, records.ACTV_GRAD_PART, [(call, slot)], gradient, autograd.shape_of(gradient), backward
+            )
 
 
-def _record(sheet: Sheet, keys: list[Any], gradient: torch.Tensor, shape: Any, backward: Backward) -> None:
-    row = None
-    for key in keys:
+def _record(
+    forward: Forward,
+    kind: str,
+    slots: Iterable[tuple[Call, str]],
+    gradient: torch.Tensor,
+    shape: Any,
+    backward: Backward,
+) -> None:
+    sheet, row = forward.gradients, None
+    for call, slot in slots:
+        key = forward.gradient_series(kind, call, slot)
         if key is not None:
             if row is None:
                 row = sheet.table.read(gradient, backward.scale)
-            sheet.entries.append((key, row, next(moments), shape, gradient.dtype))
+            sheet.add(key, row, shape, gradient.dtype)
 
 
 def _taker(watch: Watch, node: Any) -> tuple[Call, str] | None:
     """The innermost call that took the tensor and made `node`."""
     number = autograd.node_number(node)
-    inputs = (entry for entry in reversed(watch.slots) if entry[1][0] == "i")
+    inputs = (entry for entry in watch.slots if entry[1][0] == "i")
     return next((entry for entry in inputs if entry[0].first_node <= number < entry[0].end_node), None)

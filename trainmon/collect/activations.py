@@ -10,7 +10,6 @@ import torch
 from trainmon import records
 from trainmon.collect.activation_gradients import GradientWatcher, Watch
 from trainmon.collect.clock import Clock
-from trainmon.collect.draft import moments
 from trainmon.collect.forward import Call, Forward, Site
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.slots import LOSS_SLOT, Slots
@@ -25,13 +24,14 @@ Places = Sequence[int] | None
 class _Seen:
     """A tensor of the running forward. While it is the same live tensor, unchanged, it is not read again."""
 
-    __slots__ = ("collectives", "row", "tensor", "version", "watch")
+    __slots__ = ("collectives", "row", "shape", "tensor", "version", "watch")
 
     def __init__(self, tensor: torch.Tensor, version: int | None) -> None:
         self.tensor = weakref.ref(tensor)
         self.version = version
         self.collectives: object = None
         self.row = -1
+        self.shape = autograd.shape_of(tensor)
         self.watch: Watch | None = None
 
 
@@ -74,8 +74,8 @@ class ActivationReader:
         if forward is None or not site.is_recorded:
             return None
         if not scope.is_replay:
-            call.index = forward.calls[site.key]
-            forward.calls[site.key] += 1
+            call.index = forward.calls.get(site.key, 0)
+            forward.calls[site.key] = call.index + 1
             # A checkpoint around a compiled graph, reentrant or not, gives its backward the recomputed call.
             if places is not None or (not has_grad and autograd.in_function_forward()):
                 forward.awaiting.setdefault(site, []).append(call.index)
@@ -99,7 +99,7 @@ class ActivationReader:
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if not scope.stack:
             if self._wants_parts:
-                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call.first_node)
+                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call)
             forward.has_failed = has_raised and not scope.is_replay
         return receiver
 
@@ -120,7 +120,7 @@ class ActivationReader:
             self._read(scope, forward, call, slot, tensor, _Seen(tensor, None))
             # Only the graph's own inputs have a history at run time.
             if places[index] == Gradient.IN_GRAPH and tensor.is_leaf:
-                watches[index] = Watch(tensor, forward).standing_in(call, slot, forward)
+                watches[index] = Watch(autograd.shape_of(tensor), forward).standing_in(call, slot, forward)
             elif places[index] != Gradient.NOWHERE and tensor.requires_grad and wants_gradients:
                 self._watch(scope, forward, call, slot, tensor, self._recall(scope, tensor))
         return self._watcher.receive_from_graph, watches
@@ -131,7 +131,7 @@ class ActivationReader:
             return _Scope(None)
         if autograd.in_backward():
             reached = self._ledger.reached_by(self._clock.backward())
-            callers = [forward for forward in reached if forward.calls[site.key] or not site.is_recorded]
+            callers = [forward for forward in reached if site.key in forward.calls or not site.is_recorded]
             if callers:
                 waiting = [one for one in callers if one.awaiting.get(site)] or [one for one in callers if one.awaiting]
                 return _Scope(waiting[0], is_replay=True) if waiting else _Scope(None)
@@ -139,6 +139,7 @@ class ActivationReader:
         if not has_grad:
             self._clock.release()
             return _Scope(None)
+        site.is_entry = True
         return _Scope(self._ledger.open(site))
 
     @staticmethod
@@ -158,11 +159,11 @@ class ActivationReader:
             collectives = scope.count_collectives()
             if seen.row < 0 or seen.collectives != collectives:
                 seen.row, seen.collectives = forward.sheet.table.read(tensor), collectives
-            forward.sheet.entries.append((key, seen.row, next(moments), autograd.shape_of(tensor), tensor.dtype))
+            forward.sheet.add(key, seen.row, seen.shape, tensor.dtype)
 
     def _watch(self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
         if seen.watch is None:
-            seen.watch = self._watcher.watch(tensor, forward, call)
+            seen.watch = self._watcher.watch(tensor, seen.shape, forward, call)
             scope.watches.append(seen.watch)
         # A leaf outlives the forward, so its hook must not keep that alive.
-        seen.watch.standing_in(call, slot, None if tensor.is_leaf else forward)
+        seen.watch.standing_in(call, slot, None if seen.watch.node_number == autograd.LEAF else forward)

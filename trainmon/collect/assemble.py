@@ -1,6 +1,7 @@
 """Turns a finished draft into a StepRecord: one row per key, in the order of execution."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,7 @@ from trainmon import records
 from trainmon.collect.draft import NORM_PART, OWN_SCALAR, Sheet
 from trainmon.faults import Faults
 from trainmon.records import Layout, Series, StepRecord
-from trainmon.stats.table import Transfer
+from trainmon.stats.rows import Transfer
 
 _POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART)
 _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
@@ -23,49 +24,44 @@ class Assembly:
     def __init__(self, step: int, sheets: Sequence[Sheet], faults: Faults) -> None:
         self._step = step
         self._faults = faults
-        sheets = [sheet for sheet in sheets if sheet.entries]
-        tables = list(dict.fromkeys(sheet.table for sheet in sheets))
+        self._sheets = [sheet for sheet in sheets if sheet.series]
+        tables = list(dict.fromkeys(sheet.table for sheet in self._sheets))
         self._transfer = Transfer(tables)
         self._offsets = dict(zip(tables, self._transfer.offsets, strict=False))
-        self._sheets = sheets
 
     def finish(self) -> StepRecord | None:
         if not self._sheets:
             return None
         series: list[Series] = []
-        rows: list[np.ndarray] = []
+        rows: list[int] = []
         moments: list[int] = []
         shapes: list[Any] = []
         dtypes: list[Any] = []
         for sheet in self._sheets:
-            keys, own_rows, own_moments, own_shapes, own_dtypes = zip(*sheet.entries, strict=True)
-            series += _placed(keys, sheet)
-            rows.append(np.array(own_rows) + self._offsets[sheet.table])
-            moments += own_moments
-            shapes += own_shapes
-            dtypes += own_dtypes
-        table_rows = np.concatenate(rows)
+            series += _placed(sheet)
+            rows += sheet.rows
+            moments += sheet.moments
+            shapes += sheet.shapes
+            dtypes += sheet.dtypes
+        offsets = np.repeat([self._offsets[sheet.table] for sheet in self._sheets], [len(s.rows) for s in self._sheets])
+        table_rows = np.fromiter(rows, np.int64, len(rows)) + offsets
         measured = self._transfer.wait()[table_rows]
 
-        order = np.argsort(moments, kind="stable")
+        order = np.argsort(np.fromiter(moments, np.int64, len(moments)), kind="stable")
         order = order[self._observed(series, table_rows, measured)[order]]
-        listed = order.tolist()
-        if not listed:
+        if not len(order):
             return None
-        plan = _plan(tuple([series[index] for index in listed]), tuple([dtypes[index] for index in listed]))
-        return plan.apply(self._step, measured[order], [shapes[index] for index in listed])
+        # Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none.
+        plan = _plan_for(series, dtypes, order)
+        spoilt = ~np.isfinite(measured[:, : records.NANS]).all(axis=1)
+        idle = tuple(kind for kind, subjects in plan.evidence.items() if not spoilt[subjects].any())
+        return plan.without(idle).apply(self._step, measured, shapes)
 
     def _observed(self, series: list[Series], table_rows: np.ndarray, measured: np.ndarray) -> np.ndarray:
-        reasons = {
-            offset + row: reason
-            for table, offset in self._offsets.items()
-            for row, reason in table.unobservable.copy().items()
-            if row < self._transfer.sizes[table]
-        }
         observed = np.ones(len(series), bool)
         missed: dict[str, list[str]] = {}
         for index in np.flatnonzero(measured[:, records.NUMEL] == 0).tolist():
-            key, reason = series[index], reasons.get(int(table_rows[index]))
+            key, reason = series[index], self._transfer.unobservable.get(int(table_rows[index]))
             if reason is not None:
                 key = _final(key)
                 missed.setdefault(reason, []).append(f"{key.kind}/{key.name}")
@@ -83,10 +79,10 @@ def _final(key: Series) -> Series:
     return key
 
 
-def _placed(keys: tuple[Series, ...], sheet: Sheet) -> tuple[Series, ...]:
+def _placed(sheet: Sheet) -> Sequence[Series]:
     if not sheet.micro_step and not sheet.earlier_calls:
-        return keys
-    return _shifted(keys, sheet.micro_step, tuple(sheet.earlier_calls.items()))
+        return sheet.series
+    return _shifted(tuple(sheet.series), sheet.micro_step, tuple(sheet.earlier_calls.items()))
 
 
 @lru_cache(maxsize=256)
@@ -103,47 +99,76 @@ def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any
 class _Plan:
     """Which entries make which row. Scalars and gradient parts pool their entries; elsewhere the last one stands."""
 
-    def __init__(self, series: tuple[Series, ...], dtypes: tuple[Any, ...]) -> None:
-        logged = {key for key in series if key.kind == records.SCALARS}
+    def __init__(self, series: list[Series], dtypes: list[Any], order: np.ndarray) -> None:
+        """`order` lists the entries that count, in the order of execution."""
+        self.series, self.dtypes, self.order = series, dtypes, order
+        listed = order.tolist()
+        logged = {series[index] for index in listed if series[index].kind == records.SCALARS}
         members: dict[Series, list[int]] = {}
-        for index, entry in enumerate(series):
-            key = _final(entry)
-            if key is entry or key not in logged:
+        for index in listed:
+            key = _final(series[index])
+            if key is series[index] or key not in logged:
                 group = members.pop(key, [])
                 members[key] = group if key.kind in _POOLED_KINDS else []
                 members[key].append(index)
         groups = list(members.values())
-        self.last = [group[-1] for group in groups]
+        self._last = np.array([group[-1] for group in groups], int)
         names = ("" if key.kind == records.SCALARS else str(dtypes[group[-1]]) for key, group in members.items())
-        self.layout = records.shared_layout(tuple(members), tuple(names))
+        self._layout = records.shared_layout(tuple(members), tuple(names))
 
-        self.pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1]
-        self.pooled_entries = [index for row in self.pooled_rows for index in groups[row]]
-        self.pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self.pooled_rows[:-1])])
-        self.norm_rows = [row for row, index in enumerate(self.last) if series[index].kind == NORM_PART]
+        self._pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1]
+        self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
+        self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
+        self._norm_rows = [row for row, group in enumerate(groups) if series[group[-1]].kind == NORM_PART]
+
+        rows = self._layout.rows_by_kind
+        # For each kind of evidence, the entries that it would explain.
+        self.evidence = {
+            kind: self._last[rows.get(subject, [])] for kind, subject in records.EVIDENCE_KINDS.items() if kind in rows
+        }
+        self._without: dict[tuple[str, ...], _Plan] = {}
+
+    def without(self, kinds: tuple[str, ...]) -> "_Plan":
+        if kinds and kinds not in self._without:
+            order = self.order[[self.series[index].kind not in kinds for index in self.order.tolist()]]
+            self._without[kinds] = _Plan(self.series, self.dtypes, order)
+        return self._without[kinds] if kinds else self
 
     def apply(self, step: int, measured: np.ndarray, shapes: list[Any]) -> StepRecord:
-        entries = np.zeros((len(measured), len(records.STATS)))
-        entries[:, : records.MEASURED] = measured
-        values = entries[self.last]
-        if self.pooled_rows:
-            pooled = entries[self.pooled_entries]
-            values[self.pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self.pooled_starts)
-        values[self.norm_rows, records.MEAN] = values[self.norm_rows, records.NORM]
-        skipped = self.layout.scalar_rows.get(records.SKIPPED)
+        values = _widened(measured[self._last])
+        if self._pooled_rows:
+            pooled = _widened(measured[self._pooled_entries])
+            values[self._pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self._pooled_starts)
+        values[self._norm_rows, records.MEAN] = values[self._norm_rows, records.NORM]
+        skipped = self._layout.scalar_rows.get(records.SKIPPED)
         if skipped is not None:
             values[skipped, records.MEAN] = math.ceil(min(1.0, values[skipped, records.MEAN]))
 
-        present = self.layout.derive(_measured_stats).copy()
+        present = self._layout.derive(_measured_stats).copy()
         present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
         records.derive_stats(values, present)
-        kept_shapes = [shapes[index] for index in self.last]
-        return _without_idle_evidence(
-            StepRecord(step, self.layout, values, present, kept_shapes, np.arange(len(values)))
-        )
+        kept_shapes = [shapes[index] for index in self._last.tolist()]
+        return StepRecord(step, self._layout, values, present, kept_shapes, np.arange(len(values)))
 
 
-_plan = lru_cache(maxsize=16)(_Plan)
+_recent_plans: deque[_Plan] = deque(maxlen=16)
+
+
+def _plan_for(series: list[Series], dtypes: list[Any], order: np.ndarray) -> _Plan:
+    """A steady run brings the very same objects at each step, so comparing them is far cheaper than hashing."""
+    for plan in tuple(_recent_plans):
+        if np.array_equal(plan.order, order) and plan.series == series and plan.dtypes == dtypes:
+            plan.series = series
+            return plan
+    plan = _Plan(series, dtypes, order)
+    _recent_plans.appendleft(plan)
+    return plan
+
+
+def _widened(measured: np.ndarray) -> np.ndarray:
+    values = np.zeros((len(measured), len(records.STATS)))
+    values[:, : records.MEASURED] = measured
+    return values
 
 
 def _measured_stats(layout: Layout) -> np.ndarray:
@@ -152,13 +177,3 @@ def _measured_stats(layout: Layout) -> np.ndarray:
     present[:, records.CHECKSUM] = layout.mask(records.PARAM_ORIGIN, records.PARAM_UPDATED)
     present[layout.mask(records.SCALARS)] = np.arange(len(records.STATS)) == records.MEAN
     return present
-
-
-def _without_idle_evidence(record: StepRecord) -> StepRecord:
-    """Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none."""
-    rows = record.layout.rows_by_kind
-    if rows.keys().isdisjoint(records.EVIDENCE_KINDS):
-        return record
-    spoilt = record.non_finite()
-    idle = [kind for kind, subject in records.EVIDENCE_KINDS.items() if not spoilt[rows.get(subject, [])].any()]
-    return record.take(np.flatnonzero(~record.layout.mask(*idle)))

@@ -32,9 +32,12 @@ class Backward:
 
 
 class Collector:
-    """A source of rows. The clock calls these on observed steps only, in this order."""
+    """A source of rows. The clock calls these in this order and, but for the first, on observed steps only."""
 
     part: str
+
+    def set_observing(self, is_observing: bool) -> None:
+        """Between steps, when the next one differs from the last. A new collector starts out observing."""
 
     def begin_step(self) -> None:
         """At the step's first sign of life: a forward, a backward or an attempt."""
@@ -72,6 +75,7 @@ class Clock:
         self.assumed_scale: torch.Tensor | None = None
         self.faults = faults
         self.collectors: list[Collector] = []
+        self._collectors_observe = True
         self.on_boundary: Callable[[], None] = lambda: None
         self._deliver = deliver
         self._backwards = 0
@@ -109,6 +113,16 @@ class Clock:
         carried = self.draft.sheets
         self._open(self.step)
         self.draft.sheets += carried
+
+    def employ(self, collectors: list[Collector]) -> None:
+        self.collectors, self._collectors_observe = collectors, True
+        self._ready_collectors()
+
+    def _ready_collectors(self) -> None:
+        if self._collectors_observe != self.observing:
+            self._collectors_observe = self.observing
+            for collector in self.collectors:
+                self.faults.guard(collector.part, collector.set_observing)(self.observing)
 
     def halt(self) -> None:
         """Observe and deliver nothing more."""
@@ -206,6 +220,7 @@ class Clock:
         for sheet in carried:
             sheet.micro_step = max(0, sheet.micro_step - micro_steps[sheet.stage])
         self.draft.sheets += carried
+        self._ready_collectors()
         self.on_boundary()
         self.draft.micro_steps = later
         if self.config is not config and self.is_kept:
@@ -216,6 +231,7 @@ class Clock:
         self.tell("end_step", self.draft, is_last)
         if self.has_work:
             self._close_draft()
+            self._ready_collectors()
             self.on_boundary()
 
     def end_step_by_hand(self) -> None:

@@ -61,7 +61,7 @@ class Collection:
             collectors.append(ParameterCollector(clock, roster, self.optimizers))
         if folder is not None and (config.print_struct or config.stack_info):
             collectors.append(StructureCollector(clock, roster, folder, facts["rank"]))
-        clock.collectors = collectors
+        clock.employ(collectors)
 
     def sheets_so_far(self) -> list[Sheet]:
         """What the open step has collected."""
@@ -79,7 +79,7 @@ class Collection:
     def _detach_collectors(self) -> None:
         for collector in self._clock.collectors:
             collector.detach()
-        self._clock.collectors = []
+        self._clock.employ([])
 
     def _trainable(self) -> set[int]:
         return {id(weight.parameter) for weight in self._roster.weights if weight.parameter.requires_grad}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainmon.records import Series
-from trainmon.stats.table import StatTable
+from trainmon.stats.table import Readings, StatTable
 
 # Kinds that exist only in a draft. They end up as scalars, unless the user has logged one of the same name.
 OWN_SCALAR = "(own scalar)"
@@ -17,32 +17,52 @@ NORM_PART = "(norm part)"
 
 # A module, by virtual stage and name.
 ModuleKey = tuple[int, str]
-# series, row in the table, moment, shape, dtype
-Entry = tuple[Series, int, int, Any, Any]
 
 moments = itertools.count()
 
 
 class Sheet:
-    """Entries that share a table and a micro step."""
+    """Entries that share a table and a micro step.
 
-    __slots__ = ("earlier_calls", "entries", "micro_step", "stage", "table")
+    They are kept as columns: an object for each would bring on full garbage collections, which cost more than all else.
+    """
+
+    __slots__ = ("dtypes", "earlier_calls", "micro_step", "moments", "rows", "series", "shapes", "stage", "table")
 
     def __init__(self, table: StatTable, stage: int = 0) -> None:
         self.table = table
-        self.entries: list[Entry] = []
+        self.series: list[Series] = []
+        self.rows: list[int] = []
+        self.moments: list[int] = []
+        self.shapes: list[Any] = []
+        self.dtypes: list[Any] = []
         self.stage = stage
         self.micro_step = 0
         # Calls that other forwards of the same micro step made first; entries count from their own forward's start.
-        self.earlier_calls: Counter[ModuleKey] = Counter()
+        self.earlier_calls: dict[ModuleKey, int] = {}
 
-    def add_many(self, series: Sequence[Series], rows: Iterable[int], tensors: Sequence[torch.Tensor]) -> None:
-        shapes, dtypes = [tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors]
-        self.entries += zip(series, rows, moments, shapes, dtypes, strict=False)
+    def add(self, series: Series, row: int, shape: Any, dtype: Any) -> None:
+        self.series.append(series)
+        self.rows.append(row)
+        self.moments.append(next(moments))
+        self.shapes.append(shape)
+        self.dtypes.append(dtype)
+
+    def add_many(self, series: Sequence[Series], readings: Readings, when: Iterable[int] = moments) -> None:
+        self.series += series
+        self.rows += readings.rows
+        self.moments += itertools.islice(when, len(series))
+        self.shapes += readings.shapes
+        self.dtypes += readings.dtypes
 
     def add_scalar(self, name: str, value: float | torch.Tensor, kind: str = OWN_SCALAR) -> None:
         row = self.table.read(value) if isinstance(value, torch.Tensor) else self.table.put(value)
-        self.entries.append((Series(kind, name), row, next(moments), (), None))
+        self.add(Series(kind, name), row, (), None)
+
+    def keep(self, is_kept: Sequence[bool]) -> None:
+        columns: list[list[Any]] = [self.series, self.rows, self.moments, self.shapes, self.dtypes]
+        for column in columns:
+            column[:] = itertools.compress(column, is_kept)
 
 
 @dataclass(eq=False)
@@ -55,7 +75,7 @@ class Draft:
 
     def drop(self, *kinds: str) -> None:
         for sheet in self.sheets:
-            sheet.entries = [entry for entry in sheet.entries if entry[0].kind not in kinds]
+            sheet.keep([series.kind not in kinds for series in sheet.series])
 
     def new_sheet(self) -> Sheet:
         self.sheets.append(Sheet(self.table))

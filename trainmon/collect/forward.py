@@ -1,7 +1,6 @@
 """One outermost forward, whose rows count only once a backward reaches it, and the module calls within it."""
 
 import weakref
-from collections import Counter
 from typing import Any
 
 from trainmon import records
@@ -31,6 +30,8 @@ class Site:
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
         self._slots = [slots for target, slots in chosen if Pattern(target).matches(member.name, member.stage)]
         self._series: dict[tuple[str, str, int], Series | None] = {}
+        # Whether a forward is likely to begin here, or has been seen to.
+        self.is_entry = member.is_entry
 
     def series(self, kind: str, slot: str, call: int) -> Series | None:
         """None where the config does not ask for it."""
@@ -62,7 +63,7 @@ class Forward:
     def __init__(self, stage: int, eps: float) -> None:
         self.moment = next(moments)
         self.sheet = Sheet(StatTable(eps), stage)
-        self.calls: Counter[ModuleKey] = Counter()
+        self.calls: dict[ModuleKey, int] = {}
         # Calls made without grad, whose gradients a reentrant checkpoint may bring in a recomputation.
         self.awaiting: dict[Site, list[int]] = {}
         self.is_counted = False

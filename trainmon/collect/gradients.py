@@ -1,7 +1,8 @@
 """Reads weight gradients: before reduction, after it for `grad_norm`, and as the optimizer consumes them."""
 
 from collections.abc import Iterable
-from functools import partial
+from itertools import repeat
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trainmon.collect.roster import Roster, Weight
 from trainmon.engines.autograd import AccumulationHook, in_backward
 from trainmon.engines.distributed import has_peers, is_distributed
 from trainmon.engines.scaler import scale_left_in_gradients
-from trainmon.stats.table import StatTable
+from trainmon.stats.table import Readings, StatTable
 
 # table, row, moment, shape, dtype
 _Reading = tuple[StatTable, int, int, Any, Any]
@@ -52,10 +53,16 @@ class GradientCollector(Collector):
         for weight in self._hooks.keys() - self._roster.weights:
             self._hooks.pop(weight).remove()
         for weight in self._roster.weights:
-            if weight in self._hooks and not self._hooks[weight].is_in_place:
-                self._hooks.pop(weight).remove()
-            if weight not in self._hooks and AccumulationHook.fits(weight.parameter):
-                self._hooks[weight] = AccumulationHook(weight.parameter, partial(self._accumulated, weight))
+            hook = self._hooks.get(weight)
+            if hook is None or not hook.is_in_place():
+                if hook is not None:
+                    self._hooks.pop(weight).remove()
+                if AccumulationHook.fits(weight.parameter):
+                    self._hooks[weight] = AccumulationHook(weight.parameter, MethodType(self._accumulated, weight))
+
+    def set_observing(self, is_observing: bool) -> None:
+        for hook in self._hooks.values():
+            hook.set_active(is_observing)
 
     def _on_accumulated(self, weight: Weight, parameter: torch.Tensor) -> None:
         if not self._clock.observing:
@@ -64,8 +71,7 @@ class GradientCollector(Collector):
         backward.reached_weights = True
         backward.stages.add(weight.stage)
         self._touched[weight] = moment = next(moments)
-        gradient = parameter.grad
-        if self._reads_in_hook and gradient is not None:
+        if self._reads_in_hook and (gradient := parameter.grad) is not None:
             table = self._clock.draft.table
             row = table.read(gradient, backward.scale)
             self._unreduced[weight] = table, row, moment, gradient.shape, gradient.dtype
@@ -96,12 +102,11 @@ class GradientCollector(Collector):
 
     def _read(self, moment_of: dict[Weight, int], backward: Backward) -> dict[Weight, _Reading]:
         table = self._clock.draft.table
-        gradients = {weight: gradient for weight in moment_of if (gradient := weight.parameter.grad) is not None}
-        rows = table.read_many(list(gradients.values()), backward.scale)
-        return {
-            weight: (table, row, moment_of[weight], gradient.shape, gradient.dtype)
-            for (weight, gradient), row in zip(gradients.items(), rows, strict=True)
-        }
+        gradients = _gradients_of(moment_of)
+        rows, shapes, dtypes = table.read_many(list(gradients.values()), backward.scale)
+        return dict(
+            zip(gradients, zip(repeat(table), rows, map(moment_of.__getitem__, gradients), shapes, dtypes), strict=True)
+        )
 
     def consume_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._is_wanted:
@@ -109,8 +114,9 @@ class GradientCollector(Collector):
         draft = self._clock.draft
         # Of a closure that runs many times, the last run stands.
         for sheet in self._consumed.get(optimizer, ()):
-            sheet.entries.clear()
-        weights = [weight for weight in self._roster.weights_of(optimizer) if weight.parameter.grad is not None]
+            sheet.keep([])
+        gradients = _gradients_of(self._roster.weights_of(optimizer))
+        weights = list(gradients)
         if in_backward():  # the optimizer steps from a gradient hook, and frees the gradient before ours runs
             self._unreduced.update(self._read(dict(zip(weights, moments, strict=False)), self._clock.backward()))
             self._for_norm = {} if has_peers() else self._unreduced
@@ -118,10 +124,9 @@ class GradientCollector(Collector):
         self._settled.update(weights)
         self._last_reduced = []
         targets = [weight for weight in weights if weight.is_target]
-        gradients: list[Any] = [weight.parameter.grad for weight in targets]
         reduced = Sheet(draft.table)
-        rows = draft.table.read_many(gradients, scale_left_in_gradients(optimizer))
-        reduced.add_many([weight.series(records.GRAD_REDUCED) for weight in targets], rows, gradients)
+        readings = draft.table.read_many([gradients[weight] for weight in targets], scale_left_in_gradients(optimizer))
+        reduced.add_many([weight.series[records.GRAD_REDUCED] for weight in targets], readings)
         self._consumed[optimizer] = [*sheets, reduced]
         draft.sheets += self._consumed[optimizer]
         if weights and not self._for_norm and self._clock.is_kept:
@@ -141,14 +146,16 @@ class GradientCollector(Collector):
 
     @staticmethod
     def _sheets(kind: str, readings: dict[Weight, _Reading], weights: Iterable[Weight]) -> list[Sheet]:
-        sheets: dict[StatTable, Sheet] = {}
-        for weight in weights:
-            if weight in readings and (weight.is_target or kind == NORM_PART):
-                table, row, moment, shape, dtype = readings[weight]
-                if table not in sheets:
-                    sheets[table] = Sheet(table)
-                sheets[table].entries.append((weight.series(kind), row, moment, shape, dtype))
-        return list(sheets.values())
+        chosen = [weight for weight in weights if weight in readings and (weight.is_target or kind == NORM_PART)]
+        if not chosen:
+            return []
+        tables, rows, when, shapes, dtypes = zip(*map(readings.__getitem__, chosen), strict=True)
+        sheets = [Sheet(table) for table in dict.fromkeys(tables)]
+        for sheet in sheets:
+            sheet.add_many([weight.series[kind] for weight in chosen], Readings(rows, shapes, dtypes), when)
+            if len(sheets) > 1:
+                sheet.keep([table is sheet.table for table in tables])
+        return sheets
 
     def unconsumed(self) -> list[Sheet]:
         """The readings of parameters that no optimizer has taken in this step."""
@@ -179,3 +186,7 @@ class GradientCollector(Collector):
         for handle in self._hooks.values():
             handle.remove()
         self._hooks.clear()
+
+
+def _gradients_of(weights: Iterable[Weight]) -> dict[Weight, torch.Tensor]:
+    return {weight: gradient for weight in weights if (gradient := weight.parameter.grad) is not None}

@@ -1,5 +1,6 @@
 """Decides which forwards belong to a step, and to which of its micro steps."""
 
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -72,14 +73,15 @@ class Ledger:
 
     def number_calls(self) -> None:
         """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
-        so_far: dict[tuple[int, int], Counter[ModuleKey]] = {}
+        peers: dict[tuple[int, int], list[Forward]] = {}
         for forward in sorted(self._counted, key=lambda forward: forward.moment):
-            sheet = forward.sheet
-            calls = so_far.setdefault((sheet.stage, sheet.micro_step), Counter())
-            sheet.earlier_calls.clear()
-            if calls:
-                sheet.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
-            calls.update(forward.calls)
+            peers.setdefault((forward.sheet.stage, forward.sheet.micro_step), []).append(forward)
+        for forwards in peers.values():
+            calls: Counter[ModuleKey] = Counter()
+            for earlier, forward in itertools.pairwise(forwards):
+                calls.update(earlier.calls)
+                forward.sheet.earlier_calls.clear()
+                forward.sheet.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
 
     def settle(self) -> None:
         """The forwards counted so far are complete; no later one shares their micro step."""

@@ -29,6 +29,7 @@ class ModuleCollector(Collector):
         self._reader = ActivationReader(clock, ledger)
         self._members: list[Member] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
+        self._sites: dict[nn.Module, Site] = {}
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -39,10 +40,16 @@ class ModuleCollector(Collector):
         for hooks in self._hooks.values():
             hooks.move_last()
 
+    def set_observing(self, is_observing: bool) -> None:
+        """Entries keep their hooks, since the clock must see each step begin."""
+        for module, hooks in self._hooks.items():
+            hooks.set_active(is_observing or self._sites[module].is_entry)
+
     def _follow_roster(self) -> None:
         current = {member.module: member for member in self._members}
         for module in self._hooks.keys() - current.keys():
             self._hooks.pop(module).remove()
+            del self._sites[module]
         for module, member in current.items():
             if module in self._hooks:
                 continue
@@ -51,7 +58,7 @@ class ModuleCollector(Collector):
                 if site.is_recorded:
                     self._clock.faults.not_observed("TorchScript modules take no hooks", member.name or "the model")
             elif site.is_recorded or member.is_entry:
-                self._hooks[module] = self._hook(site)
+                self._hooks[module], self._sites[module] = self._hook(site), site
 
     def _hook(self, site: Site) -> ModuleHooks:
         clock, guard = self._clock, self._clock.faults.guard
@@ -111,6 +118,7 @@ class ModuleCollector(Collector):
         for hooks in self._hooks.values():
             hooks.remove()
         self._hooks.clear()
+        self._sites.clear()
         self._ledger.detach()
 
 

@@ -21,18 +21,16 @@ class OptimizerStateCollector(Collector):
         self._roster = roster
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        series, tensors = [], []
+        series, tensors, states = [], [], optimizer.state
         for weight in self._roster.weights_of(optimizer):
             # `state` is a defaultdict: indexing it would add entries to the user's checkpoints.
-            state = optimizer.state.get(weight.parameter) if weight.is_target else None
+            state = states.get(weight.parameter) if weight.is_target else None
             for key, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor) and (
-                    value.dim() or not (key in _COUNTERS or weight.parameter.dim())
-                ):
-                    series.append(weight.series(_kind_of(key)))
+                if isinstance(value, torch.Tensor) and (value.ndim or not (key in _COUNTERS or weight.parameter.ndim)):
+                    series.append(weight.series[_kind_of(key)])
                     tensors.append(value)
         sheet = self._clock.draft.new_sheet()
-        sheet.add_many(series, sheet.table.read_many(tensors), tensors)
+        sheet.add_many(series, sheet.table.read_many(tensors))
 
 
 @lru_cache(maxsize=256)

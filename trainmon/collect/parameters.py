@@ -4,10 +4,9 @@ import torch
 
 from trainmon import records
 from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.draft import Draft, moments
+from trainmon.collect.draft import Draft
 from trainmon.collect.roster import Roster, Weight
-from trainmon.stats.table import Samples, take_samples
-from trainmon.stats.views import SAMPLE_SIZE
+from trainmon.stats.table import Samples
 
 
 class ParameterCollector(Collector):
@@ -25,7 +24,7 @@ class ParameterCollector(Collector):
         self._read(records.PARAM_ORIGIN, weights)
         self._read_before.update(weights)
         trained = [weight for weight in weights if weight.parameter.requires_grad or weight.parameter.grad is not None]
-        self._before[optimizer] = trained, take_samples([weight.parameter for weight in trained])
+        self._before[optimizer] = trained, Samples([weight.parameter for weight in trained])
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._before:
@@ -33,10 +32,8 @@ class ParameterCollector(Collector):
         weights, samples = self._before.pop(optimizer)
         self._read(records.PARAM_UPDATED, weights)
         sheet = self._clock.draft.new_sheet()
-        rows = sheet.table.read_changes(samples, [weight.parameter for weight in weights])
-        for weight, row, moment in zip(weights, rows, moments, strict=False):
-            shape = (min(weight.parameter.numel(), SAMPLE_SIZE),)
-            sheet.entries.append((weight.series(records.UPDATE), row, moment, shape, weight.parameter.dtype))
+        changes = sheet.table.read_changes(samples, [weight.parameter for weight in weights])
+        sheet.add_many([weight.series[records.UPDATE] for weight in weights], changes)
 
     def split_step(self, draft: Draft) -> None:
         self.end_step(draft, is_last=False)
@@ -52,9 +49,8 @@ class ParameterCollector(Collector):
 
     def _read(self, kind: str, weights: list[Weight]) -> None:
         sheet = self._clock.draft.new_sheet()
-        tensors = [weight.parameter for weight in weights]
-        rows = sheet.table.read_many(tensors, checksum=True)
-        sheet.add_many([weight.series(kind) for weight in weights], rows, tensors)
+        readings = sheet.table.read_many([weight.parameter for weight in weights], checksum=True)
+        sheet.add_many([weight.series[kind] for weight in weights], readings)
 
 
 def _readable(weights: list[Weight]) -> list[Weight]:

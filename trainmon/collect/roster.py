@@ -1,7 +1,7 @@
 """The modules and parameters under watch, by the user's own names, kept current as the model changes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -34,18 +34,23 @@ class Member:
     is_target: bool
 
 
-@dataclass(eq=False)
-class Weight:
-    parameter: torch.Tensor
-    stage: int
-    name: str
-    is_target: bool
-    _series: dict[str, Series] = field(default_factory=dict)
+class _SeriesByKind(dict[str, Series]):
+    def __init__(self, name: str, stage: int) -> None:
+        self._name, self._stage = name, stage
 
-    def series(self, kind: str) -> Series:
-        if kind not in self._series:
-            self._series[kind] = Series(kind, self.name, self.stage, 0 if kind in EVIDENCE_KINDS else None)
-        return self._series[kind]
+    def __missing__(self, kind: str) -> Series:
+        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kind in EVIDENCE_KINDS else None))
+
+
+class Weight:
+    __slots__ = ("is_target", "name", "parameter", "series", "stage")
+
+    def __init__(self, parameter: torch.Tensor, stage: int, name: str, is_target: bool) -> None:
+        self.parameter = parameter
+        self.stage = stage
+        self.name = name
+        self.is_target = is_target
+        self.series = _SeriesByKind(name, stage)
 
 
 def find_roots(model: Any) -> list[Root]:
@@ -84,10 +89,15 @@ class Roster:
             self._build()
 
     def weights_of(self, optimizer: torch.optim.Optimizer) -> list[Weight]:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if not held <= self._by_id.keys():
-            self._build()
-        return [weight for key, weight in self._by_id.items() if key in held]
+        """In the model's order. The list is shared: do not change it."""
+        held = tuple(map(id, chain(*[group["params"] for group in optimizer.param_groups])))
+        if held not in self._held:
+            if not self._by_id.keys() >= (wanted := set(held)):
+                self._build()
+            if len(self._held) > 2 * len(self._optimizers):
+                self._held.clear()
+            self._held[held] = [weight for key, weight in self._by_id.items() if key in wanted]
+        return self._held[held]
 
     def unmatched(self) -> list[str]:
         """A message for each pattern of the config that matches nothing."""
@@ -101,7 +111,7 @@ class Roster:
 
     def _list_contents(self) -> list[int]:
         groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
-        return list(map(id, chain(*[table.values() for table in self._tables], *groups)))
+        return list(map(id, chain(chain.from_iterable(self._views), *groups)))
 
     def _build(self) -> None:
         visited: set[nn.Module] = set()
@@ -127,9 +137,10 @@ class Roster:
             for key, (parameter, names) in aliases.items()
         }
         self.weights = list(self._by_id.values())
+        self._held: dict[tuple[int, ...], list[Weight]] = {}
         self._names = [(member.stage, member.name) for member in self.members]
         self._names += [name for _, names in aliases.values() for name in names]
-        self._tables = [table for member in self.members for table in member_tables(member.module)]
+        self._views = [table.values() for member in self.members for table in member_tables(member.module)]
         self._contents = self._list_contents()
 
     def _selects(self, names: list[tuple[int, str]], regardless: bool = False) -> bool:

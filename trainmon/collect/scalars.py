@@ -88,5 +88,5 @@ class ScalarCollector(Collector):
 
 
 def _logged_names(sheets: list[Sheet]) -> set[str]:
-    logged = (sheet.entries for sheet in sheets if sheet.entries and sheet.entries[0][0].kind == records.SCALARS)
-    return {entry[0].name for entries in logged for entry in entries}
+    logged = (sheet.series for sheet in sheets if sheet.series and sheet.series[0].kind == records.SCALARS)
+    return {key.name for series in logged for key in series}

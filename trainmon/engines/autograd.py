@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-# Where a tensor's gradient arrives, as plain numbers, so that holding one keeps no graph alive.
+# Where a tensor's gradient arrives, as plain numbers, so that holding one keeps no graph alive:
+# (number of its node, which output of that it is), or (LEAF, its id).
 Edge = tuple[int, int]
-_LEAF = -1
+LEAF = -1
 
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
@@ -66,11 +67,6 @@ def is_sum(node: Any) -> bool:
     return type(node).__name__ == "AddBackward0"
 
 
-def edge_of(tensor: torch.Tensor) -> Edge:
-    node = tensor.grad_fn
-    return (_LEAF, id(tensor)) if node is None else (node._sequence_nr(), tensor.output_nr)
-
-
 def edges_below(outputs: Iterable[torch.Tensor], oldest: int) -> Iterator[tuple[Any, int, Edge]]:
     """Each (node, index of its input, edge that it feeds) behind `outputs`, among nodes numbered `oldest` and up."""
     pending: list[Any] = list({tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None})
@@ -79,7 +75,7 @@ def edges_below(outputs: Iterable[torch.Tensor], oldest: int) -> Iterator[tuple[
         node = pending.pop()
         for index, (source, output) in enumerate(node.next_functions):
             if type(source) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
-                yield node, index, (_LEAF, id(source.variable))
+                yield node, index, (LEAF, id(source.variable))
             elif source is not None:
                 number = source._sequence_nr()
                 yield node, index, (number, output)
@@ -91,7 +87,7 @@ def edges_below(outputs: Iterable[torch.Tensor], oldest: int) -> Iterator[tuple[
 def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that `tensor` is a view of, if the view has each of its elements once and it has a history."""
     base = tensor._base
-    if base is None or base.grad_fn is None or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
+    if base is None or base.is_leaf or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
         return None
     return base if tensor.is_contiguous() or 0 not in tensor.stride() else None
 
@@ -100,15 +96,16 @@ class AccumulationHook:
     """Runs after a parameter's gradient has been accumulated, also if the parameter is unfrozen only later."""
 
     def __init__(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
-        self._parameter, self._body = parameter, parameter._cdata
+        self._parameter, self._body, self._hook = parameter, parameter._cdata, hook
         if not parameter._post_accumulate_grad_hooks:
             # An empty table may belong to the body that `swap_tensors` took away.
             parameter._post_accumulate_grad_hooks = OrderedDict()
         is_trainable = parameter.requires_grad
         try:
-            self._handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+            self._key = parameter.requires_grad_().register_post_accumulate_grad_hook(hook).id
         finally:
             parameter.requires_grad_(is_trainable)
+        self._table: Any = parameter._post_accumulate_grad_hooks
 
     @staticmethod
     def fits(parameter: torch.Tensor) -> bool:
@@ -117,11 +114,18 @@ class AccumulationHook:
         is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_inference()
         return parameter.requires_grad or (is_plain and parameter.is_floating_point())
 
-    @property
     def is_in_place(self) -> bool:
         """Whether it still runs, and after the user's own hooks."""
-        hooks = self._parameter._post_accumulate_grad_hooks
-        return self._parameter._cdata == self._body and bool(hooks) and next(reversed(hooks)) == self._handle.id
+        parameter, table = self._parameter, self._table
+        if parameter._cdata != self._body or parameter._post_accumulate_grad_hooks is not table:
+            return False
+        return self._key in table and (len(table) == 1 or next(reversed(table)) == self._key)
+
+    def set_active(self, is_active: bool) -> None:
+        if is_active:
+            self._table[self._key] = self._hook
+        else:
+            self.remove()
 
     def remove(self) -> None:
-        self._handle.remove()
+        self._table.pop(self._key, None)

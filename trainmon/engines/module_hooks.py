@@ -34,7 +34,10 @@ class ModuleHooks:
 
     def __init__(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
         # Dynamo guards on a hook's key. With torch's own keys, unique to each hook, no two blocks would share a graph.
-        self._key = next(key for key in itertools.count(-1, -1) if key not in module._forward_hooks)
+        veil = vars(module._forward_hooks).get("__reduce_ex__")
+        taken = {*module._forward_hooks, *(veil.hidden if veil else ())}
+        self._key = next(key for key in itertools.count(-1, -1) if key not in taken)
+        self._hooks = before, after
         entries: list[tuple[Any, Any]] = [
             (module._forward_pre_hooks, before),
             (module._forward_hooks, after),
@@ -51,6 +54,14 @@ class ModuleHooks:
         for table in self._tables[:2]:
             if len(table) > 1 and self._key in table and next(reversed(table)) >= 0:
                 table.move_to_end(self._key)
+
+    def set_active(self, is_active: bool) -> None:
+        """Even a hook that does nothing puts a module's calls on torch's slow path."""
+        for table, hook in zip(self._tables, self._hooks, strict=False):
+            if is_active:
+                table[self._key] = hook
+            else:
+                table.pop(self._key, None)
 
     def remove(self) -> None:
         for table in self._tables:

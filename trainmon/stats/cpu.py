@@ -1,44 +1,79 @@
-"""Decides which tensors the Numba kernel can read in place, and loads it on first need."""
+"""Loads the Numba kernel on first need, and calls it."""
 
 import logging
 import os
 import platform
 from functools import cache
-from types import ModuleType
 
+import numpy as np
 import torch
 
-from trainmon.stats.views import PLAIN_TYPES
+from trainmon.engines.autograd import unintercepted
+from trainmon.stats.kernel import SAMPLE_COUNT, Kernel, Scale
+from trainmon.stats.rows import Rows
 
 logger = logging.getLogger("trainmon")
 
 
+class CpuKernel(Kernel):
+    def __init__(self) -> None:
+        from trainmon.stats import cpu_kernel as compiled
+
+        self._compiled = compiled
+        self.codes = {
+            torch.float32: compiled.FLOAT32,
+            torch.bfloat16: compiled.BFLOAT16,
+            torch.float64: compiled.FLOAT64,
+            torch.int64: compiled.INT64,
+            torch.int32: compiled.INT32,
+            torch.int16: compiled.INT16,
+            torch.int8: compiled.INT8,
+            torch.uint8: compiled.UINT8,
+            torch.bool: compiled.UINT8,
+            **({torch.float16: compiled.FLOAT16} if _converts_half() else {}),
+        }
+        # Hooks call this the most. Their arguments are always of the same types, so they can skip Numba's dispatch.
+        self._scan = compiled.scan.get_overload(compiled.scan.signatures[0])
+
+    def read(self, rows: Rows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
+        divisor = 1.0 if scale is None else _number(scale)
+        self._scan(address, count, code, rows.eps, divisor, False, rows.host, row)
+
+    def read_many(self, rows: Rows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
+        self._compiled.scan_many(jobs, rows.eps, _number(scale), checksum, rows.host, first)
+
+    def read_strided(self, rows: Rows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
+        common = (self.codes[elements.dtype], rows.eps, _number(scale), checksum, rows.host, row)
+        if elements.is_contiguous():
+            self._compiled.scan(elements.data_ptr(), elements.numel(), *common)
+        else:
+            axes = np.array(list(zip(elements.shape, elements.stride(), strict=True)), np.int64)
+            self._compiled.scan_strided(elements.data_ptr(), axes, np.empty(self._compiled.BLOCK), *common)
+        return True
+
+    def sample(self, jobs: np.ndarray) -> np.ndarray:
+        samples = np.empty(jobs[:, SAMPLE_COUNT].sum())
+        self._compiled.sample_many(jobs, samples)
+        return samples
+
+    def read_changes(self, rows: Rows, first: int, jobs: np.ndarray, before: np.ndarray) -> None:
+        self._compiled.scan_changes(jobs, before, np.empty(jobs[:, SAMPLE_COUNT].max()), rows.eps, rows.host, first)
+
+
 @cache
-def load_kernel() -> tuple[ModuleType | None, dict[torch.dtype, int]]:
-    """The kernel and its code for each dtype that it reads; no dtypes when Numba is unusable."""
+def load_kernel(device: torch.device) -> Kernel | None:
     try:
-        import numpy as np
-
-        from trainmon.stats import cpu_kernel as kernel
-
-        kernel.scan(torch.empty(1).data_ptr(), 0, 0, 0.0, 1.0, False, np.empty((1, 10)), 0)
+        return CpuKernel()
     except Exception as error:
         logger.warning("trainmon: Numba is unusable (%s); CPU statistics use slower torch ops", error)
-        return None, {}
-    codes = {
-        torch.float32: kernel.FLOAT32,
-        torch.bfloat16: kernel.BFLOAT16,
-        torch.float64: kernel.FLOAT64,
-        torch.int64: kernel.INT64,
-        torch.int32: kernel.INT32,
-        torch.int16: kernel.INT16,
-        torch.int8: kernel.INT8,
-        torch.uint8: kernel.UINT8,
-        torch.bool: kernel.UINT8,
-    }
-    if _converts_half():
-        codes[torch.float16] = kernel.FLOAT16
-    return kernel, codes
+        return None
+
+
+def _number(scale: Scale) -> float:
+    if scale is None:
+        return 1.0
+    with unintercepted():
+        return float(scale)
 
 
 def _converts_half() -> bool:
@@ -49,18 +84,3 @@ def _converts_half() -> bool:
         return True
     retargeted = {"NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"} & os.environ.keys()
     return not retargeted and bool(get_host_cpu_features().get("f16c"))
-
-
-def locate(tensor: torch.Tensor) -> tuple[int, int, int] | None:
-    """Address, count and dtype code of a plain, contiguous CPU tensor; None for any other."""
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
-        return None
-    code = load_kernel()[1].get(tensor.dtype)
-    try:
-        if code is None or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_mkldnn or tensor.is_nested:
-            return None
-        address = tensor.data_ptr()
-    except RuntimeError:  # sparse and transformed tensors have no address
-        return None
-    # The address of freed or absent memory is null plus the tensor's offset.
-    return (address, tensor.numel(), code) if address > 8 * tensor.storage_offset() else None

@@ -1,6 +1,6 @@
 """The Numba kernel: every statistic of a CPU tensor from one vectorised pass over its memory.
 
-A tensor is read in blocks that fit the L1 cache. A block is summed in its own precision, which is what makes the
+A tensor is read in blocks that fit the cache. A block is summed in its own precision, which is what makes the
 loop fast, and blocks are merged in float64. Sums run over `x * gain - pivot`: a power-of-two gain keeps squares
 in range, and a pivot near the mean keeps the variance from cancelling. Both carry over from block to block; a
 block that they do not suit is summed again while it is still in the cache.
@@ -15,23 +15,38 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import carray, njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8 = range(9)
 ITEM_SIZES = (4, 2, 2, 8, 8, 4, 2, 1, 1)
+# A lane adds up 256 elements of a block. With more, rounding that leans one way could pass 1e-5.
 BLOCK = 4096
+LANES = 16
+PREFETCH_BYTES = 2048
+_FUSED = ("contract",)
 
 # count, min, max, mean, std, small, nans, infs
 Part = tuple[float, float, float, float, float, float, float, float]
 EMPTY: Part = (0.0, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
-def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+_PART = "UniTuple(f8, 8)"
+_TABLE, _JOBS = "f8[:, ::1]", "i8[:, ::1]"
+
+# For functions of several dtypes. They are not cached: processes that store different signatures of one function at
+# once can mix up its files.
+_generic = njit(error_model="numpy")
+
+
+def _compiled(arguments: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compiles on import, for these types only, so that nothing can fail or compile in the middle of a run."""
+
     def decorate(function: Callable[..., Any]) -> Any:
         try:
-            return njit(cache=True, error_model="numpy", **options)(function)
-        except RuntimeError:  # no writable cache folder
-            return njit(error_model="numpy", **options)(function)
+            return njit(f"({arguments},)", cache=True, error_model="numpy", **options)(function)
+        except Exception:  # a cache that cannot be written, or a damaged one
+            return njit(f"({arguments},)", error_model="numpy", **options)(function)
 
     return decorate
 
@@ -44,57 +59,111 @@ def _pointer(typing_context: Any, address: Any) -> Any:
     return types.voidptr(types.int64), emit
 
 
+def _real_type(stored: Any) -> Any:
+    return types.float64 if stored == types.float64 else types.float32
+
+
+def _emit_decode(builder: Any, stored: Any, words: Any) -> Any:
+    """Numba has no 16-bit floats: uint16 stands for bf16 and int16 for fp16. `words` is one element or a vector."""
+
+    def like(element: Any) -> Any:
+        return ir.VectorType(element, words.type.count) if isinstance(words.type, ir.VectorType) else element
+
+    if stored == types.uint16:
+        wide = like(ir.IntType(32))
+        return builder.bitcast(builder.shl(builder.zext(words, wide), wide(16)), like(ir.FloatType()))
+    if stored == types.int16:
+        return builder.fpext(builder.bitcast(words, like(ir.HalfType())), like(ir.FloatType()))
+    return words
+
+
 @intrinsic
 def _decode(typing_context: Any, stored: Any) -> Any:
-    """A stored element as a float. Numba has no 16-bit floats: uint16 stands for bf16 and int16 for fp16."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if stored == types.uint16:
-            word = ir.IntType(32)
-            return builder.bitcast(builder.shl(builder.zext(args[0], word), word(16)), ir.FloatType())
-        if stored == types.int16:
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
-        return args[0]
-
-    return (types.float64 if stored == types.float64 else types.float32)(stored), emit
+    return _real_type(stored)(stored), lambda context, builder, signature, args: _emit_decode(builder, stored, args[0])
 
 
-def _extreme(name: str) -> Any:
-    """A min or max that may assume no NaN, so that it vectorises. A NaN shows in the sums, which may not."""
+def _summing(lanes: int) -> Any:
+    """The inner loop, `lanes` elements at a time: gives min, max, sum, sum of squares and the count of small ones.
+
+    It is written as LLVM vectors because the vectoriser gives up on a loop that prefetches.
+    """
 
     @intrinsic
-    def choose(typing_context: Any, left: Any, right: Any) -> Any:
+    def sums(typing_context: Any, block: Any, limit: Any, gain: Any, pivot: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            kind = args[0].type
-            function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind, kind]))
-            return builder.call(function, args, fastmath=("nnan", "nsz"))
+            array = context.make_array(block)(context, builder, args[0])
+            reals, integers = (ir.VectorType(kind, lanes) for kind in (args[1].type, ir.IntType(limit.bitwidth)))
+            stored = ir.VectorType(context.get_data_type(block.dtype), lanes)
+            lane = ir.VectorType(ir.IntType(32), lanes)(0)
 
-        return left(left, left), emit
+            def spread(value: Any) -> Any:
+                return builder.shuffle_vector(
+                    builder.insert_element(reals(0), value, lane.type.element(0)), reals(0), lane
+                )
 
-    return choose
+            def call(name: str, result: Any, *values: Any, flags: tuple[str, ...] = ()) -> Any:
+                kind = ir.FunctionType(result, [value.type for value in values])
+                return builder.call(
+                    cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values, fastmath=flags
+                )
+
+            def magnitude(values: Any) -> Any:  # as integers, which leaves the float units to the sums
+                return builder.and_(builder.bitcast(values, integers), integers(2 ** (limit.bitwidth - 1) - 1))
+
+            bound, gains, pivots = magnitude(spread(args[1])), spread(args[2]), spread(args[3])
+            starts = reals(math.inf), reals(-math.inf), reals(0), reals(0), integers(0)
+            slots = [cgutils.alloca_once_value(builder, start) for start in starts]
+            size, word = array.nitems, ir.IntType(32)
+            with cgutils.for_range_slice(builder, size.type(0), size, size.type(lanes)) as (index, _):
+                at = builder.gep(array.data, [index])
+                ahead = builder.gep(builder.bitcast(at, cgutils.voidptr_t), [word(PREFETCH_BYTES)])
+                call("prefetch.p0", ir.VoidType(), ahead, word(0), word(3), word(1))
+                values = _emit_decode(
+                    builder, block.dtype, builder.load(builder.bitcast(at, stored.as_pointer()), align=1)
+                )
+                shifted = builder.fsub(builder.fmul(values, gains, flags=_FUSED), pivots, flags=_FUSED)
+                low, high, total, squares, small = map(builder.load, slots)
+                updated = (
+                    builder.select(builder.fcmp_ordered("<", values, low), values, low),
+                    builder.select(builder.fcmp_ordered(">", values, high), values, high),
+                    builder.fadd(total, shifted),
+                    builder.fadd(squares, builder.fmul(shifted, shifted, flags=_FUSED), flags=_FUSED),
+                    builder.sub(small, builder.sext(builder.icmp_signed("<", magnitude(values), bound), integers)),
+                )
+                for value, slot in zip(updated, slots, strict=True):
+                    builder.store(value, slot)
+            low, high, total, squares, small = map(builder.load, slots)
+            real, suffix = reals.element, f"v{lanes}f{limit.bitwidth}"
+            found = [
+                call(f"vector.reduce.{name}.{suffix}", real, vector, flags=("nnan", "nsz"))
+                for name, vector in (("fmin", low), ("fmax", high))
+            ] + [
+                call(f"vector.reduce.fadd.{suffix}", real, real(0), vector, flags=("reassoc",))
+                for vector in (total, squares, builder.sitofp(small, reals))
+            ]
+            return context.make_tuple(builder, signature.return_type, found)
+
+        return types.UniTuple(limit, 5)(block, limit, gain, pivot), emit
+
+    return sums
 
 
-_lower = _extreme("llvm.minnum")
-_higher = _extreme("llvm.maxnum")
+_sum_vectors, _sum_singly = _summing(LANES), _summing(1)
 
 
-@_compiled(fastmath={"reassoc", "contract", "nsz"})
+@_generic
 def _sums(block: Any, limit: Any, gain: Any, pivot: Any) -> tuple[float, float, float, float, float]:
-    low = high = _decode(block[0])
-    total = squares = type(gain)(0)
-    small = np.int32(0)
-    for index in range(block.size):
-        value = _decode(block[index])
-        low = _lower(low, value)
-        high = _higher(high, value)
-        small = np.int32(small + np.int32(abs(value) < limit))
-        shifted = value * gain - pivot
-        total += shifted
-        squares += shifted * shifted
-    return np.float64(low), np.float64(high), np.float64(total), np.float64(squares), np.float64(small)
+    body, real = block.size // LANES * LANES, type(limit)
+    if gain == 1 and pivot == 0:  # as constants they cost nothing
+        main = _sum_vectors(block[:body], limit, real(1), real(0))
+    else:
+        main = _sum_vectors(block[:body], limit, gain, pivot)
+    rest = _sum_singly(block[body:], limit, gain, pivot)
+    low, high = np.float64(min(main[0], rest[0])), np.float64(max(main[1], rest[1]))
+    return low, high, np.float64(main[2]) + rest[2], np.float64(main[3]) + rest[3], np.float64(main[4]) + rest[4]
 
 
-@_compiled()
+@_generic
 def _count_non_finite(block: Any) -> tuple[int, int, int]:
     nans = above = below = 0
     for index in range(block.size):
@@ -105,9 +174,9 @@ def _count_non_finite(block: Any) -> tuple[int, int, int]:
     return nans, above, below
 
 
-@_compiled()
-def _summarise(block: Any, limit: Any, gain: float, pivot: float, reach: int) -> tuple[Part, float, float]:
-    """One block's part, and the gain and pivot to try on the next. `reach` is the largest safe exponent."""
+@_generic
+def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Part, float, float]:
+    """One block's part, and the gain and pivot to try on the next."""
     real = type(limit)
     count = float(block.size)
     low, high, total, squares, small = _sums(block, limit, real(gain), real(pivot))
@@ -121,12 +190,13 @@ def _summarise(block: Any, limit: Any, gain: float, pivot: float, reach: int) ->
         return (count, low, high, low, 0.0, small, 0.0, 0.0), gain, pivot
 
     peak = max(-low, high)
-    if not 2.0**-24 < peak * gain < 2.0**40 or abs(pivot) > peak * gain:
+    if not 2.0**-40 < peak * gain < 2.0**40 or abs(pivot) > peak * gain:
+        reach = np.finfo(real).maxexp - 2  # so that the gain is a normal number
         gain = math.ldexp(1.0, max(-reach, min(reach, -math.frexp(peak)[1])))
         pivot = 0.0
         _, _, total, squares, _ = _sums(block, limit, real(gain), real(pivot))
     for _ in range(2):
-        if total * total <= 0.75 * count * squares:
+        if total * total <= 0.5 * count * squares:
             break
         pivot = np.float64(real(pivot + total / count))
         _, _, total, squares, _ = _sums(block, limit, real(gain), real(pivot))
@@ -135,7 +205,7 @@ def _summarise(block: Any, limit: Any, gain: float, pivot: float, reach: int) ->
     return (count, low, high, (pivot + offset) / gain, std, small, 0.0, 0.0), gain, pivot
 
 
-@_compiled()
+@_compiled(f"{_PART}, {_PART}")
 def _merge(left: Part, right: Part) -> Part:
     if left[0] == 0:
         return right
@@ -152,7 +222,7 @@ def _merge(left: Part, right: Part) -> Part:
     return count, low, high, mean, std, left[5] + right[5], left[6] + right[6], left[7] + right[7]
 
 
-@_compiled()
+@_compiled("i8, i8, i8")
 def _element(address: int, index: int, code: int) -> float:
     at = _pointer(address + index * ITEM_SIZES[code])
     if code == FLOAT32:
@@ -174,28 +244,29 @@ def _element(address: int, index: int, code: int) -> float:
     return np.float64(carray(at, 1, np.uint8)[0])
 
 
-@_compiled()
+@_compiled("i8, i8, i8, f8, f8, f8")
 def _block(address: int, size: int, code: int, limit: float, gain: float, pivot: float) -> Any:
     at = _pointer(address)
+    limit = limit if limit > 0 else 0.0  # of a NaN scale too
     if code == FLOAT64:
-        return _summarise(carray(at, size, np.float64), limit, gain, pivot, 1020)
+        return _summarise(carray(at, size, np.float64), limit, gain, pivot)
     if code > FLOAT64:
         widened = np.empty(size)
         for index in range(size):
             widened[index] = _element(address, index, code)
-        return _summarise(widened, limit, gain, pivot, 1020)
+        return _summarise(widened, limit, gain, pivot)
     # Rounded up, so that comparing in float32 gives the answer that float64 would.
     narrow = np.float32(limit)
     if narrow < limit:
         narrow = np.nextafter(narrow, np.float32(math.inf))
     if code == FLOAT32:
-        return _summarise(carray(at, size, np.float32), narrow, gain, pivot, 126)
+        return _summarise(carray(at, size, np.float32), narrow, gain, pivot)
     if code == BFLOAT16:
-        return _summarise(carray(at, size, np.uint16), narrow, gain, pivot, 126)
-    return _summarise(carray(at, size, np.int16), narrow, gain, pivot, 126)
+        return _summarise(carray(at, size, np.uint16), narrow, gain, pivot)
+    return _summarise(carray(at, size, np.int16), narrow, gain, pivot)
 
 
-@_compiled()
+@_generic
 def _weigh_words(words: Any, first: int) -> Any:
     total = np.uint32(0)
     weight = np.uint32(2 * first + 1)
@@ -206,7 +277,7 @@ def _weigh_words(words: Any, first: int) -> Any:
     return np.int64(total)
 
 
-@_compiled()
+@_compiled("i8, i8, i8, i8")
 def _block_checksum(address: int, first: int, size: int, code: int) -> int:
     at, width = _pointer(address), ITEM_SIZES[code]
     if width == 1:
@@ -216,7 +287,7 @@ def _block_checksum(address: int, first: int, size: int, code: int) -> int:
     return _weigh_words(carray(at, size * width // 4, np.uint32), first * width // 4)
 
 
-@_compiled()
+@_compiled(f"{_PART}, i8, f8, f8[::1]")
 def _store(part: Part, checksum: int, scale: float, row: Any) -> None:
     """Write a row in the order of `records.STATS`."""
     count, low, high, mean, std, small, nans, infs = part
@@ -230,7 +301,7 @@ def _store(part: Part, checksum: int, scale: float, row: Any) -> None:
     row[5], row[6], row[7], row[8], row[9] = small / count, nans, infs, count, checksum & 0xFFFFFFFF
 
 
-@_compiled()
+@_compiled(f"i8, i8, i8, f8, f8, b1, {_TABLE}, i8")
 def scan(address: int, count: int, code: int, eps: float, scale: float, digest: bool, table: Any, row: int) -> None:
     """Read `count` adjacent elements, divided by `scale`, into a row of the table."""
     whole, gain, pivot, checksum = EMPTY, 1.0, 0.0, 0
@@ -243,20 +314,20 @@ def scan(address: int, count: int, code: int, eps: float, scale: float, digest: 
     _store(whole, checksum, scale, table[row])
 
 
-@_compiled(nogil=True)
-def scan_many(jobs: Any, eps: float, scale: float, digest: bool, table: Any) -> None:
-    """`scan` for each (address, count, code, row) in `jobs`."""
+@_compiled(f"{_JOBS}, f8, f8, b1, {_TABLE}, i8", nogil=True)
+def scan_many(jobs: Any, eps: float, scale: float, digest: bool, table: Any, first: int) -> None:
+    """`scan` for each line of `jobs`, whose columns are those of `kernel.py`."""
     for job in jobs:
-        scan(job[0], job[1], job[2], eps, scale, digest, table, job[3])
+        scan(job[0], job[1], job[2], eps, scale, digest, table, first + job[3])
 
 
-@_compiled()
+@_generic
 def _copy(source: Any, stride: int, target: Any) -> None:
     for index in range(target.size):
         target[index] = source[index * stride]
 
 
-@_compiled()
+@_compiled("i8, i8, i8, i8, i8")
 def _gather(source: int, stride: int, target: int, size: int, width: int) -> None:
     span, read, write = (size - 1) * stride + 1, _pointer(source), _pointer(target)
     if stride == 1 or width == 1:
@@ -270,7 +341,7 @@ def _gather(source: int, stride: int, target: int, size: int, width: int) -> Non
         _copy(carray(read, span, np.uint64), stride, carray(write, size, np.uint64))
 
 
-@_compiled()
+@_compiled(f"i8, i8[:, ::1], f8[::1], i8, f8, f8, b1, {_TABLE}, i8")
 def scan_strided(
     address: int, axes: Any, buffer: Any, code: int, eps: float, scale: float, digest: bool, table: Any, row: int
 ) -> None:
@@ -300,31 +371,48 @@ def scan_strided(
     _store(whole, checksum, scale, table[row])
 
 
-@_compiled()
+@_generic
+def _hop(elements: Any, hop: int, sample: Any) -> None:
+    position = 0
+    for index in range(sample.size):
+        sample[index] = _decode(elements[np.uint64(position)])
+        position += hop if position + hop < elements.size else hop - elements.size
+
+
+@_compiled("i8[:], f8[::1]")
+def _sample(job: Any, sample: Any) -> None:
+    address, count, code, hop = job[0], job[1], job[2], job[4]
+    if code == FLOAT32:
+        _hop(carray(_pointer(address), count, np.float32), hop, sample)
+    elif code == BFLOAT16:
+        _hop(carray(_pointer(address), count, np.uint16), hop, sample)
+    else:
+        for index in range(sample.size):
+            sample[index] = _element(address, index * hop % count, code)
+
+
+@_compiled(f"{_JOBS}, f8[::1]", nogil=True)
 def sample_many(jobs: Any, samples: Any) -> None:
-    """Copy a fixed sample of each (address, count, code, hop, size) in `jobs`, one after another."""
+    """Copy the sample of each job, one after another."""
     filled = 0
     for job in jobs:
-        position = 0
-        for _ in range(job[4]):
-            samples[filled] = _element(job[0], position, job[2])
-            filled += 1
-            position += job[3]
-            if position >= job[1]:
-                position -= job[1]
+        _sample(job, samples[filled : filled + job[5]])
+        filled += job[5]
 
 
-@_compiled()
-def scan_changes(before: Any, after: Any, sizes: Any, rows: Any, eps: float, table: Any) -> None:
-    """Read `(after - before) / norm(before)` of each sample. A sample of zeros leaves a row of no elements."""
-    after -= before
-    first = 0
-    for index in range(len(sizes)):
-        size, row = sizes[index], rows[index]
-        scan(np.int64(before.ctypes.data) + 8 * first, size, FLOAT64, eps, 1.0, False, table, row)
+@_compiled(f"{_JOBS}, f8[::1], f8[::1], f8, {_TABLE}, i8", nogil=True)
+def scan_changes(jobs: Any, before: Any, buffer: Any, eps: float, table: Any, first: int) -> None:
+    """Read `(sample - before) / norm(before)` of each job. A `before` of zeros leaves a row of no elements."""
+    filled = 0
+    for job in jobs:
+        size, row = job[5], first + job[3]
+        scan(np.int64(before.ctypes.data) + 8 * filled, size, FLOAT64, eps, 1.0, False, table, row)
         norm = table[row, 3]
         if norm == 0:
             table[row, 8] = 0
         else:
-            scan(np.int64(after.ctypes.data) + 8 * first, size, FLOAT64, eps, norm, False, table, row)
-        first += size
+            _sample(job, buffer[:size])
+            for index in range(size):
+                buffer[index] -= before[np.uint64(filled + index)]
+            scan(np.int64(buffer.ctypes.data), size, FLOAT64, eps, norm, False, table, row)
+        filled += size

@@ -13,6 +13,9 @@ from trainmon import records
 from trainmon.stats.views import sample_plan
 
 CHUNK = 1 << 20
+# Of count elements: mean = (pivot + offset) * unit, variance = (squares - offset**2) * unit**2, all before `scale`
+# divides them, and checksum = even + odd * 65536.
+PART = ("count", "low", "high", "unit", "pivot", "offset", "squares", "small", "nans", "infs", "scale", "even", "odd")
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 

@@ -10,7 +10,7 @@ SAMPLE_SIZE = 1024
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class Unobservable(Exception):
+class Unobservable(RuntimeError):
     """A tensor whose values cannot be read. The message is the reason."""
 
 
@@ -37,10 +37,24 @@ def stored_elements(tensor: torch.Tensor) -> Stored:
     if not tensor.untyped_storage().nbytes():
         raise Unobservable("its memory has been freed")
     tensor = tensor.resolve_neg()
-    axes = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and stride]
-    axes.sort(key=lambda axis: -axis[1])
-    view = tensor.as_strided([size for size, _ in axes], [stride for _, stride in axes])
+    view = tensor.as_strided(*_memory_axes(tensor.shape, tensor.stride()))
     return Stored(view, tensor.numel() // view.numel(), 0)
+
+
+@lru_cache(maxsize=1024)
+def _memory_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Sizes and strides, outermost first: axes that only repeat are left out, and those that adjoin are merged."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in sorted(zip(shape, strides, strict=True), key=lambda axis: -axis[1]):
+        if size > 1 and stride:
+            adjoins = axes and axes[-1][1] == size * stride
+            axes.append((size * axes.pop()[0] if adjoins else size, stride))
+    return tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
+
+
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether the elements fill a stretch of memory, in any order, as those of a transposed matrix do."""
+    return _memory_axes(shape, strides) == ((math.prod(shape),), (1,))
 
 
 def _check_readable(tensor: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Formats a step's rows as CSV, with one format string per kind, made once per layout."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -8,11 +9,13 @@ import numpy as np
 
 from trainmon import records
 from trainmon.records import Layout, Shape, StepRecord
+from trainmon.store.digits import spell
 from trainmon.store.disk import Write
 from trainmon.store.names import escape_cell
 
 _PER_CALL_KINDS = (records.ACTV, records.ACTV_GRAD, *records.EVIDENCE_KINDS)
 _CHECKSUM_KINDS = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
+_STEADY_COUNTS = ("nans", "infs", "numel")
 _STEP = "\0"
 
 
@@ -32,8 +35,8 @@ def columns_of(kind: str, ops: Sequence[str]) -> list[str]:
 
 def _quoted(text: str) -> str:
     if any(mark in text for mark in ',";\t') or text != text.strip():
-        text = '"' + text.replace('"', '""') + '"'
-    return text.replace("%", "%%")
+        return '"' + text.replace('"', '""') + '"'
+    return text
 
 
 @lru_cache(maxsize=4096)
@@ -41,75 +44,105 @@ def _shape_cell(shape: Shape | None) -> str:
     return "" if shape is None else _quoted(str(list(shape)))
 
 
+class _Template:
+    """The lines of one kind. They are filled in two goes, since shapes and counts seldom change from step to step."""
+
+    def __init__(self, layout: Layout, kind: str, columns: list[str], present: np.ndarray) -> None:
+        self.header = (",".join(columns) + "\n").encode()
+        self._rows = layout.rows_by_kind[kind]
+        lines, counts, measures = [], [], []
+        # Where each shape, seq and count comes among those of the first go.
+        places: dict[str, list[int]] = {"shape": [], "seq": [], "count": []}
+        filled = itertools.count()
+        for row in self._rows.tolist():
+            series = layout.series[row]
+            fixed = {
+                "vpp_stage": str(series.vpp_stage),
+                "name": _quoted(escape_cell(series.name)).replace("%", "%%%%"),
+                "step": _STEP,
+                "micro_step": str(series.micro_step),
+                "call": str(series.call),
+                "dtype": _quoted(layout.dtypes[row]).replace("%", "%%%%"),
+            }
+            cells = []
+            for name in columns:
+                if name in fixed:
+                    cells.append(fixed[name])
+                elif name in places:
+                    cells.append("%s")
+                    places[name].append(next(filled))
+                elif not present[row, stat := records.STATS.index(name)]:
+                    cells.append("")
+                elif name in _STEADY_COUNTS:
+                    cells.append("%d")
+                    places["count"].append(next(filled))
+                    counts.append(row * present.shape[1] + stat)
+                else:
+                    cells.append("%%s")
+                    measures.append(row * present.shape[1] + stat)
+            lines.append(",".join(cells) + "\n")
+        self._blank = "".join(lines)
+        self._order = np.argsort([*places["shape"], *places["seq"], *places["count"]]).tolist()
+        self._counts = np.array(counts, int)
+        self.measures = np.array(measures, int)
+        self._steady: tuple[object, bytes] = None, b""
+
+    def fill(self, record: StepRecord, measures: list[bytes]) -> bytes:
+        shapes = [record.shapes[row] for row in self._rows.tolist()]
+        seq, counts = record.seq[self._rows], record.values.take(self._counts)
+        key = seq.tobytes(), counts.tobytes(), shapes
+        if self._steady[0] != key:
+            cells = [*map(_shape_cell, shapes), *seq.tolist(), *counts.tolist()]
+            self._steady = key, (self._blank % tuple(map(cells.__getitem__, self._order))).encode()
+        return self._steady[1].replace(_STEP.encode(), b"%d" % record.step) % tuple(measures)
+
+
 class CsvWriter:
     """A file begins no earlier than `first_step`, so that a change of columns can start a new one."""
 
     def __init__(self, folder: Path, ops: Sequence[str], ndigits: int, steps_per_file: int, first_step: int) -> None:
-        self._folder = folder
         self._ops = ops
-        self._number = f"%.{min(ndigits, 17)}g"
+        self._digits = min(ndigits, 17)
         self._steps_per_file = steps_per_file
         self._first_step = first_step
-        self._pieces = lru_cache(maxsize=64)(self._make_pieces)
-        self._templates: dict[str, tuple[object, str]] = {}
+        self._templates = lru_cache(maxsize=8)(self._make_templates)
+        self._path = lru_cache(maxsize=64)(folder.joinpath)
 
     def writes(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[Write]:
         first = record.step // self._steps_per_file * self._steps_per_file
         span = f"{max(first, min(self._first_step, record.step))}-{first + self._steps_per_file - 1}"
-        for kind in kinds:
-            columns, rows = columns_of(kind, self._ops), record.layout.rows_by_kind[kind]
-            text = self._scalars(record, rows) if kind == records.SCALARS else self._format(record, kind, columns, rows)
-            header = (",".join(columns) + "\n").encode()
-            yield Write(self._folder / f"{kind}_{span}.csv", text.encode(), header, label="csv_rows", amount=len(rows))
+        for kind, header, lines in self._formatted(record, kinds):
+            amount = len(record.layout.rows_by_kind[kind])
+            yield Write(self._path(f"{kind}_{span}.csv"), lines, header, label="csv_rows", amount=amount)
 
-    def _scalars(self, record: StepRecord, rows: np.ndarray) -> str:
+    def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
+        tensor_kinds = tuple(kind for kind in kinds if kind != records.SCALARS)
+        if tensor_kinds:
+            templates, cells, is_checksum = self._templates(record.layout, tensor_kinds, record.present.tobytes())
+            texts, done = spell(record.values.take(cells), self._digits, is_checksum), 0
+            for kind, template in zip(tensor_kinds, templates, strict=True):
+                yield (
+                    kind,
+                    template.header,
+                    template.fill(record, texts[done : (done := done + len(template.measures))]),
+                )
+        if records.SCALARS in kinds:
+            yield records.SCALARS, (",".join(columns_of(records.SCALARS, ())) + "\n").encode(), self._scalars(record)
+
+    def _make_templates(
+        self, layout: Layout, kinds: tuple[str, ...], presence: bytes
+    ) -> tuple[list[_Template], np.ndarray, np.ndarray]:
+        """Also gives where in a record's values all their measures are, and which of those are checksums."""
+        present = np.frombuffer(presence, bool).reshape(len(layout), -1)
+        templates = [_Template(layout, kind, columns_of(kind, self._ops), present) for kind in kinds]
+        cells = np.concatenate([template.measures for template in templates])
+        return templates, cells, cells % present.shape[1] == records.CHECKSUM
+
+    def _scalars(self, record: StepRecord) -> bytes:
         lines = []
-        for row in rows.tolist():
-            name, value = record.layout.series[row].name, float(record.values[row, records.MEAN])
+        for name, row in record.layout.scalar_rows.items():
+            value = float(record.values[row, records.MEAN])
             is_count = value.is_integer() and abs(value) < 2**53
-            number = "%.3f" if name == records.WALL_TIME else "%d" if is_count else self._number
-            lines.append(f"0,{_quoted(escape_cell(name))},{record.step},{number},{record.seq[row]}\n" % value)
-        return "".join(lines)
-
-    def _format(self, record: StepRecord, kind: str, columns: list[str], rows: np.ndarray) -> str:
-        stats = [records.STATS.index(name) for name in columns if name in records.STATS]
-        cells = rows[:, None], stats
-        present = record.present[cells]
-        shapes = [record.shapes[row] for row in rows.tolist()]
-        seq = record.seq[rows]
-        key = (record.layout, present.tobytes(), seq.tobytes(), shapes)
-        if self._templates.get(kind, (None,))[0] != key:
-            pieces = self._pieces(record.layout, kind, present.tobytes())
-            lines = [
-                f"{head}{_shape_cell(shape)}{middle}{position}{tail}"
-                for (head, middle, tail), shape, position in zip(pieces, shapes, seq.tolist(), strict=True)
-            ]
-            self._templates[kind] = key, "".join(lines)
-        template = self._templates[kind][1].replace(_STEP, str(record.step))
-        return template % tuple(record.values[cells][present].tolist())
-
-    def _make_pieces(self, layout: Layout, kind: str, presence: bytes) -> list[tuple[str, str, str]]:
-        """Per row, the format string before its shape, between that and its seq, and after."""
-        columns, rows = columns_of(kind, self._ops), layout.rows_by_kind[kind].tolist()
-        present = iter(presence)
-        pieces = []
-        for row in rows:
-            series = layout.series[row]
-            fixed = {
-                "vpp_stage": str(series.vpp_stage),
-                "name": _quoted(escape_cell(series.name)),
-                "step": _STEP,
-                "micro_step": str(series.micro_step),
-                "call": str(series.call),
-                "dtype": _quoted(layout.dtypes[row]),
-                "shape": "\1",
-                "seq": "\2",
-            }
-            cells = [
-                fixed[name] if name in fixed else ("%d" if name in records.COUNTS else self._number) * next(present)
-                for name in columns
-            ]
-            head, _, rest = (",".join(cells) + "\n").partition("\1")
-            middle, _, tail = rest.partition("\2")
-            pieces.append((head, middle, tail))
-        return pieces
+            number = "%.3f" if name == records.WALL_TIME else "%d" if is_count else f"%.{self._digits}g"
+            lines.append(f"0,{_quoted(escape_cell(name))},{record.step},{number % value},{record.seq[row]}\n")
+        return "".join(lines).encode()

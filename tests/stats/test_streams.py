@@ -1,0 +1,90 @@
+"""Order between streams, and between the device and the host. The tests marked `cuda` need `--cuda`."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+
+from tests.support import reference
+from tests.support.models import mlp_and_adamw, train_step
+from trainmon import TrainerMon, records
+from trainmon.stats import streams
+from trainmon.stats.rows import Transfer
+from trainmon.stats.table import StatTable
+
+
+class Stream(contextlib.AbstractContextManager):
+    """Stands in for a device's stream, and for the event that it records."""
+
+    def __init__(self):
+        self.calls, self.is_done = [], threading.Event()
+
+    def __enter__(self):
+        self.calls.append("enter")
+
+    def __exit__(self, *_):
+        self.calls.append("exit")
+
+    def wait_stream(self, other):
+        self.calls.append(other)
+
+    def record_event(self):
+        self.calls.append("record")
+        return self
+
+    def query(self):
+        self.calls.append("query")
+        if self.calls.count("query") == 3:
+            self.is_done.set()
+        return self.is_done.is_set()
+
+
+def test_the_copy_waits_for_other_streams_on_its_own_and_is_not_read_before_it_is_done(monkeypatch):
+    main, side, own = Stream(), Stream(), Stream()
+    monkeypatch.setattr(streams, "current", lambda device: main)
+    monkeypatch.setattr(streams, "_copy_stream", lambda device: own)
+
+    copy = streams.HostCopy([torch.ones(1, 2), torch.zeros(1, 2)], {main, side})
+    assert (set(own.calls[:2]), own.calls[2:], main.calls, side.calls) == (
+        {main, side},
+        ["enter", "record", "exit"],
+        [],
+        [],
+    )
+    assert copy.wait().tolist() == [[1, 1], [0, 0]]
+    assert own.is_done.is_set()
+
+    streams.HostCopy([torch.ones(1, 2)], {main})
+    assert main.calls == ["record"]
+
+
+@pytest.mark.cuda
+def test_reads_on_busy_side_streams(kernel):
+    table, tensors = StatTable(1e-8), []
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            tensors.append(torch.randn(1 << 22))
+            table.read(tensors[-1])
+    rows = Transfer([table]).wait()
+    torch.cuda.synchronize()
+    for row, tensor in zip(rows, tensors, strict=True):
+        reference.assert_statistics(dict(zip(records.STATS, row, strict=False)), tensor)
+
+
+@pytest.mark.cuda
+def test_training_is_clean_in_sync_debug_mode(kernel):
+    model, _ = mlp_and_adamw()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with TrainerMon({"format": "api"}).set_monitor(model, optimizer) as monitor:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(3):
+                monitor.log(loss=train_step(model, optimizer))
+            monitor.flush()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        # A sync would raise, and its tensor be named as not observed.
+        assert monitor._session.faults.listing() == []
+        assert {"actv", "actv_grad", "update", "exp_avg"} <= set(monitor.latest().kind)

@@ -1,0 +1,134 @@
+"""What only the Triton kernel does. `test_triton_builds.py` runs these in the interpreter."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from tests.support import reference
+from tests.support.kernels import forget_kernels
+from tests.support.models import mlp_and_adamw, train_step
+from trainmon import TrainerMon, records
+from trainmon.stats import gpu, streams
+from trainmon.stats.rows import Transfer
+from trainmon.stats.table import StatTable
+
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("kernel")]
+
+
+@pytest.fixture
+def launches(kernel, monkeypatch):
+    """The name and program count of each launch."""
+    found, launch = [], gpu.GpuKernel._launch
+
+    def counted(self, function, programs, *arguments):
+        found.append((function.__name__, programs))
+        launch(self, function, programs, *arguments)
+
+    monkeypatch.setattr(gpu.GpuKernel, "_launch", counted)
+    return found
+
+
+def assert_rows(table, tensors):
+    for row, tensor in zip(Transfer([table]).wait(), tensors, strict=True):
+        reference.assert_statistics(dict(zip(records.STATS, row, strict=False)), tensor)
+
+
+def test_a_list_of_mixed_dtypes_and_sizes_is_one_launch(launches):
+    dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool]
+    tensors = [(9 * torch.randn(size)).to(dtype) for size in (1, 700, 20_001) for dtype in dtypes]
+    table = StatTable(1e-8)
+    table.read_many(tensors, checksum=True)
+    assert launches == [("measure", 24)]
+    assert_rows(table, tensors)
+    assert Transfer([table]).wait()[:, records.CHECKSUM].tolist() == [reference.checksum(one) for one in tensors]
+
+
+def test_more_parts_than_one_round_of_the_merge_takes(launches):
+    tensor = torch.linspace(-1, 5, 130 * gpu.SHORTEST_SPAN + 7)
+    table = StatTable(1e-8)
+    table.read(tensor)
+    assert launches == [("measure", 131)]
+    assert_rows(table, [tensor])
+
+
+def test_rows_outgrow_their_buffer_and_the_workspace_its_size(monkeypatch):
+    monkeypatch.setattr(gpu, "SPARE_LINES", 2)
+    monkeypatch.setattr(gpu, "PROGRAMS", 1)
+    tensors, table = [torch.randn(9) for _ in range(12)], StatTable(1e-8)
+    gpu.load_kernel(tensors[0].device)._workspaces.clear()
+    for tensor in tensors[:5]:
+        table.read(tensor)
+    table.read_many(tensors[5:])
+    assert len(table.on_device) == 3
+    assert_rows(table, tensors)
+
+
+def test_the_same_tensor_gives_the_same_bits():
+    tensor, table = torch.randn(5 * gpu.SHORTEST_SPAN + 3), StatTable(1e-8)
+    for _ in range(4):
+        table.read(tensor)
+    assert len(np.unique(Transfer([table]).wait(), axis=0)) == 1
+
+
+def _ops_of_a_step(layers, is_monitored):
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)], nn.Linear(4, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with TrainerMon({"format": "api"}) as monitor:
+        if is_monitored:
+            monitor.set_monitor(model, optimizer)
+        monitor.log(loss=train_step(model, optimizer))
+        monitor.flush()
+        with profile(activities=[ProfilerActivity.CPU]) as profiled:
+            monitor.log(loss=train_step(model, optimizer))
+            monitor.flush()
+    return Counter(event.name for event in profiled.events() if event.name.startswith("aten::"))
+
+
+def test_a_step_has_no_sync_one_copy_and_no_op_per_tensor(launches, monkeypatch):
+    copies, start = [], streams.HostCopy.__init__
+    monkeypatch.setattr(streams.HostCopy, "__init__", lambda *given: copies.append(1) or start(*given))
+    added, launched = [], []
+    for layers in (1, 5):
+        plain = _ops_of_a_step(layers, False)
+        launches.clear()
+        added.append(_ops_of_a_step(layers, True) - plain)
+        launched.append(len(launches) / 2)
+    assert added[0] == added[1]
+    assert added[0]["aten::cat"] == 1
+    assert added[0].keys().isdisjoint({"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten::equal"})
+    assert len(copies) == 4
+    # Seven lists, the loss and the model's input; then each Linear's output and its gradient.
+    assert launched == [9 + 2 * 2, 9 + 2 * 6]
+
+
+def _break_launches(monkeypatch):
+    monkeypatch.setattr(gpu.GpuKernel, "_launch", lambda *_: 1 / 0)
+
+
+def _spoil_results(monkeypatch):
+    monkeypatch.setattr(gpu, "_rounded_up", lambda eps: 2 * eps)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [(_break_launches, "ZeroDivisionError"), (_spoil_results, "zeros of case")]
+)
+def test_a_kernel_that_fails_or_disagrees_gives_way_to_torch_ops(spoil, reason, monkeypatch, caplog):
+    spoil(monkeypatch)
+    gpu.load_kernel.cache_clear()
+    forget_kernels()
+    try:
+        model, optimizer = mlp_and_adamw()
+        with TrainerMon({"format": "api"}).set_monitor(model, optimizer) as monitor:
+            train_step(model, optimizer)
+            (row,) = monitor.latest().query("kind == 'grad_reduced' and name == 'fc1.weight'").to_dict("records")
+    finally:
+        gpu.load_kernel.cache_clear()
+    reference.assert_statistics(row, model.fc1.weight.grad)
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert "the Triton kernel is unusable" in warning
+    assert reason in warning

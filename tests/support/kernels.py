@@ -1,0 +1,56 @@
+"""Chooses the kernel that a test runs on, and with that the tests of a run.
+
+| pytest    | kernels                                                     | tests                        |
+| (default) | Numba and torch ops                                         | all but `triton` and `cuda`  |
+| --triton  | Triton's interpreter on CPU tensors; needs TRITON_INTERPRET | those that take `kernel`     |
+| --cuda    | Triton and torch ops, with the GPU as the default device    | those that take `kernel`     |
+"""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+from tests.support import ROOT
+from trainmon.stats import cpu, gpu, survey
+
+# Where torch brings no Triton, scripts/test.sh puts one here: importable with no GPU, it misleads other libraries.
+WITH_TRITON = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / ".venv" / "triton")])}
+_LOADERS = {"numba": cpu.load_kernel, "triton": gpu.load_kernel, "torch ops": lambda device: None}
+
+
+def kernels_of(config):
+    if config.getoption("cuda"):
+        return ["triton", "torch ops"]
+    return ["triton"] if config.getoption("triton") else ["numba", "torch ops"]
+
+
+def is_selected(item):
+    on_cuda, interpreted = item.config.getoption("cuda"), item.config.getoption("triton")
+    kernel = item.callspec.params.get("kernel") if hasattr(item, "callspec") else None
+    return not (
+        ((on_cuda or interpreted) and kernel is None)
+        or (item.get_closest_marker("triton") and kernel != "triton")
+        or (item.get_closest_marker("cuda") and not on_cuda)
+        or (item.get_closest_marker("large") and interpreted)
+    )
+
+
+def forget_kernels():
+    survey.kernel_for.cache_clear()
+    survey._recent_forms.clear()
+
+
+@contextlib.contextmanager
+def using(name, on_cuda):
+    device = torch.device("cuda", 0) if on_cuda else torch.device("cpu")
+    with pytest.MonkeyPatch.context() as patch, device if on_cuda else contextlib.nullcontext():
+        patch.setitem(survey.LOADERS, device.type, _LOADERS[name])
+        forget_kernels()
+        # A kernel that fell back would pass every test.
+        assert (survey.kernel_for(device, torch.float16) is None) == (name == "torch ops")
+        try:
+            yield
+        finally:
+            forget_kernels()

@@ -1,0 +1,160 @@
+"""Loads the Triton kernel on first need, and launches it on the current stream. Nothing here waits for the device."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmon.engines.autograd import unintercepted
+from trainmon.stats import self_check, streams
+from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
+from trainmon.stats.rows import Parts, Rows
+from trainmon.stats.torch_kernel import PART
+
+logger = logging.getLogger("trainmon")
+
+# A launch aims at this many programs, several for each multiprocessor. The longest span bounds float32's error.
+PROGRAMS, SHORTEST_SPAN, LONGEST_SPAN = 1024, 1 << 14, 1 << 17
+SPARE_LINES = 256
+
+
+@dataclass
+class _Workspace:
+    """Launches on one stream run in turn, so they can share it."""
+
+    scratch: torch.Tensor
+    arrivals: torch.Tensor
+
+
+class GpuKernel(Kernel):
+    def __init__(self, device: torch.device) -> None:
+        from trainmon.stats import gpu_kernel as compiled
+
+        self._compiled: Any = compiled
+        self._device = device
+        self._workspaces: dict[torch.Stream | None, _Workspace] = {}
+        self.codes = {
+            torch.float32: compiled.FLOAT32.value,
+            torch.bfloat16: compiled.BFLOAT16.value,
+            torch.float16: compiled.FLOAT16.value,
+            torch.int64: compiled.INT64.value,
+            torch.int32: compiled.INT32.value,
+            torch.uint8: compiled.UINT8.value,
+            torch.bool: compiled.UINT8.value,
+        }
+
+    def read(self, rows: Rows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
+        self._read_one(rows, row, (address, count, code, count, 1, 0), scale, False)
+
+    def read_strided(self, rows: Rows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
+        if elements.dim() > 2:
+            return False
+        length, (line_stride, stride) = (1, *elements.shape)[-1], (0, 1, *elements.stride())[-2:]
+        tensor = (elements.data_ptr(), elements.numel(), self.codes[elements.dtype], length, stride, line_stride)
+        self._read_one(rows, row, tensor, scale, checksum)
+        return True
+
+    def _read_one(self, rows: Rows, row: int, tensor: tuple[int, ...], scale: Scale, checksum: bool) -> None:
+        span = _span_for(tensor[1])
+        self._measure(rows, [row], -(-tensor[1] // span), (0, 0, *tensor, span), scale, checksum)
+
+    def read_many(self, rows: Rows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
+        span = _span_for(int(jobs[:, COUNT].sum()))
+        programs = -(-jobs[:, COUNT] // span)
+        table = self._upload(jobs, np.cumsum(programs) - programs)
+        what = (table.data_ptr(), len(jobs), 0, 0, 0, 0, 1, 0, span)
+        self._measure(rows, (first + jobs[:, INDEX]).tolist(), int(programs.sum()), what, scale, checksum)
+
+    def sample(self, jobs: np.ndarray) -> torch.Tensor:
+        table = self._upload(jobs, np.zeros(len(jobs), np.int64))
+        samples = self._empty((len(jobs), self._compiled.SAMPLE.value), torch.float32)
+        self._launch(self._compiled.sample, len(jobs), table.data_ptr(), samples.data_ptr(), 0, 0.0)
+        return samples
+
+    def read_changes(self, rows: Rows, first: int, jobs: np.ndarray, before: torch.Tensor) -> None:
+        table = self._upload(jobs, np.zeros(len(jobs), np.int64))
+        output = self._output(rows, (first + jobs[:, INDEX]).tolist(), streams.current(self._device))
+        self._launch(self._compiled.sample, len(jobs), table.data_ptr(), before.data_ptr(), output, rows.eps)
+
+    def _measure(
+        self, rows: Rows, owners: list[int], programs: int, what: tuple[int, ...], scale: Scale, checksum: bool
+    ) -> None:
+        stream = streams.current(self._device)
+        space = self._workspace(stream, programs)
+        if scale is not None and (scale.dtype is not torch.float32 or scale.device != self._device):
+            with unintercepted():
+                scale = scale.to(self._device, torch.float32, non_blocking=True)
+        where = (self._output(rows, owners, stream), space.scratch.data_ptr(), space.arrivals.data_ptr())
+        scale_at = 0 if scale is None else scale.data_ptr()
+        self._launch(self._compiled.measure, programs, *what, scale_at, *where, _rounded_up(rows.eps), checksum)
+
+    def _launch(self, function: Any, programs: int, *arguments: Any) -> None:
+        is_elsewhere = self._device.type == "cuda" and self._device.index != torch.cuda.current_device()
+        with torch.cuda.device(self._device) if is_elsewhere else contextlib.nullcontext():
+            function[(programs,)](*arguments, **self._compiled.OPTIONS)
+
+    def _output(self, rows: Rows, owners: Sequence[int], stream: torch.Stream | None) -> int:
+        """The address of a line for each of `owners`, in memory that belongs to this stream."""
+        parts = rows.unfilled.get((self, stream))
+        if parts is None or len(parts.owners) + len(owners) > len(parts.values):
+            values = self._empty((len(owners) + SPARE_LINES, len(PART)), torch.float64)
+            parts = rows.unfilled[self, stream] = Parts(values, [], stream)
+            rows.on_device.append(parts)
+        filled = len(parts.owners)
+        parts.owners.extend(owners)
+        return parts.values.data_ptr() + 8 * len(PART) * filled
+
+    def _workspace(self, stream: torch.Stream | None, programs: int) -> _Workspace:
+        space = self._workspaces.get(stream)
+        if space is None or len(space.arrivals) < programs:
+            size = 2 * max(programs, PROGRAMS)
+            with unintercepted():
+                arrivals = torch.zeros(size, dtype=torch.int32, device=self._device)
+            scratch = self._empty((size, self._compiled.SCRATCH_WIDTH.value), torch.float64)
+            space = self._workspaces[stream] = _Workspace(scratch, arrivals)
+        return space
+
+    def _empty(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+        with unintercepted():
+            return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
+        """From pinned memory, since a copy from any other may wait for the stream."""
+        with unintercepted():
+            table = torch.from_numpy(np.column_stack([jobs, first_programs]))
+            if streams.current(self._device) is None:  # Triton's interpreter
+                return table
+            return table.pin_memory().to(self._device, non_blocking=True)
+
+
+def _span_for(elements: int) -> int:
+    return min(LONGEST_SPAN, max(SHORTEST_SPAN, 1 << (elements // PROGRAMS).bit_length()))
+
+
+@lru_cache(maxsize=8)
+def _rounded_up(eps: float) -> float:
+    """To float32, so that comparing there gives the answer that float64 would."""
+    with np.errstate(over="ignore"):
+        narrow = np.float32(eps)
+    return float(narrow if float(narrow) >= eps else np.nextafter(narrow, np.float32(np.inf)))
+
+
+@cache
+def load_kernel(device: torch.device) -> Kernel | None:
+    streams.current(device)  # raises within a graph's capture, so that loading is tried again after it
+    try:
+        kernel = GpuKernel(device)
+        with unintercepted():
+            self_check.compare_with_torch_ops(kernel, device)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        logger.warning(
+            "trainmon: the Triton kernel is unusable on %s (%s); statistics use slower torch ops", device, reason
+        )
+        return None
+    return kernel

@@ -1,0 +1,369 @@
+"""The Triton kernel: every statistic of one tensor, or of a whole list, from one launch and one pass.
+
+Each program sums a span of one tensor in float32, over `x * gain - pivot` as the CPU kernel does, and stores its part
+in float64. The tensor's last program to finish merges the parts in their fixed order, so results do not depend on
+timing. The only atomic counts arrivals.
+
+Addresses are passed as integers and dtypes as codes, so that one compiled kernel serves all tensors.
+"""
+
+import triton
+import triton.language as tl
+
+FLOAT32, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = (tl.constexpr(code) for code in range(6))
+# A tile is DEPTH x LANES. With four warps each thread has whole columns, so that summing them needs no exchange.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
+LANES, DEPTH = tl.constexpr(1024), tl.constexpr(4)
+TILE = tl.constexpr(LANES.value * DEPTH.value)
+# The general loop needs many registers per element, and would else limit how many programs run at once.
+FEW_LANES = tl.constexpr(512)
+# The columns of a job: those of `kernel.py`, and the first of its programs.
+JOB_WIDTH = tl.constexpr(7)
+# count, low, high, mean, sum of squared deviations, small, nans, infs, checksum
+SCRATCH_WIDTH = tl.constexpr(9)
+# As `torch_kernel.PART`.
+PART_WIDTH = tl.constexpr(13)
+SAMPLE = tl.constexpr(1024)
+INF, NAN = tl.constexpr(float("inf")), tl.constexpr(float("nan"))
+# The trial on the first tile, the pass itself, and two more where the gain or pivot did not suit it.
+MAX_PASSES = tl.constexpr(4)
+
+MEASURE_INTEGERS = (
+    *("jobs", "job_count", "address", "count", "code", "length", "stride", "line_stride"),
+    *("span", "scale_at", "output", "scratch", "arrivals"),
+)
+
+
+@triton.jit
+def _pointer(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return address.to(tl.int64).to(tl.pointer_type(TYPE))
+
+
+@triton.jit
+def _mix(words: tl.tensor) -> tl.tensor:
+    """A 32-bit word's term of the checksum."""
+    return words ^ ((words >> 16) & 0xFFFF)
+
+
+@triton.jit
+def _decode(words: tl.tensor, CODE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The values of floats that were loaded as integers, and their terms of the checksum."""
+    if CODE == FLOAT32:
+        values, terms = words.to(tl.float32, bitcast=True), _mix(words)
+    else:
+        terms = words.to(tl.int32) & 0xFFFF
+        if CODE == BFLOAT16:
+            values = (terms << 16).to(tl.float32, bitcast=True)
+        else:
+            values = words.to(tl.float16, bitcast=True).to(tl.float32)
+    return values, terms
+
+
+@triton.jit
+def _gather(address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, code: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Values of any dtype, and for the checksum `terms` and `rest`: element i adds `terms * (2 * i + 1) + rest`."""
+    rest = tl.zeros(offsets.shape, tl.int32)
+    if code == FLOAT32:
+        values, terms = _decode(tl.load(_pointer(address, tl.int32) + offsets, mask, 0), FLOAT32)
+    elif code == BFLOAT16:
+        values, terms = _decode(tl.load(_pointer(address, tl.int16) + offsets, mask, 0), BFLOAT16)
+    elif code == FLOAT16:
+        values, terms = _decode(tl.load(_pointer(address, tl.int16) + offsets, mask, 0), FLOAT16)
+    elif code == INT64:
+        long = tl.load(_pointer(address, tl.int64) + offsets, mask, 0)
+        lower, upper = _mix(long.to(tl.int32)), _mix((long >> 32).to(tl.int32))
+        values, terms, rest = long.to(tl.float32), 2 * (lower + upper), upper - lower
+    elif code == INT32:
+        word = tl.load(_pointer(address, tl.int32) + offsets, mask, 0)
+        values, terms = word.to(tl.float32), _mix(word)
+    else:
+        terms = tl.load(_pointer(address, tl.uint8) + offsets, mask, 0).to(tl.int32)
+        values = terms.to(tl.float32)
+    return values, terms, rest
+
+
+@triton.jit
+def _sum_tiles(
+    pointer: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    limit: tl.tensor,
+    gain: tl.tensor,
+    pivot: tl.tensor,
+    CODE: tl.constexpr,
+    DIGEST: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The fast loop: whole, aligned tiles of floats, with no mask. A NaN or infinity shows in the sums."""
+    low, high = tl.full([LANES], INF, tl.float32), tl.full([LANES], -INF, tl.float32)
+    total, squares = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+    small, digest = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    start = tl.multiple_of(pointer + begin, 16)
+    lane, level = tl.arange(0, LANES), tl.arange(0, DEPTH)[:, None] * LANES
+    tile = level + lane[None, :]
+    for done in range(0, (end - begin).to(tl.int32), TILE):
+        values, terms = _decode(tl.load(start + (done + tile)), CODE)
+        low, high = tl.minimum(low, tl.min(values, 0)), tl.maximum(high, tl.max(values, 0))
+        shifted = values * gain - pivot
+        total += tl.sum(shifted, 0)
+        squares += tl.sum(shifted * shifted, 0)
+        small += tl.sum((tl.abs(values) < limit).to(tl.int32), 0)
+        if DIGEST:  # factored by column, which saves a register per element
+            digest += tl.sum(terms, 0) * (2 * (begin.to(tl.int32) + done + lane) + 1) + tl.sum(terms * (2 * level), 0)
+    return tl.min(low, 0), tl.max(high, 0), tl.sum(total, 0), tl.sum(squares, 0), tl.sum(small, 0), tl.sum(digest, 0)
+
+
+@triton.jit
+def _sum_any(
+    address: tl.tensor,
+    code: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    line_stride: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    limit: tl.tensor,
+    gain: tl.tensor,
+    pivot: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """The loop for all else: tails, integers, lines of `length` elements with gaps, and counting what is not finite."""
+    low, high = tl.full([FEW_LANES], INF, tl.float32), tl.full([FEW_LANES], -INF, tl.float32)
+    total, squares = tl.zeros([FEW_LANES], tl.float32), tl.zeros([FEW_LANES], tl.float32)
+    small, digest = tl.zeros([FEW_LANES], tl.int32), tl.zeros([FEW_LANES], tl.int32)
+    nans, infs = tl.zeros([FEW_LANES], tl.int32), tl.zeros([FEW_LANES], tl.int32)
+    for done in range(0, (end - begin).to(tl.int32), FEW_LANES):
+        index = begin + done + tl.arange(0, FEW_LANES)
+        mask, offsets = index < end, index * stride
+        if length < end:
+            offsets = index // length * line_stride + index % length * stride
+        values, terms, rest = _gather(address, offsets, mask, code)
+        low, high = tl.where(mask & (values < low), values, low), tl.where(mask & (values > high), values, high)
+        shifted = tl.where(mask, values * gain - pivot, 0.0)
+        total += shifted
+        squares += shifted * shifted
+        small += (mask & (tl.abs(values) < limit)).to(tl.int32)
+        nans += (values != values).to(tl.int32)
+        infs += (tl.abs(values) == INF).to(tl.int32)
+        digest += terms * (2 * index.to(tl.int32) + 1) + rest
+    sums = tl.sum(total, 0), tl.sum(squares, 0)
+    counts = tl.sum(small, 0), tl.sum(digest, 0), tl.sum(nans, 0), tl.sum(infs, 0)
+    return tl.min(low, 0), tl.max(high, 0), sums[0], sums[1], counts[0], counts[1], counts[2], counts[3]
+
+
+@triton.jit
+def _sums(
+    address: tl.tensor,
+    code: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    line_stride: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    limit: tl.tensor,
+    gain: tl.tensor,
+    pivot: tl.tensor,
+    DIGEST: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    is_plain = (code <= FLOAT16) & (stride == 1) & (length >= end) & (address % 16 == 0)
+    middle = tl.where(is_plain, end - (end - begin) % TILE, begin)
+    if code == FLOAT32:
+        fast = _sum_tiles(_pointer(address, tl.int32), begin, middle, limit, gain, pivot, FLOAT32, DIGEST)
+    elif code == BFLOAT16:
+        fast = _sum_tiles(_pointer(address, tl.int16), begin, middle, limit, gain, pivot, BFLOAT16, DIGEST)
+    else:
+        fast = _sum_tiles(_pointer(address, tl.int16), begin, middle, limit, gain, pivot, FLOAT16, DIGEST)
+    low, high, total, squares, small, digest = fast
+    nans, infs = small * 0, small * 0
+    is_finite = squares < INF
+    start = tl.where(is_finite, middle, begin)
+    if start < end:
+        slow = _sum_any(address, code, length, stride, line_stride, start, end, limit, gain, pivot)
+        low = tl.where(is_finite & (low < slow[0]), low, slow[0])
+        high = tl.where(is_finite & (high > slow[1]), high, slow[1])
+        total, squares = tl.where(is_finite, total, 0.0) + slow[2], tl.where(is_finite, squares, 0.0) + slow[3]
+        small, digest = tl.where(is_finite, small, 0) + slow[4], tl.where(is_finite, digest, 0) + slow[5]
+        nans, infs = slow[6], slow[7]
+    return low, high, total, squares, small, digest, nans, infs
+
+
+@triton.jit
+def _measure_span(
+    address: tl.tensor,
+    code: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    line_stride: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    limit: tl.tensor,
+    part: tl.tensor,
+    DIGEST: tl.constexpr,
+) -> None:
+    gain, pivot = tl.full([], 1.0, tl.float32), tl.full([], 0.0, tl.float32)
+    stop, passes = tl.minimum(begin + TILE, end), tl.full([], 0, tl.int32)
+    while passes < MAX_PASSES:
+        low, high, total, squares, small, digest, nans, infs = _sums(
+            address, code, length, stride, line_stride, begin, stop, limit, gain, pivot, DIGEST
+        )
+        count, peak = (stop - begin).to(tl.float32), tl.maximum(-low, high)
+        varies = (nans + infs == 0) & (low < high)
+        needs_gain = varies & ((peak * gain < 2.0**-40) | (peak * gain > 2.0**40))
+        needs_pivot = varies & (total / count * total > 0.5 * squares)
+        passes += 1
+        if (stop == end) & ((passes == MAX_PASSES) | ~(needs_gain | needs_pivot)):
+            passes = tl.full([], MAX_PASSES, tl.int32)
+            size, unit = count.to(tl.float64), 1 / gain.to(tl.float64)
+            offset = total.to(tl.float64) / size
+            deviations = tl.maximum(squares.to(tl.float64) - offset * offset * size, 0.0) * unit * unit
+            tl.store(part, size)
+            tl.store(part + 1, low)
+            tl.store(part + 2, high)
+            tl.store(part + 3, tl.where(varies, (pivot.to(tl.float64) + offset) * unit, low.to(tl.float64)))
+            tl.store(part + 4, tl.where(varies, deviations, 0.0))
+            tl.store(part + 5, small)
+            tl.store(part + 6, nans)
+            tl.store(part + 7, infs)
+            tl.store(part + 8, digest)
+        exponent = 254 - ((peak.to(tl.int32, bitcast=True) >> 23) & 0xFF)
+        fitting = (tl.minimum(tl.maximum(exponent, 1), 253) << 23).to(tl.float32, bitcast=True)
+        new_gain = tl.where(needs_gain, fitting, gain)
+        centre = ((pivot + total / count).to(tl.float64) / gain.to(tl.float64) * new_gain.to(tl.float64)).to(tl.float32)
+        pivot = tl.where(tl.abs(centre) < INF, centre, 0.0)
+        gain, stop = new_gain, end
+
+
+@triton.jit
+def _store_row(
+    row: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    small: tl.tensor,
+    nans: tl.tensor,
+    infs: tl.tensor,
+    scale: tl.tensor,
+    digest: tl.tensor,
+) -> None:
+    tl.store(row, count)
+    tl.store(row + 1, tl.where(nans > 0, NAN, low))
+    tl.store(row + 2, tl.where(nans > 0, NAN, high))
+    tl.store(row + 3, 1.0)
+    tl.store(row + 4, mean)
+    tl.store(row + 5, 0.0)
+    tl.store(row + 6, tl.where(nans + infs > 0, NAN, variance))
+    tl.store(row + 7, small)
+    tl.store(row + 8, nans)
+    tl.store(row + 9, infs)
+    tl.store(row + 10, scale)
+    tl.store(row + 11, digest)
+    tl.store(row + 12, 0.0)
+
+
+@triton.jit
+def _merge(parts: tl.tensor, part_count: tl.tensor, count: tl.tensor, scale: tl.tensor, row: tl.tensor) -> None:
+    # Volatile, since other programs wrote them. Deviations are taken from the first part's mean, then moved.
+    origin = tl.load(parts + 3, volatile=True)
+    low, high = tl.full([128], INF, tl.float64), tl.full([128], -INF, tl.float64)
+    zero = tl.zeros([128], tl.float64)
+    total, deviations, small, nans, infs, digest = zero, zero, zero, zero, zero, zero
+    for done in range(0, part_count.to(tl.int32), 128):
+        index = done + tl.arange(0, 128)
+        at, mask = parts + index * SCRATCH_WIDTH, index < part_count
+        size, gap = tl.load(at, mask, 0.0, volatile=True), tl.load(at + 3, mask, 0.0, volatile=True) - origin
+        low = tl.minimum(low, tl.load(at + 1, mask, INF, volatile=True))
+        high = tl.maximum(high, tl.load(at + 2, mask, -INF, volatile=True))
+        total += size * gap
+        deviations += tl.load(at + 4, mask, 0.0, volatile=True) + size * gap * gap
+        small += tl.load(at + 5, mask, 0.0, volatile=True)
+        nans += tl.load(at + 6, mask, 0.0, volatile=True)
+        infs += tl.load(at + 7, mask, 0.0, volatile=True)
+        digest += tl.load(at + 8, mask, 0.0, volatile=True)
+    elements = count.to(tl.float64)
+    offset = tl.sum(total, 0) / elements
+    variance = tl.sum(deviations, 0) / elements - offset * offset
+    counts = tl.sum(small, 0), tl.sum(nans, 0), tl.sum(infs, 0)
+    ends = tl.min(low, 0), tl.max(high, 0)
+    checksum = tl.sum(digest, 0)
+    _store_row(
+        row, elements, ends[0], ends[1], origin + offset, variance, counts[0], counts[1], counts[2], scale, checksum
+    )
+
+
+@triton.jit(do_not_specialize=MEASURE_INTEGERS)
+def measure(
+    jobs: tl.int64,
+    job_count: tl.int64,
+    address: tl.int64,
+    count: tl.int64,
+    code: tl.int64,
+    length: tl.int64,
+    stride: tl.int64,
+    line_stride: tl.int64,
+    span: tl.int64,
+    scale_at: tl.int64,
+    output: tl.int64,
+    scratch: tl.int64,
+    arrivals: tl.int64,
+    eps: tl.float32,
+    DIGEST: tl.constexpr,
+) -> None:
+    """Read the `job_count` tensors in `jobs`, or with none the one at `address`, into rows of `output`.
+
+    `scale_at` is the address of a float32 divisor, or 0. `arrivals` holds a zero per tensor, before and after.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    job, first = program * 0, program * 0
+    address, count, length = address.to(tl.int64), count.to(tl.int64), length.to(tl.int64)
+    if job_count > 0:
+        table, beyond = _pointer(jobs, tl.int64), job_count.to(tl.int64)
+        while beyond - job > 1:
+            middle = (job + beyond) // 2
+            is_later = tl.load(table + middle * JOB_WIDTH + 6) > program
+            job, beyond = tl.where(is_later, job, middle), tl.where(is_later, middle, beyond)
+        line = table + job * JOB_WIDTH
+        address, count, code, first = tl.load(line), tl.load(line + 1), tl.load(line + 2), tl.load(line + 6)
+        length = count
+    scale = tl.full([], 1.0, tl.float32)
+    if scale_at != 0:
+        scale = tl.load(_pointer(scale_at, tl.float32))
+
+    parts, begin = _pointer(scratch, tl.float64), (program - first) * span
+    end, own = tl.minimum(begin + span, count), parts + program * SCRATCH_WIDTH
+    _measure_span(address, code, length, stride, line_stride, begin, end, eps * scale, own, DIGEST)
+
+    tl.debug_barrier()
+    arrived, part_count = _pointer(arrivals, tl.int32) + job, (count + span - 1) // span
+    if tl.atomic_add(arrived, 1, sem="acq_rel") == part_count - 1:
+        tl.store(arrived, 0)
+        _merge(parts + first * SCRATCH_WIDTH, part_count, count, scale, _pointer(output, tl.float64) + job * PART_WIDTH)
+
+
+@triton.jit(do_not_specialize=("jobs", "samples", "output"))
+def sample(jobs: tl.int64, samples: tl.int64, output: tl.int64, eps: tl.float32) -> None:
+    """A program per job. With no `output` it stores the job's sample; with one, the sample's change since."""
+    job = tl.program_id(0).to(tl.int64)
+    line, index = _pointer(jobs, tl.int64) + job * JOB_WIDTH, tl.arange(0, SAMPLE)
+    size = tl.load(line + 5)
+    mask, kept = index < size, _pointer(samples, tl.float32) + job * SAMPLE + index
+    values, _, _ = _gather(tl.load(line), index * tl.load(line + 4) % tl.load(line + 1), mask, tl.load(line + 2))
+    if output == 0:
+        tl.store(kept, values)
+    else:
+        before = tl.load(kept).to(tl.float64)
+        change, count = values.to(tl.float64) - before, size.to(tl.float64)
+        norm, mean = tl.sqrt(tl.sum(before * before, 0)), tl.sum(change, 0) / count
+        deviation = tl.where(mask, change - mean, 0.0)
+        _store_row(
+            _pointer(output, tl.float64) + job * PART_WIDTH,
+            tl.where(norm == 0, 0.0, count),
+            tl.min(tl.where(mask, change, INF), 0),
+            tl.max(tl.where(mask, change, -INF), 0),
+            mean,
+            tl.sum(deviation * deviation, 0) / count,
+            tl.sum((mask & (tl.abs(change) < eps * norm)).to(tl.int32), 0),
+            tl.sum((change != change).to(tl.int32), 0),
+            tl.sum((tl.abs(change) == INF).to(tl.int32), 0),
+            norm,
+            0.0,
+        )

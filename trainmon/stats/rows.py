@@ -1,0 +1,93 @@
+"""Where kernels leave their results: on the host, or on a device until the step's one copy brings them over."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainmon import records
+from trainmon.engines.autograd import unintercepted
+from trainmon.stats import streams, torch_kernel
+
+
+class Parts(NamedTuple):
+    """Results on a device, as `torch_kernel.combine` takes them. Line i of `values` belongs to row `owners[i]`."""
+
+    values: torch.Tensor
+    owners: list[int]
+    stream: torch.Stream | None
+
+
+class Rows:
+    """Rows are numbered in the order of reading. Their values may be used only after `Transfer.wait`."""
+
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+        self.size = 0
+        self.host = np.zeros((64, records.MEASURED))
+        self.on_device: list[Parts] = []
+        # The parts that have lines to spare, for a kernel that fills them one launch at a time.
+        self.unfilled: dict[object, Parts] = {}
+        # row, repeats, implicit zeros
+        self.unstored: list[tuple[int, int, int]] = []
+        self.unobservable: dict[int, str] = {}
+
+    def reserve(self, count: int) -> int:
+        first = self.size
+        self.size += count
+        if self.size > len(self.host):
+            grown = np.zeros((2 * self.size, records.MEASURED))
+            grown[:first] = self.host[:first]
+            self.host = grown
+        return first
+
+    def add_parts(self, row: int, values: torch.Tensor) -> None:
+        self.on_device.append(Parts(values, [row] * len(values), streams.current(values.device)))
+
+
+class Transfer:
+    """The rows of a step's tables on their way to the host, in one copy per device."""
+
+    def __init__(self, tables: Sequence[Rows]) -> None:
+        # A table may go on growing while another thread waits; its rows so far never change.
+        self.offsets = np.cumsum([0, *(table.size for table in tables)]).tolist()
+        self.unobservable: dict[int, str] = {}
+        self._hosts = [table.host[: table.size] for table in tables]
+        self._unstored: list[tuple[Any, ...]] = []
+        by_device: dict[torch.device, list[tuple[int, Parts]]] = {}
+        for table, offset in zip(tables, self.offsets, strict=False):
+            for parts in table.on_device:
+                by_device.setdefault(parts.values.device, []).append((offset, parts))
+            self._unstored += [(offset + row, *counts, table.eps) for row, *counts in table.unstored]
+            self.unobservable.update((offset + row, reason) for row, reason in table.unobservable.items())
+        self._copies = [self._start(entries) for entries in by_device.values()]
+
+    @staticmethod
+    def _start(entries: list[tuple[int, Parts]]) -> tuple[np.ndarray, streams.HostCopy]:
+        owners = np.array([offset + row for offset, parts in entries for row in parts.owners])
+        with unintercepted():
+            filled = [parts.values[: len(parts.owners)] for _, parts in entries]
+            return owners, streams.HostCopy(filled, {parts.stream for _, parts in entries})
+
+    def wait(self) -> np.ndarray:
+        """All rows, the tables one after another, in the columns of `records.STATS` that kernels measure."""
+        values = np.concatenate(self._hosts)
+        for owners, copy in self._copies:
+            starts = np.flatnonzero(np.diff(owners, prepend=-1))
+            values[owners[starts]] = torch_kernel.combine(copy.wait(), starts)
+        for row, repeats, implicit_zeros, eps in self._unstored:
+            _add_unstored(values[row], repeats, implicit_zeros, eps)
+        values[list(self.unobservable)] = 0
+        return values
+
+
+def _add_unstored(row: np.ndarray, repeats: int, implicit_zeros: int, eps: float) -> None:
+    row[records.NORM] *= np.sqrt(repeats)
+    row[[records.NANS, records.INFS, records.NUMEL]] *= repeats
+    if implicit_zeros:
+        both = np.zeros((2, len(records.STATS)))
+        both[0, : records.CHECKSUM] = row[: records.CHECKSUM]
+        both[1, [records.ZEROS, records.NUMEL]] = eps > 0, implicit_zeros
+        pooled, _ = records.pool_stats(both, np.ones(both.shape, bool), np.array([0]))
+        row[: records.CHECKSUM] = pooled[0, : records.CHECKSUM]

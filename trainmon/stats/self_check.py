@@ -1,0 +1,64 @@
+"""Tries a kernel on hard cases before it is trusted. No test covers every compiler, driver and device."""
+
+import math
+
+import numpy as np
+import torch
+
+from trainmon import records
+from trainmon.stats import torch_kernel
+from trainmon.stats.kernel import Kernel
+from trainmon.stats.rows import Rows, Transfer
+from trainmon.stats.views import sample_plan
+
+EPS = 0.01
+
+
+def _cases(device: torch.device) -> list[torch.Tensor]:
+    """Made on the device, with no random generator and no copy from the host."""
+    wave = torch.arange(21_000, dtype=torch.float32, device=device).sin()
+    short = wave[:5000]
+    return [
+        wave,
+        short[1:],
+        short * 1e-30,
+        (short + 3).bfloat16() * 1e30,
+        short.half().masked_fill(short > 0.99, -math.inf),
+        short.masked_fill(short > 0.99, math.nan),
+        (short[:100] * 1e10).long(),
+    ]
+
+
+def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
+    """Raise if any way of reading gives other numbers than the torch-op kernel."""
+    tensors, scale = _cases(device), torch.full((), 4.0, dtype=torch.float32, device=device)
+    lines = [(tensor.data_ptr(), len(tensor), kernel.codes[tensor.dtype]) for tensor in tensors]
+    jobs = np.array([(*line, index, *sample_plan(line[1])) for index, line in enumerate(lines)], np.int64)
+    wave, columns = tensors[0], tensors[0].view(100, -1)[:, :50]
+    found, expected = Rows(EPS), Rows(EPS)
+
+    kernel.read_many(found, found.reserve(len(jobs)), jobs, scale, True)
+    kernel.read_strided(found, found.reserve(1), columns, scale, True)
+    results = [torch_kernel.measure(tensor, EPS, scale, True) for tensor in (*tensors, columns)]
+    with_checksum = len(results)
+
+    kernel.read(found, found.reserve(1), *lines[0], None)
+    results.append(torch_kernel.measure(wave, EPS, None, False))
+
+    before, old = kernel.sample(jobs[:1]), torch_kernel.sample(wave)
+    wave *= 2
+    kernel.read_changes(found, found.reserve(1), jobs[:1], before)
+    results.append(torch_kernel.measure_change(old, torch_kernel.sample(wave), EPS))
+
+    for parts in results:
+        expected.add_parts(expected.reserve(1), parts)
+    ours, theirs = np.split(Transfer([found, expected]).wait(), 2)
+    ours[with_checksum:, records.CHECKSUM] = 0
+    # A mean may be near zero, so it is held to the size of the elements; a checksum is held exactly.
+    allowed = 1e-4 * np.abs(np.nan_to_num(theirs, posinf=0, neginf=0))
+    allowed[:, records.MEAN], allowed[:, records.CHECKSUM] = allowed[:, records.MAX], 0
+    with np.errstate(invalid="ignore"):
+        agrees = (np.abs(ours - theirs) <= allowed) | (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    for case, stat in np.argwhere(~agrees).tolist():
+        name = records.STATS[stat]
+        raise ArithmeticError(f"{name} of case {case} is {ours[case, stat]}, where torch ops give {theirs[case, stat]}")

@@ -1,0 +1,50 @@
+"""Device streams: on which one a read runs, and a copy to the host that makes none of them wait."""
+
+import contextlib
+import time
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmon.stats.views import Unobservable
+
+POLL_SECONDS = 0.001
+
+
+def current(device: torch.device) -> torch.Stream | None:
+    """None for the CPU, whose ops have finished when they return."""
+    if device.type == "cpu":
+        return None
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise Unobservable("a CUDA graph was being captured")
+    return torch.accelerator.current_stream(device)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+class HostCopy:
+    """Joins `pieces`, which were written on `writers`, and starts one copy of them to pinned memory."""
+
+    def __init__(self, pieces: list[torch.Tensor], writers: set[Any]) -> None:
+        # Freed before the copy is done, their memory could be handed out again on their own streams.
+        self._pieces = pieces
+        stream = current(pieces[0].device)
+        with contextlib.ExitStack() as stack:
+            if writers != {stream}:  # waiting for the others on this stream would hold up training
+                stream = _copy_stream(pieces[0].device)
+                for writer in writers:
+                    stream.wait_stream(writer)
+                stack.enter_context(stream)
+            self._copy = torch.cat(pieces).to("cpu", non_blocking=stream is not None)
+            self._done = None if stream is None else stream.record_event()
+
+    def wait(self) -> np.ndarray:
+        # `synchronize` would spin, and take a core from the data loaders.
+        while self._done is not None and not self._done.query():
+            time.sleep(POLL_SECONDS)
+        return self._copy.numpy()
