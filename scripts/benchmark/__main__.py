@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark.sh", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}; by default all for the device")
     parser.add_argument("--cuda", action="store_true", help="the sections for a GPU, in place of those for the CPU")
-    parser.add_argument("--rounds", type=int, default=15, help="blocks of steps per contender (default: 15)")
+    parser.add_argument("--rounds", type=int, default=10, help="how often each contender has its turns (default: 10)")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - by_name.keys():
         parser.error(f"no section {unknown.pop()!r}")

@@ -24,14 +24,14 @@ def _row(name: str, usage: Usage, target: str = "") -> tuple[str, ...]:
 def csv2tb(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        generate(folder / "small", ranks=2, steps=500, series=600)
+        generate(folder / "small", ranks=2, steps=300, series=600)
         peer = measure_command(peer_python(), "-c", _PEER_CONVERTS, cwd=folder)
         if len({path.parent for path in folder.glob("by_peer/**/events.*")}) < 2 * 6:
             raise RuntimeError("the peer did not convert every kind of every rank")
         ours = measure_command(*_TRAINMON, "csv2tb", folder / "small", "-j", "2")
     times = peer.wall / ours.wall
     rows = [_row("msProbe", peer), _row("trainmon", ours, f"{times:.0f} x as fast ({verdict(times >= 30, '30 x')})")]
-    print_table("csv2tb: 2 ranks x 500 steps x 600 series, 2 jobs", _HEADER, rows)
+    print_table("csv2tb: 2 ranks x 300 steps x 600 series, 2 jobs", _HEADER, rows)
 
 
 def large_run(rounds: int) -> None:

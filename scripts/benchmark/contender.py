@@ -1,6 +1,6 @@
 """A process that trains two equal models, one plainly and one under a monitor, a block of steps at each request.
 
-Usage: `python -m benchmark.contender SPEC`. Each line of input is `[is_monitored, steps]`; each answer is a line too.
+Usage: `python contender.py SPEC`. Each line of input is `[is_monitored, steps]`; each answer is a line too.
 """
 
 import csv

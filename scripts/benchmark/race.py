@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import trange
 
-from benchmark.support import ENVIRONMENT, peer_python
+from benchmark.support import ENVIRONMENT, SCRIPTS, peer_python
 from benchmark.workloads import Workload
 
 WARM_UP_STEPS = 3
@@ -27,12 +27,14 @@ class Contender:
     config: dict[str, Any]
     workload: Workload
     steps: int
-    # Seconds per step of each round, as (CPU, wall).
+    # Pairs of a plain and a monitored block in each round.
+    pairs: int = 1
+    # Seconds per step of each block, as (CPU, wall).
     plain: list[list[float]] = field(default_factory=list)
     monitored: list[list[float]] = field(default_factory=list)
 
     def added(self, clock: int) -> float:
-        """The median over rounds of the seconds added to a step."""
+        """The median over pairs of the seconds added to a step."""
         return float(np.median(np.subtract(self.monitored, self.plain)[:, clock]))
 
     def plain_step(self, clock: int) -> float:
@@ -56,7 +58,8 @@ class _Process:
         spec = json.dumps([contender.tool, contender.config, contender.workload])
         self._process: Any = stack.enter_context(
             subprocess.Popen(
-                [python, "-m", "benchmark.contender", spec],
+                # As a script: under `python -m` the peer's activation hooks take three times as long.
+                [python, SCRIPTS / "benchmark" / "contender.py", spec],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context(self._log.open("w")),
@@ -76,14 +79,14 @@ class _Process:
 
 def race(contenders: Sequence[Contender], rounds: int) -> None:
     """One process runs at a time. A block and its plain twin are adjacent, so that drift of the machine cancels."""
-    shuffler = random.Random(0)
+    shuffler, turns = random.Random(0), [contender for contender in contenders for _ in range(contender.pairs)]
     with contextlib.ExitStack() as stack:
         processes = {contender: _Process(contender, stack) for contender in contenders}
         for process in processes.values():
             for is_monitored in (False, True):
                 process.run(is_monitored, WARM_UP_STEPS)
         for _ in trange(rounds, unit="round", disable=None, leave=False):
-            for contender in shuffler.sample(contenders, len(contenders)):
+            for contender in shuffler.sample(turns, len(turns)):
                 for is_monitored in shuffler.sample([False, True], 2):
                     times = contender.monitored if is_monitored else contender.plain
                     times.append(processes[contender].run(is_monitored, contender.steps))

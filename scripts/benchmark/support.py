@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,14 @@ from typing import NamedTuple
 SCRIPTS = Path(__file__).absolute().parents[1]
 PEER = "mindstudio-probe==26.2.0"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (SCRIPTS, SCRIPTS.parent))), "OMP_NUM_THREADS": "1"}
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+sys.exit(done.stderr[-3000:] if done.returncode else 0)
+"""
 
 
 def peer_python() -> str:
@@ -35,13 +42,9 @@ class Usage(NamedTuple):
 
 def measure_command(*command: str | Path, cwd: Path | None = None) -> Usage:
     """Run a command to its end. The peak is that of its largest process."""
-    start = time.perf_counter()
-    process = subprocess.Popen(command, cwd=cwd, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    # Through a small process: a child of this one would count the memory that it had before `exec`.
+    printed = subprocess.check_output([sys.executable, "-S", "-c", _MEASURE, *command], cwd=cwd, env=ENVIRONMENT)
+    return Usage(*map(float, printed.split()))
 
 
 def verdict(is_met: bool, target: str) -> str:

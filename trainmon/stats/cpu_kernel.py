@@ -10,6 +10,7 @@ Everything compiled is in this one file, because Numba's cache notices changes t
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,11 @@ from numba.extending import intrinsic
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8 = range(9)
 ITEM_SIZES = (4, 2, 2, 8, 8, 4, 2, 1, 1)
 # A lane adds up 256 elements of a block. With more, rounding that leans one way could pass 1e-5.
-BLOCK = 4096
-LANES = 16
+BLOCK = 8192
+LANES, WAYS = 8, 4
 PREFETCH_BYTES = 2048
 _FUSED = ("contract",)
+_WORD = ir.IntType(32)
 
 # count, min, max, mean, std, small, nans, infs
 Part = tuple[float, float, float, float, float, float, float, float]
@@ -82,65 +84,84 @@ def _decode(typing_context: Any, stored: Any) -> Any:
     return _real_type(stored)(stored), lambda context, builder, signature, args: _emit_decode(builder, stored, args[0])
 
 
-def _summing(lanes: int) -> Any:
-    """The inner loop, `lanes` elements at a time: gives min, max, sum, sum of squares and the count of small ones.
+class _Vectors:
+    """Emits LLVM operations on `lanes` floats of one type at once."""
 
-    It is written as LLVM vectors because the vectoriser gives up on a loop that prefetches.
-    """
+    def __init__(self, builder: Any, real: Any, lanes: int) -> None:
+        self.builder = builder
+        self.bits = 64 if real == ir.DoubleType() else 32
+        self.reals, self.integers = ir.VectorType(real, lanes), ir.VectorType(ir.IntType(self.bits), lanes)
 
+    def spread(self, value: Any) -> Any:
+        first = self.builder.insert_element(self.reals(0), value, _WORD(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.reals.count)(0))
+
+    def magnitude(self, values: Any) -> Any:
+        """As integers, NaN last. Comparing these leaves the float units to the sums."""
+        words = self.builder.bitcast(values, self.integers)
+        return self.builder.and_(words, self.integers(2 ** (self.bits - 1) - 1))
+
+    def extreme(self, comparison: str, vectors: list[Any]) -> Any:
+        """Of no use where there is a NaN, but that shows in the sums."""
+        builder = self.builder
+        return reduce(
+            lambda one, other: builder.select(builder.fcmp_ordered(comparison, one, other), one, other), vectors
+        )
+
+    def across(self, operation: str, *operands: Any) -> Any:
+        name = f"vector.reduce.{operation}.v{self.reals.count}f{self.bits}"
+        return self._call(name, self.reals.element, operands, ("reassoc",) if operation == "fadd" else ("nnan", "nsz"))
+
+    def prefetch(self, pointer: Any) -> None:
+        ahead = self.builder.gep(self.builder.bitcast(pointer, cgutils.voidptr_t), [_WORD(PREFETCH_BYTES)])
+        self._call("prefetch.p0", ir.VoidType(), (ahead, _WORD(0), _WORD(3), _WORD(1)), ())
+
+    def _call(self, name: str, result: Any, operands: tuple[Any, ...], flags: tuple[str, ...]) -> Any:
+        kind = ir.FunctionType(result, [operand.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
+        return self.builder.call(function, operands, fastmath=flags)
+
+
+def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes: int, ways: int) -> list[Any]:
+    """The inner loop, over `ways` vectors at a time. Written by hand, as the vectoriser gives up on a prefetch."""
+    vectors = _Vectors(builder, settings[0].type, lanes)
+    limit, gain, pivot = map(vectors.spread, settings)
+    reals, integers, size = vectors.reals, vectors.integers, array.nitems
+    starts = reals(math.inf), reals(-math.inf), integers(0), *[reals(0)] * (1 + ways)
+    low, high, small, total, *squares = (cgutils.alloca_once_value(builder, start) for start in starts)
+    with cgutils.for_range_slice(builder, size.type(0), size, size.type(lanes * ways)) as (index, _):
+        at = builder.bitcast(
+            builder.gep(array.data, [index]), ir.VectorType(array.data.type.pointee, lanes).as_pointer()
+        )
+        pointers = [builder.gep(at, [_WORD(way)]) for way in range(ways)]
+        for pointer in pointers[:: 512 // (lanes * stored.bitwidth)]:  # one for each cache line
+            vectors.prefetch(pointer)
+        found = [_emit_decode(builder, stored, builder.load(pointer, align=1)) for pointer in pointers]
+        builder.store(vectors.extreme("<", [*found, builder.load(low)]), low)
+        builder.store(vectors.extreme(">", [*found, builder.load(high)]), high)
+        shifted = [builder.fsub(builder.fmul(values, gain, flags=_FUSED), pivot, flags=_FUSED) for values in found]
+        builder.store(builder.fadd(builder.load(total), reduce(builder.fadd, shifted)), total)
+        for values, moved, own in zip(found, shifted, squares, strict=True):
+            is_small = builder.icmp_signed("<", vectors.magnitude(values), builder.bitcast(limit, integers))
+            builder.store(builder.sub(builder.load(small), builder.sext(is_small, integers)), small)
+            builder.store(builder.fadd(builder.load(own), builder.fmul(moved, moved, flags=_FUSED), flags=_FUSED), own)
+    totals = (
+        builder.load(total),
+        reduce(builder.fadd, map(builder.load, squares)),
+        builder.sitofp(builder.load(small), reals),
+    )
+    ends = [vectors.across("fmin", builder.load(low)), vectors.across("fmax", builder.load(high))]
+    return ends + [vectors.across("fadd", reals.element(0), vector) for vector in totals]
+
+
+def _summing(lanes: int, ways: int) -> Any:
     @intrinsic
     def sums(typing_context: Any, block: Any, limit: Any, gain: Any, pivot: Any) -> Any:
+        """Min, max, sum, sum of squares, and the count of small elements."""
+
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             array = context.make_array(block)(context, builder, args[0])
-            reals, integers = (ir.VectorType(kind, lanes) for kind in (args[1].type, ir.IntType(limit.bitwidth)))
-            stored = ir.VectorType(context.get_data_type(block.dtype), lanes)
-            lane = ir.VectorType(ir.IntType(32), lanes)(0)
-
-            def spread(value: Any) -> Any:
-                return builder.shuffle_vector(
-                    builder.insert_element(reals(0), value, lane.type.element(0)), reals(0), lane
-                )
-
-            def call(name: str, result: Any, *values: Any, flags: tuple[str, ...] = ()) -> Any:
-                kind = ir.FunctionType(result, [value.type for value in values])
-                return builder.call(
-                    cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values, fastmath=flags
-                )
-
-            def magnitude(values: Any) -> Any:  # as integers, which leaves the float units to the sums
-                return builder.and_(builder.bitcast(values, integers), integers(2 ** (limit.bitwidth - 1) - 1))
-
-            bound, gains, pivots = magnitude(spread(args[1])), spread(args[2]), spread(args[3])
-            starts = reals(math.inf), reals(-math.inf), reals(0), reals(0), integers(0)
-            slots = [cgutils.alloca_once_value(builder, start) for start in starts]
-            size, word = array.nitems, ir.IntType(32)
-            with cgutils.for_range_slice(builder, size.type(0), size, size.type(lanes)) as (index, _):
-                at = builder.gep(array.data, [index])
-                ahead = builder.gep(builder.bitcast(at, cgutils.voidptr_t), [word(PREFETCH_BYTES)])
-                call("prefetch.p0", ir.VoidType(), ahead, word(0), word(3), word(1))
-                values = _emit_decode(
-                    builder, block.dtype, builder.load(builder.bitcast(at, stored.as_pointer()), align=1)
-                )
-                shifted = builder.fsub(builder.fmul(values, gains, flags=_FUSED), pivots, flags=_FUSED)
-                low, high, total, squares, small = map(builder.load, slots)
-                updated = (
-                    builder.select(builder.fcmp_ordered("<", values, low), values, low),
-                    builder.select(builder.fcmp_ordered(">", values, high), values, high),
-                    builder.fadd(total, shifted),
-                    builder.fadd(squares, builder.fmul(shifted, shifted, flags=_FUSED), flags=_FUSED),
-                    builder.sub(small, builder.sext(builder.icmp_signed("<", magnitude(values), bound), integers)),
-                )
-                for value, slot in zip(updated, slots, strict=True):
-                    builder.store(value, slot)
-            low, high, total, squares, small = map(builder.load, slots)
-            real, suffix = reals.element, f"v{lanes}f{limit.bitwidth}"
-            found = [
-                call(f"vector.reduce.{name}.{suffix}", real, vector, flags=("nnan", "nsz"))
-                for name, vector in (("fmin", low), ("fmax", high))
-            ] + [
-                call(f"vector.reduce.fadd.{suffix}", real, real(0), vector, flags=("reassoc",))
-                for vector in (total, squares, builder.sitofp(small, reals))
-            ]
+            found = _emit_sums(builder, array, block.dtype, list(args[1:]), lanes, ways)
             return context.make_tuple(builder, signature.return_type, found)
 
         return types.UniTuple(limit, 5)(block, limit, gain, pivot), emit
@@ -148,12 +169,12 @@ def _summing(lanes: int) -> Any:
     return sums
 
 
-_sum_vectors, _sum_singly = _summing(LANES), _summing(1)
+_sum_vectors, _sum_singly = _summing(LANES, WAYS), _summing(1, 1)
 
 
 @_generic
 def _sums(block: Any, limit: Any, gain: Any, pivot: Any) -> tuple[float, float, float, float, float]:
-    body, real = block.size // LANES * LANES, type(limit)
+    body, real = block.size - block.size % (LANES * WAYS), type(limit)
     if gain == 1 and pivot == 0:  # as constants they cost nothing
         main = _sum_vectors(block[:body], limit, real(1), real(0))
     else:
