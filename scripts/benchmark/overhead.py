@@ -17,15 +17,15 @@ SCOPES = {"gradients": GRADIENTS, "everything": EVERYTHING}
 UNOBSERVED = {"step_interval": 10**9}
 
 
-def _beside_peer(name: str, workload: Workload, steps: int, rounds: int, targets: dict[str, int]) -> None:
+def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: int, targets: dict[str, int]) -> None:
     tools = ("msProbe", "by hand", "trainmon")
     # The slow tools get few, short blocks: their figures stand far above the noise.
     field = {
-        (scope, tool): Contender(tool, config, workload, *((steps, 4) if tool == "trainmon" else (1, 1)))
+        (scope, tool): Contender(tool, config, workload, *((steps, pairs) if tool == "trainmon" else (1, 1)))
         for scope, config in SCOPES.items()
         for tool in tools
     }
-    field["default config", "trainmon"] = Contender("trainmon", {}, workload, steps, 4)
+    field["default config", "trainmon"] = Contender("trainmon", {}, workload, steps, pairs)
     race(list(field.values()), rounds)
     rows = []
     for (scope, tool), contender in field.items():
@@ -41,15 +41,15 @@ def _beside_peer(name: str, workload: Workload, steps: int, rounds: int, targets
 
 
 def deep(rounds: int) -> None:
-    _beside_peer("Deep", DEEP, 5, rounds, {"gradients": 15, "everything": 30})
+    _beside_peer("Deep", DEEP, 5, 3, rounds, {"gradients": 15, "everything": 30})
 
 
 def wide(rounds: int) -> None:
-    _beside_peer("Wide", WIDE, 1, rounds, {"gradients": 5, "everything": 20})
+    _beside_peer("Wide", WIDE, 1, 4, rounds, {"gradients": 5, "everything": 20})
 
 
 def unobserved(rounds: int) -> None:
-    contender = Contender("trainmon", UNOBSERVED, DEEP, 2, 16)
+    contender = Contender("trainmon", UNOBSERVED, DEEP, 2, 20)
     race([contender], rounds)
     row = contender.describe(CPU), contender.describe(WALL), verdict(contender.share(CPU) < 0.02, "2%")
     print_table("A step that is not observed, on deep", ("Added CPU time", "Added wall time", "Target"), [row])
