@@ -270,14 +270,28 @@ def test_a_step_that_is_not_observed_has_hooks_only_where_a_forward_begins(entry
     assert first == last
 
 
+@pytest.mark.parametrize("start_step", [0, 1])
+def test_a_step_that_is_not_observed_may_begin_at_a_module_of_its_own(start_step):
+    model = nn.ModuleDict({"blocks": nn.ModuleList([nn.Linear(4, 2), nn.Linear(4, 2)])})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with TrainerMon({"step_interval": 2, "start_step": start_step}).set_monitor(model, optimizer) as monitor:
+        for step in range(4):
+            loss = model["blocks"][step % 2](torch.randn(3, 4)).sum()
+            monitor.log(mark=step)
+            loss.backward()
+            optimizer.step()
+    assert scalar(trainmon.load(OUTPUT), "mark") == {step: step for step in (start_step, start_step + 2)}
+
+
 def test_a_monitor_that_attaches_while_another_rests_leaves_its_hooks_alone():
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 2)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with (
-        TrainerMon({"format": "api", "start_step": 1}).set_monitor(model, optimizer) as resting,
-        TrainerMon({"format": "api"}).set_monitor(model, optimizer) as other,
-    ):
-        for _ in range(2):
+    resting, other = TrainerMon({"format": "api", "start_step": 2}), TrainerMon({"format": "api"})
+    with resting.set_monitor(model, optimizer), other:
+        for step in range(3):
+            if step == 1:
+                assert not model[0][0]._forward_hooks
+                other.set_monitor(model, optimizer)
             model(torch.randn(3, 4)).sum().backward()
             optimizer.step()
         for monitor in (resting, other):

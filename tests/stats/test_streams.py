@@ -9,9 +9,10 @@ import torch
 from tests.support import reference
 from tests.support.models import mlp_and_adamw, train_step
 from trainmon import TrainerMon, records
-from trainmon.stats import streams
+from trainmon.stats import gpu, streams, torch_kernel
 from trainmon.stats.rows import Transfer
 from trainmon.stats.table import StatTable
+from trainmon.stats.views import Unobservable
 
 
 class Stream(contextlib.AbstractContextManager):
@@ -57,6 +58,25 @@ def test_the_copy_waits_for_other_streams_on_its_own_and_is_not_read_before_it_i
 
     streams.HostCopy([torch.ones(1, 2)], {main})
     assert main.calls == ["record"]
+
+
+def test_a_step_within_a_capture_runs_no_op_of_ours_and_later_ones_are_whole(kernel, monkeypatch):
+    def refuse(device):
+        raise Unobservable("captured")
+
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon({"format": "api"}).set_monitor(model, optimizer) as monitor:
+        train_step(model, optimizer)
+        whole = monitor.latest()[["kind", "name"]]
+        with monkeypatch.context() as patch:
+            patch.setattr(streams, "refuse_capture", refuse)
+            patch.setattr(gpu.GpuKernel, "_launch", lambda *_: pytest.fail("a launch"))
+            patch.setattr(torch_kernel, "_widen", lambda _: pytest.fail("a torch op"))
+            train_step(model, optimizer)
+        # Numba runs on the host, so no capture concerns it.
+        assert set(monitor.latest().kind) == (set(whole.kind) if kernel == "numba" else {"scalars"})
+        train_step(model, optimizer)
+        assert monitor.latest()[["kind", "name"]].equals(whole)
 
 
 @pytest.mark.cuda

@@ -12,22 +12,43 @@ from tests.support.kernels import WITH_TRITON
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")]
 
+# Takes the way of a real launch, with its checks that the interpreter skips. Only the driver is a stand-in.
 COMPILE = """
-import json, sys, triton
+import json, sys, types, torch, triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from trainmon.stats.gpu_kernel import OPTIONS, measure, sample
+from trainmon.stats import gpu, survey
+from trainmon.stats.table import Samples, StatTable
 
-found = []
-for function, constants in ((measure, {"DIGEST": False}), (measure, {"DIGEST": True}), (sample, {})):
-    signature = {p.name: "constexpr" if p.is_constexpr else p.annotation_type for p in function.params}
-    built = triton.compile(ASTSource(function, signature, constants), GPUTarget("cuda", int(sys.argv[1]), 32), OPTIONS)
-    found.append((built.asm["ptx"], len(built.asm["cubin"])))
-print(json.dumps(found))
+launched = []
+driver = types.SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+    launcher_cls=lambda source, metadata: lambda *arguments: launched.append(metadata.name),
+    utils=types.SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+        load_binary=lambda *_: (1, 2, 0, 0, 1024),
+        unload_module=lambda *_: None,
+    ),
+)
+triton.runtime.driver.set_active(driver)
+kernel = gpu.GpuKernel(torch.device("cpu"))
+survey.LOADERS["cpu"] = lambda device: kernel
+table, tensors = StatTable(1e-8), [torch.ones(16), torch.ones(4, 7, dtype=torch.bfloat16)]
+table.read(tensors[0], torch.tensor(2.0))
+table.read(tensors[1][:, :3])
+table.read_many(tensors, checksum=True)
+table.read_changes(Samples(tensors), tensors)
+assert (launched, table.unobservable) == (["measure"] * 3 + ["sample"] * 2, {}), table.unobservable
+functions = kernel._compiled.measure, kernel._compiled.sample
+built = [one for function in functions for one in function.device_caches[0][0].values()]
+print(json.dumps([(one.asm["ptx"], len(one.asm["cubin"])) for one in built]))
 """
 
 
-@pytest.mark.parametrize("tests", ["stats/test_kernels.py", "stats/test_triton.py", "collect -k float32"])
+@pytest.mark.parametrize(
+    "tests", ["stats/test_kernels.py", "stats/test_triton.py tests/stats/test_streams.py", "collect -k float32"]
+)
 def test_in_the_interpreter(tests, in_own_folder):
     command = [sys.executable, "-m", "pytest", "--triton", "-q", "-p", "no:cacheprovider", *f"tests/{tests}".split()]
     command += ["--basetemp", in_own_folder / "inner"]
@@ -38,9 +59,10 @@ def test_in_the_interpreter(tests, in_own_folder):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles_to_wide_loads_and_no_float_atomic(capability, in_own_folder):
+def test_its_launches_compile_to_wide_loads_and_no_float_atomic(capability, in_own_folder):
     environment = {**WITH_TRITON, "TRITON_CACHE_DIR": str(in_own_folder)}
     built = json.loads(subprocess.check_output([sys.executable, "-c", COMPILE, str(capability)], env=environment))
+    assert len(built) == 3  # with and without a checksum, and the sampler: no size or dtype compiles anew
     for ptx, cubin_size in built:
         assert f".target sm_{capability}" in ptx
         assert cubin_size > 1000

@@ -119,6 +119,7 @@ def _outcome(model, optimizer, run):
     optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
     states = [value for one in optimizers for state in one.state.values() for value in state.values()]
     tensors = [*run.trace, *(t for one in models for t in one.state_dict().values()), *states, torch.get_rng_state()]
+    tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return [tensor.detach().to_dense() for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
 

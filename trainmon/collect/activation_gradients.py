@@ -2,7 +2,6 @@
 
 import copy
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import MethodType
@@ -52,7 +51,6 @@ class GradientWatcher:
         self._arrive_at_leaf = clock.faults.guard("activations", self._on_gradient)
         self._arrive_part = clock.faults.guard("activations", self._on_part)
         self.receive_from_graph = clock.faults.guard("activations", self._on_compiled_gradient)
-        self._without_parts: deque[tuple[Any, ...]] = deque(maxlen=16)
 
     def watch(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> Watch:
         watch = Watch(shape, forward)
@@ -72,28 +70,19 @@ class GradientWatcher:
             node.register_prehook(MethodType(self._arrive_at_base, watch))
         return watch
 
-    def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, outermost: Call) -> None:
+    def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
         """Where a module's input has other uses too, also read what the module adds to its gradient."""
-        oldest = outermost.first_node
-        # The walk is dear. A graph with its watches at the same nodes as one that had no such input is not walked.
-        outline = outermost.site, outermost.end_node - oldest, [max(-1, one.node_number - oldest) for one in watches]
-        if outline in self._without_parts:
-            return
         by_edge = {(watch.node_number, watch.index): watch for watch in watches if watch.slots}
         uses: dict[autograd.Edge, list[tuple[Any, int]]] = {}
         for node, index, edge in autograd.edges_below(outputs, oldest) if by_edge else ():
             # A residual sum hands its gradient on as it is, so it cannot be the cause.
             if edge in by_edge and not autograd.is_sum(node):
                 uses.setdefault(edge, []).append((node, index))
-        has_parts = False
         for edge, nodes in uses.items():
             takers = [_taker(by_edge[edge], node) for node, _ in nodes] if len(nodes) > 1 else []
             for (node, index), taker in zip(nodes, takers, strict=True) if len(set(takers)) > 1 else ():
                 if taker is not None:
-                    has_parts = True
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))
-        if not has_parts:
-            self._without_parts.appendleft(outline)
 
     def _on_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:
         self._on_gradient(watch, gradients[watch.index])

@@ -10,6 +10,7 @@ import torch
 from trainmon import records
 from trainmon.collect.activation_gradients import GradientWatcher, Watch
 from trainmon.collect.clock import Clock
+from trainmon.collect.draft import ModuleKey
 from trainmon.collect.forward import Call, Forward, Site
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.slots import LOSS_SLOT, Slots
@@ -57,6 +58,8 @@ class ActivationReader:
         self._ledger = ledger
         self._watcher = GradientWatcher(clock, ledger.reach)
         self._thread = _Thread()
+        # The modules at which a training forward has begun.
+        self.openers: set[ModuleKey] = set()
         self._wants_parts = "activation_gradients" in clock.config.collect
 
     def forget_interrupted_calls(self) -> None:
@@ -99,7 +102,7 @@ class ActivationReader:
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if not scope.stack:
             if self._wants_parts:
-                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call)
+                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call.first_node)
             forward.has_failed = has_raised and not scope.is_replay
         return receiver
 
@@ -139,7 +142,7 @@ class ActivationReader:
         if not has_grad:
             self._clock.release()
             return _Scope(None)
-        site.is_entry = True
+        self.openers.add(site.key)
         return _Scope(self._ledger.open(site))
 
     @staticmethod

@@ -37,7 +37,7 @@ class Collector:
     part: str
 
     def set_observing(self, is_observing: bool) -> None:
-        """Between steps, when the next one differs from the last. A new collector starts out observing."""
+        """Between steps: whether the next one is observed. A new collector starts out observing."""
 
     def begin_step(self) -> None:
         """At the step's first sign of life: a forward, a backward or an attempt."""
@@ -75,7 +75,6 @@ class Clock:
         self.assumed_scale: torch.Tensor | None = None
         self.faults = faults
         self.collectors: list[Collector] = []
-        self._collectors_observe = True
         self.on_boundary: Callable[[], None] = lambda: None
         self._deliver = deliver
         self._backwards = 0
@@ -115,14 +114,12 @@ class Clock:
         self.draft.sheets += carried
 
     def employ(self, collectors: list[Collector]) -> None:
-        self.collectors, self._collectors_observe = collectors, True
+        self.collectors = collectors
         self._ready_collectors()
 
     def _ready_collectors(self) -> None:
-        if self._collectors_observe != self.observing:
-            self._collectors_observe = self.observing
-            for collector in self.collectors:
-                self.faults.guard(collector.part, collector.set_observing)(self.observing)
+        for collector in self.collectors:
+            self.faults.guard(collector.part, collector.set_observing)(self.observing)
 
     def halt(self) -> None:
         """Observe and deliver nothing more."""

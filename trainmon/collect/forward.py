@@ -30,8 +30,6 @@ class Site:
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
         self._slots = [slots for target, slots in chosen if Pattern(target).matches(member.name, member.stage)]
         self._series: dict[tuple[str, str, int], Series | None] = {}
-        # Whether a forward is likely to begin here, or has been seen to.
-        self.is_entry = member.is_entry
 
     def series(self, kind: str, slot: str, call: int) -> Series | None:
         """None where the config does not ask for it."""

@@ -37,6 +37,7 @@ class GradientCollector(Collector):
         self._is_wanted = "gradients" in clock.config.collect
         self._accumulated = clock.faults.guard(self.part, self._on_accumulated)
         self._hooks: dict[Weight, AccumulationHook] = {}
+        self._has_hooks_on = True
         self._touched: dict[Weight, int] = {}
         self._unreduced: dict[Weight, _Reading] = {}
         self._for_norm: dict[Weight, _Reading] = {}
@@ -61,8 +62,10 @@ class GradientCollector(Collector):
                     self._hooks[weight] = AccumulationHook(weight.parameter, MethodType(self._accumulated, weight))
 
     def set_observing(self, is_observing: bool) -> None:
-        for hook in self._hooks.values():
-            hook.set_active(is_observing)
+        if is_observing != self._has_hooks_on:
+            self._has_hooks_on = is_observing
+            for hook in self._hooks.values():
+                hook.set_active(is_observing)
 
     def _on_accumulated(self, weight: Weight, parameter: torch.Tensor) -> None:
         if not self._clock.observing:

@@ -8,7 +8,7 @@ from torch import nn
 
 from trainmon.collect.activations import ActivationReader
 from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.draft import Draft
+from trainmon.collect.draft import Draft, ModuleKey
 from trainmon.collect.forward import Site
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.roster import Member, Roster
@@ -29,7 +29,7 @@ class ModuleCollector(Collector):
         self._reader = ActivationReader(clock, ledger)
         self._members: list[Member] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
-        self._sites: dict[nn.Module, Site] = {}
+        self._resting_within: set[ModuleKey] = set()
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -41,15 +41,18 @@ class ModuleCollector(Collector):
             hooks.move_last()
 
     def set_observing(self, is_observing: bool) -> None:
-        """Entries keep their hooks, since the clock must see each step begin."""
-        for module, hooks in self._hooks.items():
-            hooks.set_active(is_observing or self._sites[module].is_entry)
+        """The clock must see each step begin, so only modules within one where forwards begin go without hooks."""
+        openers = set() if is_observing else self._reader.openers
+        if openers != self._resting_within:
+            self._resting_within = set(openers)
+            for member in self._members:
+                if member.module in self._hooks:
+                    self._hooks[member.module].set_active(member.is_entry or not _is_only_inner(member, openers))
 
     def _follow_roster(self) -> None:
         current = {member.module: member for member in self._members}
         for module in self._hooks.keys() - current.keys():
             self._hooks.pop(module).remove()
-            del self._sites[module]
         for module, member in current.items():
             if module in self._hooks:
                 continue
@@ -58,7 +61,7 @@ class ModuleCollector(Collector):
                 if site.is_recorded:
                     self._clock.faults.not_observed("TorchScript modules take no hooks", member.name or "the model")
             elif site.is_recorded or member.is_entry:
-                self._hooks[module], self._sites[module] = self._hook(site), site
+                self._hooks[module] = self._hook(site)
 
     def _hook(self, site: Site) -> ModuleHooks:
         clock, guard = self._clock, self._clock.faults.guard
@@ -76,7 +79,12 @@ class ModuleCollector(Collector):
                 return (reader.leave if is_output else reader.enter)(
                     site, list(zip(names, tensors, strict=True)), has_grad, places
                 )
-            return clock.begin() if has_grad else None
+            return begin() if has_grad else None
+
+        def begin() -> None:
+            if not clock.has_begun:
+                reader.openers.add(site.key)
+            clock.begin()
 
         enter, leave = guard(self.part, enter), guard(self.part, leave)
         listener = compiler.ticket_for(guard(self.part, listen))
@@ -89,7 +97,7 @@ class ModuleCollector(Collector):
             elif clock.observing:
                 enter(args, kwargs)
             elif not clock.has_begun and torch.is_grad_enabled():
-                clock.begin()
+                begin()
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
             if not clock.observing:
@@ -118,8 +126,13 @@ class ModuleCollector(Collector):
         for hooks in self._hooks.values():
             hooks.remove()
         self._hooks.clear()
-        self._sites.clear()
         self._ledger.detach()
+
+
+def _is_only_inner(member: Member, openers: set[ModuleKey]) -> bool:
+    parts = member.name.split(".")
+    ancestors = ((member.stage, ".".join(parts[:depth])) for depth in range(len(parts)))
+    return (member.stage, member.name) not in openers and not openers.isdisjoint(ancestors)
 
 
 def _announce(listener: torch.Tensor, is_output: bool, slots: Slots) -> None:

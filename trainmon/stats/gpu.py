@@ -1,6 +1,5 @@
 """Loads the Triton kernel on first need, and launches it on the current stream. Nothing here waits for the device."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,8 +93,7 @@ class GpuKernel(Kernel):
         self._launch(self._compiled.measure, programs, *what, scale_at, *where, _rounded_up(rows.eps), checksum)
 
     def _launch(self, function: Any, programs: int, *arguments: Any) -> None:
-        is_elsewhere = self._device.type == "cuda" and self._device.index != torch.cuda.current_device()
-        with torch.cuda.device(self._device) if is_elsewhere else contextlib.nullcontext():
+        with streams.using(self._device):
             function[(programs,)](*arguments, **self._compiled.OPTIONS)
 
     def _output(self, rows: Rows, owners: Sequence[int], stream: torch.Stream | None) -> int:
@@ -146,7 +144,7 @@ def _rounded_up(eps: float) -> float:
 
 @cache
 def load_kernel(device: torch.device) -> Kernel | None:
-    streams.current(device)  # raises within a graph's capture, so that loading is tried again after it
+    streams.refuse_capture(device)  # an error is not cached, so loading is tried again after the capture
     try:
         kernel = GpuKernel(device)
         with unintercepted():

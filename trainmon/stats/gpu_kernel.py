@@ -24,7 +24,8 @@ SCRATCH_WIDTH = tl.constexpr(9)
 # As `torch_kernel.PART`.
 PART_WIDTH = tl.constexpr(13)
 SAMPLE = tl.constexpr(1024)
-INF, NAN = tl.constexpr(float("inf")), tl.constexpr(float("nan"))
+# No NaN may be a global: before each launch Triton checks that its globals still equal themselves.
+INF = tl.constexpr(float("inf"))
 # The trial on the first tile, the pass itself, and two more where the gain or pivot did not suit it.
 MAX_PASSES = tl.constexpr(4)
 
@@ -246,12 +247,12 @@ def _store_row(
     digest: tl.tensor,
 ) -> None:
     tl.store(row, count)
-    tl.store(row + 1, tl.where(nans > 0, NAN, low))
-    tl.store(row + 2, tl.where(nans > 0, NAN, high))
+    tl.store(row + 1, tl.where(nans > 0, float("nan"), low))
+    tl.store(row + 2, tl.where(nans > 0, float("nan"), high))
     tl.store(row + 3, 1.0)
     tl.store(row + 4, mean)
     tl.store(row + 5, 0.0)
-    tl.store(row + 6, tl.where(nans + infs > 0, NAN, variance))
+    tl.store(row + 6, tl.where(nans + infs > 0, float("nan"), variance))
     tl.store(row + 7, small)
     tl.store(row + 8, nans)
     tl.store(row + 9, infs)

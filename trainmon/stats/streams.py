@@ -13,13 +13,21 @@ from trainmon.stats.views import Unobservable
 POLL_SECONDS = 0.001
 
 
-def current(device: torch.device) -> torch.Stream | None:
-    """None for the CPU, whose ops have finished when they return."""
-    if device.type == "cpu":
-        return None
+def refuse_capture(device: torch.device) -> None:
+    """Ops of ours would become part of the user's graph, and write to stale rows at each replay."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise Unobservable("a CUDA graph was being captured")
-    return torch.accelerator.current_stream(device)
+
+
+def current(device: torch.device) -> torch.Stream | None:
+    """None for the CPU, whose ops have finished when they return."""
+    refuse_capture(device)
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+
+def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the thread's current device, and any CUDA call may make a context there."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @cache
@@ -45,6 +53,7 @@ class HostCopy:
 
     def wait(self) -> np.ndarray:
         # `synchronize` would spin, and take a core from the data loaders.
-        while self._done is not None and not self._done.query():
-            time.sleep(POLL_SECONDS)
+        with using(self._pieces[0].device):
+            while self._done is not None and not self._done.query():
+                time.sleep(POLL_SECONDS)
         return self._copy.numpy()

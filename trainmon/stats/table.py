@@ -1,5 +1,6 @@
 """The statistics table: one row per tensor read, filled by the kernel of the tensor's device."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import numpy as np
 import torch
 
 from trainmon.engines.autograd import unintercepted
-from trainmon.stats import torch_kernel
+from trainmon.stats import streams, torch_kernel
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
 from trainmon.stats.rows import Rows
 from trainmon.stats.survey import kernel_for, locate, survey_of
-from trainmon.stats.views import SAMPLE_SIZE, Unobservable, stored_elements
+from trainmon.stats.views import SAMPLE_SIZE, Stored, stored_elements
 
 
 class Readings(NamedTuple):
@@ -27,9 +28,10 @@ class Samples:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         survey = survey_of(tensors)
-        self.by_kernel: dict[Kernel, tuple[np.ndarray, Any]] = {
-            kernel: (jobs, kernel.sample(jobs)) for kernel, jobs in survey.jobs.items()
-        }
+        self.by_kernel: dict[Kernel, tuple[np.ndarray, Any]] = {}
+        for kernel, jobs in survey.jobs.items():
+            with contextlib.suppress(RuntimeError):  # the tensors' own rows report the reason
+                self.by_kernel[kernel] = jobs, kernel.sample(jobs)
         self.unusual = {index: _sample_unusual(tensors[index]) for index in survey.unusual}
 
 
@@ -76,7 +78,10 @@ class StatTable(Rows):
         for kernel, (old_jobs, old) in before.by_kernel.items():
             jobs = survey.jobs.get(kernel)
             if jobs is not None and np.array_equal(jobs[:, COUNT:], old_jobs[:, COUNT:]):
-                kernel.read_changes(self, first, jobs, old)
+                try:
+                    kernel.read_changes(self, first, jobs, old)
+                except RuntimeError as reason:
+                    self._give_up((first + jobs[:, INDEX]).tolist(), reason)
         for index, old in before.unusual.items():
             new = _sample_unusual(tensors[index])
             if old is not None and new is not None and (new.shape, new.device) == (old.shape, old.device):
@@ -88,7 +93,7 @@ class StatTable(Rows):
     def _read_unusual(self, tensor: torch.Tensor, scale: Scale, checksum: bool, row: int) -> None:
         try:
             with unintercepted():
-                elements, repeats, implicit_zeros = stored_elements(tensor)
+                elements, repeats, implicit_zeros = _readable_now(tensor)
                 if elements.numel():
                     found = kernel_for(elements.device, elements.dtype)
                     if found is None or not found[0].read_strided(self, row, elements, scale, checksum):
@@ -106,10 +111,15 @@ class StatTable(Rows):
 _SAMPLE_SHAPES = [(size,) for size in range(SAMPLE_SIZE + 1)]
 
 
+def _readable_now(tensor: torch.Tensor) -> Stored:
+    streams.refuse_capture(tensor.device)
+    return stored_elements(tensor)
+
+
 def _sample_unusual(tensor: torch.Tensor) -> torch.Tensor | None:
     with unintercepted():
         try:
-            elements = stored_elements(tensor).elements
-        except Unobservable:
+            elements = _readable_now(tensor).elements
+            return torch_kernel.sample(elements) if elements.numel() else None
+        except RuntimeError:
             return None  # the tensor's own row reports the reason
-        return torch_kernel.sample(elements) if elements.numel() else None
