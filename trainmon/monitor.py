@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from trainmon import records
-from trainmon.collect.attempts import find_optimizers
-from trainmon.collect.roster import find_roots
 from trainmon.compat.metrics import Metrics, metrics_of
 from trainmon.config import ConfigSource, MonitorConfig, load_config
 from trainmon.config_watch import watch_of
 from trainmon.detect.incidents import Incident
 from trainmon.engines.distributed import find_topology
+from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
 from trainmon.session import Session
 from trainmon.store.names import FORMAT_VERSION
@@ -44,6 +43,7 @@ class TrainerMon:
         self._watch = watch_of(config_file_path)
         self._config = load_config(config_file_path)
         self._process_group = process_group
+        self._may_have_main_grad = params_have_main_grad is None or bool(params_have_main_grad)
         self._callbacks: list[Callable[[Incident], object]] = []
         self._session: Session | None = None
         self._early_state: Mapping[str, Any] | None = None
@@ -62,10 +62,9 @@ class TrainerMon:
             raise ConfigError("set_monitor has been called already; close() this monitor first, or make another")
         _check_count("start_iteration", start_iteration, 0)
         _check_count("grad_acc_steps", 1 if grad_acc_steps is None else grad_acc_steps, 1)
-        roots, optimizers = find_roots(model), find_optimizers(optimizer)
         topology = find_topology(self._process_group, tp_group, dp_group)
-        first_step = int(start_iteration)
-        self._session = Session(self.config, self._watch, roots, optimizers, topology, first_step, self._callbacks)
+        stack = Stack(model, optimizer, topology, self._may_have_main_grad)
+        self._session = Session(self.config, self._watch, stack, int(start_iteration), self._callbacks)
         atexit.register(self.close)
         # Processes that multiprocessing forks run no atexit handlers.
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)

@@ -1,7 +1,7 @@
 """The record of one step on one rank: what collectors make, rules judge, writers store and readers give back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,18 +24,32 @@ PARAM_ORIGIN = "param_origin"
 PARAM_UPDATED = "param_updated"
 UPDATE = "update"
 SCALARS = "scalars"
+COLLECTIVES = "collectives"
+TIMING = "timing"
+# Their rows are single numbers.
+VALUE_KINDS = (SCALARS, TIMING)
+CHECKSUM_KINDS = (PARAM_ORIGIN, PARAM_UPDATED, COLLECTIVES)
 # Kept only in steps where the kind that they explain is not finite.
 EVIDENCE_KINDS = {ACTV_GRAD_PART: ACTV_GRAD, GRAD_UNREDUCED_EARLIER: GRAD_UNREDUCED}
 GRADIENT_KINDS = (ACTV_GRAD, GRAD_UNREDUCED, GRAD_REDUCED, *EVIDENCE_KINDS)
 # Any other kind is a tensor of optimizer state, under the optimizer's name for it.
-FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, SCALARS)
+FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, COLLECTIVES, *VALUE_KINDS)
 
 LOSS = "loss"
 GRAD_NORM = "grad_norm"
+GRAD_NORM_PART = "grad_norm_part"
+NORMS = (GRAD_NORM, GRAD_NORM_PART)
 LOSS_SCALE = "loss_scale"
 SKIPPED = "skipped"
 WALL_TIME = "wall_time"
 
+# The names in `timing`.
+PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")
+BETWEEN_STEPS, FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER, OTHER = PHASES
+# The columns that describe a call in `collectives`.
+CALL_LABELS = ("op", "group", "sequence", "bytes", "site")
+
+Labels = Mapping[str, Any]
 Shape = Sequence[int]
 T = TypeVar("T")
 
@@ -102,6 +116,7 @@ class StepRecord:
     seq: np.ndarray
     # Begins with STATS. Kinds with measures of their own, such as an entropy, add columns.
     columns: tuple[str, ...] = STATS
+    labels: Mapping[Series, Labels] = field(default_factory=dict)
 
     def scalar(self, name: str) -> float | None:
         row = self.layout.scalar_rows.get(name)
@@ -120,7 +135,7 @@ class StepRecord:
         layout = shared_layout(tuple(series[row] for row in chosen), tuple(dtypes[row] for row in chosen))
         shapes = [self.shapes[row] for row in chosen]
         return StepRecord(
-            self.step, layout, self.values[rows], self.present[rows], shapes, self.seq[rows], self.columns
+            self.step, layout, self.values[rows], self.present[rows], shapes, self.seq[rows], self.columns, self.labels
         )
 
 
@@ -164,6 +179,10 @@ def pool_stats(values: np.ndarray, present: np.ndarray, starts: np.ndarray) -> t
             # hypot(inf, nan) is inf, where torch's norm is NaN.
             poisoned = np.logical_or.reduceat(np.isnan(parts), starts)
             pooled[:, stat] = np.where(poisoned, np.nan, np.hypot.reduceat(parts, starts))
+
+    # Not the checksum of the tensors joined, but the same wherever the same tensors come in the same order.
+    odd = 2 * (np.arange(len(values)) - starts[group]).astype(np.uint64) + 1
+    pooled[:, CHECKSUM] = np.add.reduceat(np.nan_to_num(column(CHECKSUM)).astype(np.uint64) * odd, starts) % 2**32
 
     known = np.logical_or.reduceat(present, starts)
     alone = np.diff(starts, append=len(values)) == 1

@@ -7,20 +7,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainmon import launch
 from trainmon.collect.assemble import Assembly
 from trainmon.collect.clock import Clock
 from trainmon.collect.collection import Collection, check_targets
 from trainmon.collect.draft import Draft
-from trainmon.collect.roster import Root, Roster
+from trainmon.collect.roster import Roster
 from trainmon.config import MonitorConfig
 from trainmon.config_watch import ConfigWatch, is_dynamic, is_switched_off
 from trainmon.detect.episodes import Episode, current_episodes
 from trainmon.detect.incidents import Incident, rank_incidents
 from trainmon.detect.judge import Judge
-from trainmon.engines.distributed import Topology
+from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
 from trainmon.faults import Faults
 from trainmon.records import StepRecord
@@ -50,9 +48,7 @@ class Session:
         self,
         config: MonitorConfig,
         watch: ConfigWatch | None,
-        roots: list[Root],
-        optimizers: list[torch.optim.Optimizer],
-        topology: Topology,
+        stack: Stack,
         first_step: int,
         callbacks: list[Callable[[Incident], object]],
     ) -> None:
@@ -62,7 +58,7 @@ class Session:
         self._watch = watch
         # Absolute, since a script may change its working directory.
         self._output_dir = config.output_dir.expanduser().absolute()
-        self._roots, self._optimizers, self._topology = roots, optimizers, topology
+        self._stack = stack
         self._callbacks = callbacks
         self._pending: Roster | None = None
         self._steps_since_spent = 0
@@ -74,13 +70,13 @@ class Session:
         self.worker = self._new_worker()
         self.clock = Clock(config, first_step, self.faults, self._deliver)
         self.clock.on_boundary = self._on_boundary
-        self.collection = Collection(self.clock, roots, optimizers)
+        self.collection = Collection(self.clock, stack)
         self._apply(roster)
         _sessions.add(self)
 
     def _describe_attempt(self, first_step: int) -> None:
         agreed = launch.agree_on_launch(self.config)
-        self.facts = launch.describe(agreed, self._topology, self._roots[-1][0] + 1, first_step)
+        self.facts = launch.describe(agreed, self._stack.topology, self._stack.roots[-1][0] + 1, first_step)
         self.folder: Path | None = None
         self._writer: RunWriter | None = None
         lineage = launch.find_lineage(self.config, self.facts)
@@ -88,18 +84,22 @@ class Session:
             launch.continue_from(self.facts, lineage)
 
     def _new_worker(self) -> Worker:
-        return Worker(Judge(self._topology.rank, self._topology.pp_stage, self.faults.report), self.faults)
+        return Worker(Judge(self._stack.topology.rank, self._stack.topology.pp_stage, self.faults.report), self.faults)
 
     def _is_paused(self, config: MonitorConfig) -> bool:
-        return is_switched_off(config) or self._topology.rank not in (config.module_ranks or [self._topology.rank])
+        return is_switched_off(config) or self._stack.topology.rank not in (
+            config.module_ranks or [self._stack.topology.rank]
+        )
 
     def _check(self, config: MonitorConfig) -> Roster:
         """Raise ConfigError if `config` does not fit this job. Makes the folder when one is first needed."""
-        if min(config.module_ranks, default=0) >= self._topology.world_size:
-            raise ConfigError(f"config: module_ranks: names none of this job's {self._topology.world_size} rank(s)")
+        if min(config.module_ranks, default=0) >= self._stack.topology.world_size:
+            raise ConfigError(
+                f"config: module_ranks: names none of this job's {self._stack.topology.world_size} rank(s)"
+            )
         if config.watch_config and self._watch is None:
             raise ConfigError("config: watch_config needs a config that was given as the path of a file")
-        roster = Roster(self._roots, self._optimizers, config)
+        roster = Roster(self._stack, config)
         check_targets(roster)
         if self.folder is None and "api" not in config.format and not self._is_paused(config):
             self.folder = launch.make_folder(self._output_dir, self.facts)
@@ -125,7 +125,7 @@ class Session:
         in_round = is_dynamic() and self.config.msprobe.dynamic_on
         self._steps_since_spent += bool(in_round and self.clock.is_spent)
         # Another rank may have seen the round's start one step later.
-        if self._steps_since_spent == 1 + (self._topology.world_size > 1):
+        if self._steps_since_spent == 1 + (self._stack.topology.world_size > 1):
             watch.switch_off()
         try:
             edited = watch.poll()
@@ -137,6 +137,8 @@ class Session:
 
     def _deliver(self, draft: Draft) -> None:
         try:
+            self.collection.spread.publish(self.facts)
+            self.worker.judge.pp_stage = self._stack.topology.pp_stage
             assembly = Assembly(draft.step, draft.sheets, self.faults)
         except Exception as error:
             self.faults.report("the record of some steps", error)

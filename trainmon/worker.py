@@ -68,7 +68,8 @@ class Worker:
     def close(self) -> None:
         try:
             self.flush()
-            if self.writer is not None and self.writer.give_up():
+            if self.writer is not None:
+                self.writer.give_up()
                 self.flush()
         finally:
             self._queue.put(None)

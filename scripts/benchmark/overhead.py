@@ -56,10 +56,11 @@ def unobserved(rounds: int) -> None:
 
 
 def scaling(rounds: int) -> None:
-    base = Contender("trainmon", EVERYTHING, DEEP, 5)
+    # Both factors are divided by this one, whose blocks are the shortest and so the noisiest.
+    base = Contender("trainmon", EVERYTHING, DEEP, 5, 8)
     tensors = Contender("trainmon", EVERYTHING, DEEP._replace(layers=10 * DEEP.layers), base.steps)
     steps = Contender("trainmon", EVERYTHING, DEEP, 10 * base.steps)
-    race([base, tensors, steps], max(3, rounds // 3))
+    race([base, tensors, steps], rounds)
     rows = []
     for name, contender in (("10 x the tensors", tensors), ("10 x the steps", steps)):
         factor = contender.added(CPU) * contender.steps / (base.added(CPU) * base.steps)

@@ -2,11 +2,13 @@
 
 import datetime
 import multiprocessing
+import multiprocessing.connection
 import os
+import pickle
 import tempfile
+import traceback
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has torch imported and no threads.
@@ -26,24 +28,78 @@ def fresh_process(function, *arguments):
     return process
 
 
-def _enter(function, rank, world_size, folder, arguments):
+def _serve(rank, world_size, folder, connection, set_up):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size, rank)
-    torch.save(function(rank, *arguments), Path(folder) / f"result{rank}")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size, rank)
+    if set_up is not None:
+        set_up()
+    while task := pickle.loads(connection.recv_bytes()):
+        working_folder, function, arguments = task
+        os.chdir(working_folder)
+        try:
+            answer = None, function(rank, *arguments)
+        except Exception:
+            answer = f"rank {rank}: {traceback.format_exc()}", None
+        connection.send_bytes(pickle.dumps(answer))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def on_ranks(function, *arguments, world_size=2):
-    """What `function(rank, *arguments)` returned on each rank."""
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [fresh_process(_enter, function, rank, world_size, folder, arguments) for rank in range(world_size)]
+class Ranks:
+    """Ranks that serve one test after another, since an engine takes seconds to import. A failure ends them."""
+
+    def __init__(self, world_size=2, set_up=None):
+        self.world_size, self._set_up, self._processes = world_size, set_up, []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._connections, theirs = zip(*(_context.Pipe() for _ in range(self.world_size)), strict=True)
+        for rank, connection in enumerate(theirs):
+            self._processes.append(
+                fresh_process(_serve, rank, self.world_size, self._folder.name, connection, self._set_up)
+            )
+            connection.close()
+
+    def __call__(self, function, *arguments):
+        """What `function(rank, *arguments)` returned on each rank."""
+        if not self._processes:
+            self._start()
+        results = {}
         try:
-            for process in ranks:
+            for connection in self._connections:
+                connection.send_bytes(pickle.dumps((Path.cwd(), function, arguments)))
+            while waiting := [connection for connection in self._connections if connection not in results]:
+                ready = multiprocessing.connection.wait(waiting, 300)
+                assert ready, "the ranks hang"
+                error, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                if error:
+                    raise AssertionError(error)
+        except BaseException:
+            self._kill()
+            raise
+        return [results[connection] for connection in self._connections]
+
+    def _kill(self):
+        while self._processes:
+            self._processes.pop().kill()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self._processes:
+            for connection in self._connections:
+                connection.send_bytes(pickle.dumps(None))
+            for process in self._processes:
                 process.join(180)
-                assert process.exitcode == 0
-        finally:
-            for process in ranks:
-                process.kill()
-        return [torch.load(Path(folder) / f"result{rank}", weights_only=False) for rank in range(world_size)]
+            codes = [process.exitcode for process in self._processes]
+            self._kill()
+            assert codes == [0] * self.world_size
+
+
+def on_ranks(function, *arguments, world_size=2):
+    """The same on new ranks, which end before it returns."""
+    with Ranks(world_size) as ranks:
+        return ranks(function, *arguments)

@@ -2,10 +2,12 @@
 
 import json
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
+from trainmon.cli.follow import follow
 from trainmon.cli.printing import print_notes, print_report
-from trainmon.detect.analysis import analyse
+from trainmon.detect.analysis import Report, analyse
 from trainmon.detect.rule import SEVERITIES
 from trainmon.errors import InputError
 from trainmon.store.disk import replace_file
@@ -15,7 +17,13 @@ RESULT_FILE = "anomaly_analyse.json"
 
 def run(arguments: Namespace) -> int:
     path = arguments.data_path if arguments.path is None else arguments.path
-    report = analyse(path, arguments.run, arguments.rescan, arguments.steps)
+    failing = SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1] if arguments.fail_on else ()
+
+    def has_failed(report: Report) -> bool:
+        return any(incident.severity in failing for incident in report.incidents)
+
+    look = partial(analyse, path, arguments.run, arguments.rescan, arguments.steps)
+    report = follow(partial(look, {}), arguments.json, has_failed) if arguments.follow else look()
     folder = report.folder if arguments.output is None else Path(arguments.output).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -27,9 +35,8 @@ def run(arguments: Namespace) -> int:
         report.notes.append(f"{trouble}; -o chooses another folder")
 
     print_notes(report.notes)
-    if arguments.json:
+    if not arguments.json:
+        print_report(report, 0 if arguments.follow else arguments.topk)
+    elif not arguments.follow:
         print(json.dumps(report.to_dict(arguments.topk), indent=2, allow_nan=False))
-    else:
-        print_report(report, arguments.topk)
-    failing = SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1] if arguments.fail_on else ()
-    return int(any(incident.severity in failing for incident in report.incidents))
+    return int(has_failed(report))

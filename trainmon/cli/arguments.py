@@ -70,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     analyse.add_argument("-o", "--output", "--out_path", metavar="DIR", help="for anomaly_analyse.json (default: PATH)")
     analyse.add_argument("--run", metavar="ID", help="a run's id or name (default: the newest run)")
     analyse.add_argument("--rescan", action="store_true", help="judge every step again from the CSV files")
+    analyse.add_argument("--follow", action="store_true", help="print incidents as they come, until the run ends")
     analyse.add_argument("--json", action="store_true", help="print JSON")
     analyse.add_argument(
         "--fail-on",

@@ -3,14 +3,17 @@
 from argparse import Namespace
 
 from trainmon.cli.printing import command_line, counted, print_notes
-from trainmon.store.csv2tb import convert
+from trainmon.store.csv2tb import MERGED, convert
 
 
 def run(arguments: Namespace) -> int:
     kinds = arguments.kinds and [kind for given in arguments.kinds for kind in given.split(",") if kind]
     result = convert(arguments.path, arguments.output, kinds, arguments.time_start, arguments.time_end, arguments.jobs)
     print_notes(result.notes)
-    unchanged = f"; {len(result.up_to_date)} already up to date" if result.up_to_date else ""
-    print(f"Converted {counted(len(result.converted), 'rank')}{unchanged}. To look:")
+    ranks = [folder for folder in result.converted if folder.name != MERGED]
+    merged = f", and their whole model as `{MERGED}`" * (len(ranks) < len(result.converted))
+    unchanged = sum(folder.name != MERGED for folder in result.up_to_date)
+    rest = f"; {unchanged} already up to date" if unchanged else ""
+    print(f"Converted {counted(len(ranks), 'rank')}{merged}{rest}. To look:")
     print("  " + command_line("tensorboard", "--logdir", result.output))
     return 0

@@ -46,16 +46,16 @@ def print_report(report: "Report", top: int) -> None:
     for entry in report.not_observed[:NOTES_SHOWN]:
         _print(f"Not observed: {entry['name']}: {entry['reason']}")
     total = len(report.incidents)
-    if not total:
-        print("No incidents.")
+    if not (total and top):
+        print(f"{counted(total, 'incident')}." if total else "No incidents.")
         return
     print(f"{counted(total, 'incident')}{f'; the first {top} (-k shows more)' if total > top else ''}:")
     for number, incident in enumerate(report.incidents[:top], 1):
         print()
-        _print_incident(number, incident)
+        print_incident(number, incident)
 
 
-def _print_incident(number: int, incident: "Incident") -> None:
+def print_incident(number: int, incident: "Incident") -> None:
     micro_step = f", micro step {incident.micro_step}" if incident.micro_step else ""
     where = f"step {incident.step}{micro_step}, rank {incident.rank}"
     _print(f"{number}. {incident.severity}: {incident.rule} at {where}: {incident.kind} {incident.name}")

@@ -104,6 +104,7 @@ class ActivationReader:
             if self._wants_parts:
                 self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call.first_node)
             forward.has_failed = has_raised and not scope.is_replay
+            self._clock.mark(records.FORWARD, False)
         return receiver
 
     def _observe_all(

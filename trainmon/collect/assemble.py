@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from trainmon import records
-from trainmon.collect.draft import NORM_PART, OWN_SCALAR, Sheet
+from trainmon.collect.draft import NORM_PART, NORM_SHARE, OWN_SCALAR, Sheet
 from trainmon.faults import Faults
 from trainmon.records import Layout, Series, StepRecord
 from trainmon.stats.rows import Transfer
 
-_POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART)
+_POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART, records.COLLECTIVES)
+_NORMS = {NORM_PART: records.GRAD_NORM, NORM_SHARE: records.GRAD_NORM_PART}
 _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
 
 
@@ -55,7 +56,9 @@ class Assembly:
         plan = _plan_for(series, dtypes, order)
         spoilt = ~np.isfinite(measured[:, : records.NANS]).all(axis=1)
         idle = tuple(kind for kind, subjects in plan.evidence.items() if not spoilt[subjects].any())
-        return plan.without(idle).apply(self._step, measured, shapes)
+        record = plan.without(idle).apply(self._step, measured, shapes)
+        record.labels = {key: labels for sheet in self._sheets for key, labels in sheet.labels.items()}
+        return record
 
     def _observed(self, series: list[Series], table_rows: np.ndarray, measured: np.ndarray) -> np.ndarray:
         observed = np.ones(len(series), bool)
@@ -68,14 +71,14 @@ class Assembly:
             observed[index] = reason is None and key.kind not in (records.UPDATE, records.SCALARS, OWN_SCALAR)
         for reason, names in missed.items():
             self._faults.not_observed(reason, *names)
-        if any(f"{records.SCALARS}/{records.GRAD_NORM}" in names for names in missed.values()):
-            observed &= [key.kind != NORM_PART for key in series]  # the norm of some gradients would mislead
+        if any(f"{records.SCALARS}/{norm}" in names for names in missed.values() for norm in _NORMS.values()):
+            observed &= [key.kind not in _NORMS for key in series]  # the norm of some gradients would mislead
         return observed
 
 
 def _final(key: Series) -> Series:
-    if key.kind in (OWN_SCALAR, NORM_PART):
-        return Series(records.SCALARS, records.GRAD_NORM if key.kind == NORM_PART else key.name)
+    if key.kind == OWN_SCALAR or key.kind in _NORMS:
+        return Series(records.SCALARS, _NORMS.get(key.kind, key.name))
     return key
 
 
@@ -97,7 +100,7 @@ def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any
 
 
 class _Plan:
-    """Which entries make which row. Scalars and gradient parts pool their entries; elsewhere the last one stands."""
+    """Which entries make which row. Scalars, parts and lists pool their entries; elsewhere the last one stands."""
 
     def __init__(self, series: list[Series], dtypes: list[Any], order: np.ndarray) -> None:
         """`order` lists the entries that count, in the order of execution."""
@@ -113,18 +116,20 @@ class _Plan:
                 members[key].append(index)
         groups = list(members.values())
         self._last = np.array([group[-1] for group in groups], int)
-        names = ("" if key.kind == records.SCALARS else str(dtypes[group[-1]]) for key, group in members.items())
+        names = ("" if key.kind in records.VALUE_KINDS else str(dtypes[group[-1]]) for key, group in members.items())
         self._layout = records.shared_layout(tuple(members), tuple(names))
 
         self._pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1]
         self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
         self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
-        self._norm_rows = [row for row, group in enumerate(groups) if series[group[-1]].kind == NORM_PART]
+        self._norm_rows = [row for row, group in enumerate(groups) if series[group[-1]].kind in _NORMS]
 
         rows = self._layout.rows_by_kind
-        # For each kind of evidence, the entries that it would explain.
+        # For each kind of evidence, its own entries and those that it would explain.
         self.evidence = {
-            kind: self._last[rows.get(subject, [])] for kind, subject in records.EVIDENCE_KINDS.items() if kind in rows
+            kind: self._last[self._layout.mask(kind, subject)]
+            for kind, subject in records.EVIDENCE_KINDS.items()
+            if kind in rows
         }
         self._without: dict[tuple[str, ...], _Plan] = {}
 
@@ -174,6 +179,6 @@ def _widened(measured: np.ndarray) -> np.ndarray:
 def _measured_stats(layout: Layout) -> np.ndarray:
     present = np.zeros((len(layout), len(records.STATS)), bool)
     present[:, : records.CHECKSUM] = True
-    present[:, records.CHECKSUM] = layout.mask(records.PARAM_ORIGIN, records.PARAM_UPDATED)
-    present[layout.mask(records.SCALARS)] = np.arange(len(records.STATS)) == records.MEAN
+    present[:, records.CHECKSUM] = layout.mask(*records.CHECKSUM_KINDS)
+    present[layout.mask(*records.VALUE_KINDS)] = np.arange(len(records.STATS)) == records.MEAN
     return present

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +12,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainmon import records
 from trainmon.collect.clock import Clock
-from trainmon.collect.draft import NORM_PART
+from trainmon.collect.draft import NORM_PART, NORM_SHARE
+from trainmon.collect.roster import Roster
 from trainmon.engines import scaler as scalers
 from trainmon.engines.call_stack import is_stepping_twice
-from trainmon.errors import ConfigError
+from trainmon.engines.engine import Driver, Stepper, groups_of
+from trainmon.engines.patches import Patches
 
 _PART = "the step clock"
 
 
-def find_optimizers(optimizer: Any) -> list[Optimizer]:
-    found = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-    for candidate in found:
-        if not (isinstance(candidate, Optimizer) and hasattr(candidate, "_optimizer_step_pre_hooks")):
-            name = type(candidate).__name__
-            raise ConfigError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {name}")
-    return list(dict.fromkeys(found))
-
-
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+def _held_by(optimizer: Stepper) -> set[int]:
+    return {id(parameter) for group in groups_of(optimizer) for parameter in group}
 
 
 class Attempts:
@@ -39,18 +33,18 @@ class Attempts:
     whose own `step` is not used. If the list began empty, each one that steps the model's parameters joins it.
     """
 
-    def __init__(self, clock: Clock, optimizers: list[Optimizer], trainable: Callable[[], set[int]]) -> None:
+    def __init__(self, clock: Clock, optimizers: list[Stepper], roster: Callable[[], Roster]) -> None:
         self._clock = clock
         self._optimizers = optimizers
-        self._trainable = trainable
+        self._roster = roster
         self._adopts = not optimizers
         self._is_complete = bool(optimizers)
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._since_scaler_update: set[int] = set()
         clock.looks_ahead = len(optimizers) != 1
-        self._handles: dict[Optimizer, list[Any]] = {}
+        self._handles: dict[Stepper, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
-        self._depth: dict[Optimizer, int] = {}
+        self._depth: dict[Stepper, int] = {}
         self._under_scaler: dict[Optimizer, bool] = {}
         guard = clock.faults.guard
         self.on_scaled = guard(_PART, self._on_scaled)
@@ -72,13 +66,22 @@ class Attempts:
         """A compiled `optimizer.step` must call our hooks, not trace them."""
         return torch.compiler.disable(self._clock.faults.guard(_PART, hook))
 
-    def _hook(self, optimizer: Optimizer) -> None:
+    def _trainable(self) -> set[int]:
+        return {id(weight.parameter) for weight in self._roster().weights if weight.parameter.requires_grad}
+
+    def _hook(self, optimizer: Stepper) -> None:
+        if isinstance(optimizer, Driver):
+            patches = Patches()
+            patches.wrap(optimizer.outer, "step", partial(self._drive, optimizer))
+            consume = self._outside_graphs(lambda inner, *_: self._clock.tell("consume_gradients", inner))
+            self._handles[optimizer] = [patches, *(inner.register_step_pre_hook(consume) for inner in optimizer.inner)]
+            return
         self._handles[optimizer] = [
             optimizer.register_step_pre_hook(self._outside_graphs(self._before)),
             optimizer.register_step_post_hook(self._outside_graphs(self._after)),
         ]
 
-    def _unhook(self, optimizer: Optimizer) -> None:
+    def _unhook(self, optimizer: Stepper) -> None:
         self._depth.pop(optimizer, None)
         for handle in self._handles.pop(optimizer):
             handle.remove()
@@ -136,7 +139,32 @@ class Attempts:
                 if optimizer not in self._under_scaler:
                     self._end(optimizer, None, [0.0])
 
-    def _end(self, optimizer: Optimizer, scale: torch.Tensor | None, skipped: list[Any]) -> None:
+    def _drive(self, driver: Driver, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scale = self._outside_graphs(self._before_driven)(driver)
+        self._depth[driver] = 1
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._depth[driver] = 0
+        self._outside_graphs(self._after_driven)(driver, scale, result)
+        return result
+
+    def _before_driven(self, driver: Driver) -> torch.Tensor | None:
+        self._clock.begin_attempt(driver)
+        if not self._clock.observing:
+            return None
+        self._clock.tell("after_late_reduction", self._roster().weights_of(driver))
+        return driver.loss_scale()
+
+    def _after_driven(self, driver: Driver, scale: torch.Tensor | None, result: Any) -> None:
+        was_skipped = driver.was_skipped(result)
+        if was_skipped:
+            self._clock.tell("skip_update", driver)
+        self._clock.tell("after_update", driver)
+        # With no scaler to blame, what made it skip is a fault.
+        self._end(driver, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
+
+    def _end(self, optimizer: Stepper, scale: torch.Tensor | float | None, skipped: list[Any]) -> None:
         if self._clock.observing:
             sheet = self._clock.draft.new_sheet()
             if scale is not None:
@@ -166,7 +194,7 @@ class Attempts:
     def _before_scaler_update(self, scaler: GradScaler) -> None:
         """A loop may unscale, find the gradients bad, and leave out the step itself."""
         attempted, self._since_scaler_update = self._since_scaler_update, set()
-        for optimizer in list(self._optimizers):
+        for optimizer in [one for one in self._optimizers if isinstance(one, Optimizer)]:
             if id(optimizer) not in attempted and scalers.is_unscaled_only(scaler, optimizer):
                 self._end_under_scaler(optimizer, False, scalers.step_outcome(scaler, optimizer)[0], [1.0])
 
@@ -178,7 +206,7 @@ class Attempts:
             clock.tell("after_update", optimizer)
         if clock.has_unscaled_backward and len(self._optimizers) == 1:
             clock.assumed_scale = scale
-            clock.draft.drop(*records.EVIDENCE_KINDS, records.ACTV_GRAD, records.GRAD_UNREDUCED, NORM_PART)
+            clock.draft.drop(*records.EVIDENCE_KINDS, records.ACTV_GRAD, records.GRAD_UNREDUCED, NORM_PART, NORM_SHARE)
             reason = "a backward did not begin at the scaled loss; from now on such a one is taken to be scaled"
             clock.faults.not_observed(reason, f"gradients before the optimizer at step {clock.step}")
         self._end(optimizer, scale, skipped)

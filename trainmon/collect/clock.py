@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,11 @@ import torch
 
 from trainmon import records
 from trainmon.collect.draft import Draft, Sheet
+from trainmon.collect.roster import Weight
 from trainmon.config import MonitorConfig
 from trainmon.engines.autograd import after_backward, in_backward
+from trainmon.engines.distributed import has_peers
+from trainmon.engines.engine import Driver, Stepper
 from trainmon.faults import Faults
 from trainmon.stats.table import StatTable
 
@@ -42,18 +45,30 @@ class Collector:
     def begin_step(self) -> None:
         """At the step's first sign of life: a forward, a backward or an attempt."""
 
+    def begin_backward(self) -> None: ...
+
+    def before_handover(self, parameters: Iterable[torch.Tensor]) -> None:
+        """An engine is about to reduce their gradients, within the backward or after it."""
+
     def end_backward(self, backward: Backward) -> None:
         """Before any reduction has finished."""
 
-    def end_reduction(self, backward: Backward) -> None: ...
+    def end_reduction(self, backward: Backward) -> None:
+        """Of those that end with the backward."""
 
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_late_reduction(self, weights: list[Weight]) -> None:
+        """An engine has finished reducing their gradients, and has not clipped them."""
+
+    def before_update(self, optimizer: Stepper) -> None:
         """Before the optimizer runs, and before its closure does."""
 
-    def consume_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+    def consume_gradients(self, optimizer: Stepper) -> None:
         """When the gradients are as the optimizer will use them."""
 
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def skip_update(self, optimizer: Driver) -> None:
+        """In place of `consume_gradients`, when an engine's optimizer leaves out its step."""
+
+    def after_update(self, optimizer: Stepper) -> None: ...
 
     def split_step(self, draft: Draft) -> None:
         """In place of `end_step`, when the step ended at its last attempt and the next one is already under way."""
@@ -73,6 +88,9 @@ class Clock:
         self.looks_ahead = False
         # For a backward that does not begin at the scaled loss, in a loop that is known to have those.
         self.assumed_scale: torch.Tensor | None = None
+        self.engine_scale: Callable[[], torch.Tensor | None] = lambda: None
+        # Told of each phase of a step, and whether it begins or ends.
+        self.mark: Callable[[str, bool], None] = lambda *_: None
         self.faults = faults
         self.collectors: list[Collector] = []
         self.on_boundary: Callable[[], None] = lambda: None
@@ -167,12 +185,13 @@ class Clock:
         if ending is None:
             self.begin()
             self._backwards += 1
-            ending = _Ending(
-                Backward(self._backwards, self.assumed_scale), self.faults.guard("the step clock", self._end_backward)
-            )
+            scale = self.engine_scale() if self.assumed_scale is None else self.assumed_scale
+            ending = _Ending(Backward(self._backwards, scale), self.faults.guard("the step clock", self._end_backward))
             # The engine holds the only strong reference, so a backward that raises leaves nothing behind.
             self._running = weakref.ref(ending)
             after_backward(ending)
+            self.mark(records.BACKWARD, True)
+            self.tell("begin_backward")
         return ending.backward
 
     def _end_backward(self, backward: Backward) -> None:
@@ -180,9 +199,13 @@ class Clock:
         self.has_work |= bool(backward.stages)
         if backward.reached_weights:
             self.tell("end_backward", backward)
-            after_backward(lambda: self.tell("end_reduction", backward))
+            after_backward(lambda: self._end_reduction(backward))
             self.draft.micro_steps.update(backward.stages)
             self.has_unscaled_backward |= backward.scale is None
+            if has_peers():  # DDP waits for its buckets now
+                self.mark(records.COMMUNICATION, True)
+        else:
+            self.mark(records.BACKWARD, False)
         is_endless = max(self.draft.micro_steps.values(), default=0) >= MAX_MICRO_STEPS
         if is_endless:
             reason = f"none came within {MAX_MICRO_STEPS} backward passes, so the step was ended there; see step()"
@@ -190,16 +213,23 @@ class Clock:
         if backward.ends_step or is_endless:
             after_backward(self.faults.guard("the step clock", self.end_step))
 
-    def begin_attempt(self, optimizer: torch.optim.Optimizer) -> None:
+    def _end_reduction(self, backward: Backward) -> None:
+        self.mark(records.COMMUNICATION, False)
+        self.tell("end_reduction", backward)
+        self.mark(records.BACKWARD, False)
+
+    def begin_attempt(self, optimizer: Stepper) -> None:
         if id(optimizer) in self._attempted:
             self._end_step_at_last_attempt()
         self.begin()
         self.has_work = True
         self._attempted.add(id(optimizer))
+        self.mark(records.OPTIMIZER, True)
         self.tell("before_update", optimizer)
 
     def end_attempt(self, is_last_listed: bool) -> None:
         self._after_attempt = None
+        self.mark(records.OPTIMIZER, False)
         if is_last_listed and in_backward():  # optimizers that step from gradient hooks, in the backward's order
             self.backward().ends_step = True
         elif is_last_listed:

@@ -3,23 +3,28 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainmon.collect.attempts import Attempts
 from trainmon.collect.clock import Clock, Collector
+from trainmon.collect.collectives import CollectiveCollector
 from trainmon.collect.draft import Sheet
 from trainmon.collect.gradients import GradientCollector
 from trainmon.collect.ledger import Ledger
 from trainmon.collect.modules import ModuleCollector
 from trainmon.collect.optimizer_state import OptimizerStateCollector
 from trainmon.collect.parameters import ParameterCollector
-from trainmon.collect.roster import Root, Roster
+from trainmon.collect.roster import Roster
 from trainmon.collect.scalars import ScalarCollector
+from trainmon.collect.signals import Signals
+from trainmon.collect.spread import Spread
+from trainmon.collect.timing import TimingCollector
 from trainmon.compat.structure import StructureCollector
 from trainmon.config import DEFAULT_SOURCES
 from trainmon.engines.compiler import CompilerSettings, never_compile
-from trainmon.engines.distributed import has_peers
+from trainmon.engines.distributed import has_peers, is_distributed
+from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
+
+_COLLECTED = (*DEFAULT_SOURCES, "collectives", "timing")
 
 
 def check_targets(roster: Roster) -> None:
@@ -29,11 +34,13 @@ def check_targets(roster: Roster) -> None:
 
 
 class Collection:
-    def __init__(self, clock: Clock, roots: list[Root], optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, clock: Clock, stack: Stack) -> None:
         self._clock = clock
-        self.roots = roots
-        self.optimizers = optimizers
-        self._attempts = Attempts(clock, optimizers, self._trainable)
+        self._stack = stack
+        self.spread = Spread(stack)
+        self._attempts = Attempts(clock, stack.optimizers, lambda: self._roster)
+        clock.engine_scale = stack.backward_scale
+        clock.faults.guard("the engine's adapter", stack.attach)(Signals(clock, self.spread, lambda: self._roster))
         self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
         never_compile(clock.faults.guard("", print).__code__)
@@ -41,27 +48,36 @@ class Collection:
     def attach(self, roster: Roster, facts: dict[str, Any], folder: Path | None) -> None:
         """Collect as the clock's config says, in place of what was collected so far. Between steps only."""
         self._detach_collectors()
-        clock, config = self._clock, self._clock.config
+        clock = self._clock
         self._roster = roster
-        self._ledger = ledger = Ledger(clock, facts)
-        self.scalars = ScalarCollector(clock, ledger, self.optimizers)
-        if clock.is_paused:
-            return
+        self._ledger = Ledger(clock, self.spread)
+        self.scalars = ScalarCollector(clock, self._ledger, self._stack.optimizers)
+        if not clock.is_paused:
+            clock.employ(self._collectors(facts, folder))
+
+    def _collectors(self, facts: dict[str, Any], folder: Path | None) -> list[Collector]:
+        """In the order of their rows within an event. Modules come first, since they refresh the roster."""
+        clock, config, roster, spread = self._clock, self._clock.config, self._roster, self.spread
         for message in roster.unmatched():
             clock.faults.not_observed(f"{message} (on this rank)", "a pattern")
         clock.faults.not_observed(
-            "this version has no collector for it", *(name for name in config.collect if name not in DEFAULT_SOURCES)
+            "this version has no collector for it", *(name for name in config.collect if name not in _COLLECTED)
         )
-        self._gradients = GradientCollector(clock, roster, ledger, facts)
-        # In the order of their rows within an event. Modules come first, since they refresh the roster.
-        collectors: list[Collector] = [ModuleCollector(clock, roster, ledger), self.scalars, self._gradients]
+        self._gradients = GradientCollector(clock, roster, self._ledger, spread, facts)
+        collectors: list[Collector] = [ModuleCollector(clock, roster, self._ledger), self.scalars, self._gradients]
         if "optimizer" in config.collect:
-            collectors.append(OptimizerStateCollector(clock, roster))
+            collectors.append(OptimizerStateCollector(clock, roster, spread))
         if "parameters" in config.collect:
-            collectors.append(ParameterCollector(clock, roster, self.optimizers))
+            collectors.append(ParameterCollector(clock, roster, spread))
+        if "collectives" in config.collect and is_distributed():
+            collectors.append(CollectiveCollector(clock, facts))
+        elif "collectives" in config.collect:
+            clock.faults.not_observed("torch.distributed is not initialised", "collectives")
+        if "timing" in config.collect:
+            collectors.append(TimingCollector(clock, roster))
         if folder is not None and (config.print_struct or config.stack_info):
             collectors.append(StructureCollector(clock, roster, folder, facts["rank"]))
-        clock.employ(collectors)
+        return collectors
 
     def sheets_so_far(self) -> list[Sheet]:
         """What the open step has collected."""
@@ -73,6 +89,7 @@ class Collection:
     def detach(self) -> None:
         self._clock.halt()
         self._attempts.detach()
+        self._stack.detach()
         self._compiler_settings.restore()
         self._detach_collectors()
 
@@ -80,6 +97,3 @@ class Collection:
         for collector in self._clock.collectors:
             collector.detach()
         self._clock.employ([])
-
-    def _trainable(self) -> set[int]:
-        return {id(weight.parameter) for weight in self._roster.weights if weight.parameter.requires_grad}

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from trainmon.records import Series
+from trainmon.records import Labels, Series
 from trainmon.stats.table import Readings, StatTable
 
 # Kinds that exist only in a draft. They end up as scalars, unless the user has logged one of the same name.
 OWN_SCALAR = "(own scalar)"
 NORM_PART = "(norm part)"
+# The same, where other ranks have further parts.
+NORM_SHARE = "(norm share)"
 
 # A module, by virtual stage and name.
 ModuleKey = tuple[int, str]
@@ -27,8 +29,6 @@ class Sheet:
     They are kept as columns: an object for each would bring on full garbage collections, which cost more than all else.
     """
 
-    __slots__ = ("dtypes", "earlier_calls", "micro_step", "moments", "rows", "series", "shapes", "stage", "table")
-
     def __init__(self, table: StatTable, stage: int = 0) -> None:
         self.table = table
         self.series: list[Series] = []
@@ -36,6 +36,7 @@ class Sheet:
         self.moments: list[int] = []
         self.shapes: list[Any] = []
         self.dtypes: list[Any] = []
+        self.labels: dict[Series, Labels] = {}
         self.stage = stage
         self.micro_step = 0
         # Calls that other forwards of the same micro step made first; entries count from their own forward's start.

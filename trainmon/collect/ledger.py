@@ -4,19 +4,20 @@ import itertools
 import sys
 import weakref
 from collections import Counter
-from typing import Any
 
+from trainmon import records
 from trainmon.collect.assemble import Assembly
 from trainmon.collect.clock import Backward, Clock
 from trainmon.collect.draft import Draft, ModuleKey, Sheet
 from trainmon.collect.forward import Forward, Site
+from trainmon.collect.spread import Spread
 from trainmon.engines.distributed import running_ddp
 
 
 class Ledger:
-    def __init__(self, clock: Clock, facts: dict[str, Any]) -> None:
+    def __init__(self, clock: Clock, spread: Spread) -> None:
         self._clock = clock
-        self._facts = facts
+        self._spread = spread
         self._reduces: dict[int, bool] = {}
         self._is_after_backward = False
         self.latest: Forward | None = None
@@ -35,12 +36,13 @@ class Ledger:
 
     def open(self, site: Site) -> Forward:
         self._clock.begin()
+        self._clock.mark(records.FORWARD, True)
         ddp = running_ddp(site.member.module)
         if ddp is not None:
             if self._is_after_backward:
                 self._reduces, self._is_after_backward = {}, False
             self._reduces[id(ddp)] = ddp.require_backward_grad_sync
-            self._facts["sharding"] = {"*": "replicated"}
+            self._spread.add_ddp(ddp)
         self.latest = Forward(site.member.stage, self._clock.config.eps)
         self._alive.add(self.latest)
         return self.latest

@@ -14,6 +14,7 @@ from trainmon.collect.ledger import Ledger
 from trainmon.collect.roster import Member, Roster
 from trainmon.collect.slots import Slots, input_tensors, output_tensors
 from trainmon.engines import compiler
+from trainmon.engines.engine import Stepper
 from trainmon.engines.module_hooks import ModuleHooks
 
 
@@ -111,7 +112,7 @@ class ModuleCollector(Collector):
         compiler.never_compile(after.__code__)
         return ModuleHooks(site.member.module, before, after)
 
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_update(self, optimizer: Stepper) -> None:
         self._ledger.settle()
 
     def end_step(self, draft: Draft, is_last: bool) -> None:

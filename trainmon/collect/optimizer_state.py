@@ -1,36 +1,49 @@
 """Reads each tensor of optimizer state after the update, under the optimizer's name for it."""
 
 import re
+from collections import defaultdict
 from functools import lru_cache
 
 import torch
 
 from trainmon import records
 from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.roster import Roster
+from trainmon.collect.pieces import tensors_of
+from trainmon.collect.roster import Roster, Weight
+from trainmon.collect.spread import Spread
+from trainmon.engines.engine import Stepper, states_of
+from trainmon.engines.placement import Piece
 
 # Needed only for a 0-d parameter, whose moments look just like its counters.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+_NOT_PER_ELEMENT = "it belongs to many parameters laid flat, and cannot be cut into theirs"
 
 
 class OptimizerStateCollector(Collector):
     part = "optimizer state"
 
-    def __init__(self, clock: Clock, roster: Roster) -> None:
+    def __init__(self, clock: Clock, roster: Roster, spread: Spread) -> None:
         self._clock = clock
         self._roster = roster
+        self._spread = spread
 
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        series, tensors, states = [], [], optimizer.state
+    def after_update(self, optimizer: Stepper) -> None:
+        found: dict[object, dict[Weight, Piece]] = defaultdict(dict)
+        states = states_of(optimizer)
         for weight in self._roster.weights_of(optimizer):
-            # `state` is a defaultdict: indexing it would add entries to the user's checkpoints.
-            state = states.get(weight.parameter) if weight.is_target else None
+            holding = weight.holding
+            state = states.get(holding.master) if weight.is_target else None
             for key, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and (value.ndim or not (key in _COUNTERS or weight.parameter.ndim)):
-                    series.append(weight.series[_kind_of(key)])
-                    tensors.append(value)
+                    if (piece := holding.share_of(value)) is not None:
+                        found[key][weight] = piece
+                    elif holding.master is not None and holding.master_weight() is not None:
+                        self._clock.faults.not_observed(_NOT_PER_ELEMENT, _kind_of(key))
         sheet = self._clock.draft.new_sheet()
-        sheet.add_many(series, sheet.table.read_many(tensors))
+        series = [weight.series[kind] for key, pieces in found.items() for kind in [_kind_of(key)] for weight in pieces]
+        sheet.add_many(series, sheet.table.read_many([tensor for own in found.values() for tensor in tensors_of(own)]))
+        for key, pieces in found.items():
+            self._spread.note(_kind_of(key), pieces)
 
 
 @lru_cache(maxsize=256)

@@ -13,16 +13,18 @@ from trainmon.collect.clock import Clock, Collector
 from trainmon.collect.draft import Draft, Sheet
 from trainmon.collect.forward import Forward
 from trainmon.collect.ledger import Ledger
+from trainmon.engines.dtensor import is_spread
+from trainmon.engines.engine import Stepper
 from trainmon.stats.table import StatTable
 from trainmon.text import printable
 
-_OWN_NAMES = (records.WALL_TIME, records.SKIPPED)
+_OWN_NAMES = (records.WALL_TIME, records.SKIPPED, records.GRAD_NORM_PART)
 
 
 class ScalarCollector(Collector):
     part = "scalars"
 
-    def __init__(self, clock: Clock, ledger: Ledger, optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, clock: Clock, ledger: Ledger, optimizers: list[Stepper]) -> None:
         self._clock = clock
         self._ledger = ledger
         self._optimizers = optimizers
@@ -48,6 +50,10 @@ class ScalarCollector(Collector):
                 value = float(np.asarray(value, float).mean())
             if name in _OWN_NAMES:
                 self._clock.faults.not_observed("trainmon records a scalar of that name itself", f"log({name})")
+            elif is_spread(value):
+                self._clock.faults.not_observed(
+                    "this rank has only a part of it; log its full_tensor()", f"log({name})"
+                )
             elif isinstance(value, torch.Tensor | numbers.Real):
                 sheet.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value), records.SCALARS)
             elif value is not None:
@@ -69,7 +75,7 @@ class ScalarCollector(Collector):
                 self._clock.draft.sheets.remove(sheet)
                 self._add_to_previous(sheet)
 
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_update(self, optimizer: Stepper) -> None:
         sheet = self._clock.draft.new_sheet()
         first = sum(len(earlier.param_groups) for earlier in self._optimizers[: self._optimizers.index(optimizer)])
         for number, group in enumerate(optimizer.param_groups, first):

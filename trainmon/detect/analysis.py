@@ -10,15 +10,17 @@ from pydantic import ValidationError
 
 from trainmon import records
 from trainmon.compat import anomaly_dump, anomaly_files
+from trainmon.detect.across.panel import Panel
+from trainmon.detect.across.stops import is_writing
 from trainmon.detect.episodes import Episode, Finding, current_episodes
 from trainmon.detect.incidents import Incident, fold, group_episodes
 from trainmon.detect.judge import Judge
-from trainmon.detect.settings import DEFAULT_RULES, AlertConfig
+from trainmon.detect.settings import DEFAULT_RULES, AlertConfig, Mute, RuleSetting
 from trainmon.errors import InputError
 from trainmon.store import names
 from trainmon.store.journal import Journal, read_journal
 from trainmon.store.progress import file_progress
-from trainmon.store.reader import RecordReader, Selection
+from trainmon.store.reader import RecordReader, Selection, read_file
 from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_found, output_folder
 
 TOP = 8
@@ -36,6 +38,8 @@ class Report:
     ranks: set[int] = field(default_factory=set)
     first_step: float = math.inf
     last_step: float = -math.inf
+    # Whether every rank has said that no more will come.
+    is_closed: bool = False
     not_observed: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
@@ -68,8 +72,17 @@ class Report:
         return anomaly_dump.as_json(dict(entries))
 
 
-def analyse(path: str | Path, run: str | None = None, rescan: bool = False, steps: Sequence[range] = ()) -> Report:
-    """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one."""
+def analyse(
+    path: str | Path,
+    run: str | None = None,
+    rescan: bool = False,
+    steps: Sequence[range] = (),
+    panels: dict[str, Panel] | None = None,
+) -> Report:
+    """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one.
+
+    To follow a live run, give the same `panels` each time: the rules across ranks then judge only what is new.
+    """
     report = Report(output_folder(path))
     runs = find_runs(report.folder, report.notes)
     if runs:
@@ -77,7 +90,8 @@ def analyse(path: str | Path, run: str | None = None, rescan: bool = False, step
         chosen = (begun or runs)[-1] if run is None else choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
-        episodes = _from_run(chosen, rescan, report)
+        episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, panels, report)
+        report.is_closed = all(folder.is_closed or not folder.facts for folder in chosen.attempts[-1].folders)
         # msProbe empties its findings at every start, so they are its newest run's.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
             episodes += _beside_csv(chosen, report)
@@ -108,7 +122,8 @@ def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
         for rank in run.ranks:
             baselines: dict[str, Any] = {}
             for folder, stop in run.stretches(rank):
-                judge = _judge_for(folder, report.notes)
+                judge = Judge(folder.rank, folder.pp_stage)
+                judge.configure(*_alerts_of(folder, report.notes))
                 for rule in judge.rules:
                     rule.baselines = baselines.setdefault(rule.name, rule.baselines)
                 episodes += _from_folder(folder, stop, judge, reader.read, rescan, report)
@@ -116,16 +131,42 @@ def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
     return episodes
 
 
-def _judge_for(folder: RankFolder, notes: list[str]) -> Judge:
+def _across_ranks(run: Run, panels: dict[str, Panel] | None, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    for attempt in (attempt for attempt in run.attempts if len(attempt.described) > 1):
+        panel = Panel(*_alerts_of(attempt.lead, report.notes))
+        stop, folders = attempt.abandoned_from, attempt.described
+        last_steps = {folder: _last_step(folder) for folder in folders}
+        if panels is not None:
+            panel = panels.setdefault(attempt.lead.id, panel)
+            # A step is whole once every rank that is still writing has gone on to a later one.
+            writing = [step for folder, step in last_steps.items() if is_writing(folder)]
+            stop = min([stop, *writing, max(last_steps.values()) + 1])
+        with file_progress("comparing ranks", None) as on_file:
+            panel.compare(folders, stop, report.notes, on_file)
+        if attempt is run.attempts[-1]:
+            panel.judge_ends(last_steps)
+        report.rules.update(rule.name for rule in panel.rules if rule.has_compared)
+        episodes += current_episodes(panel.episodes, attempt.abandoned_from)
+    return episodes
+
+
+def _last_step(folder: RankFolder) -> int:
+    """Scalars are written at every observed step."""
+    for file in reversed(Selection(kinds=[records.SCALARS]).files(folder) or folder.csv_files):
+        if rows := read_file(folder, file, Selection(), []):
+            return int(rows.keys["step"].max())
+    return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)
+
+
+def _alerts_of(folder: RankFolder, notes: list[str]) -> tuple[list[RuleSetting], Sequence[Mute]]:
     """The run's own rules and mutes, and the default rules that it left out."""
     try:
         alert = AlertConfig.model_validate(folder.facts.get("config", {}).get("alert", {}))
     except ValidationError:
         notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
         alert = AlertConfig()
-    judge = Judge(folder.rank, folder.pp_stage)
-    judge.configure({rule.rule_name: rule for rule in (*DEFAULT_RULES, *alert.rules)}.values(), alert.mute)
-    return judge
+    return list({rule.rule_name: rule for rule in (*DEFAULT_RULES, *alert.rules)}.values()), alert.mute
 
 
 def _from_folder(

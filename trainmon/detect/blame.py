@@ -41,6 +41,20 @@ def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
     return flagged
 
 
+def came_through_collective(record: StepRecord, row: int) -> bool:
+    """Whether a call that this rank gave nothing bad has brought it non-finite values right before a row."""
+    is_call = record.layout.mask(records.COLLECTIVES)
+    earlier = record.seq < record.seq[row]
+    is_recent = record.seq > record.seq[earlier & ~is_call].max(initial=-1)
+    spoilt = record.non_finite()
+    given = {record.layout.series[one] for one in np.flatnonzero(is_call & spoilt)}
+    brought = (record.layout.series[one] for one in np.flatnonzero(is_call & earlier & is_recent & spoilt))
+    return any(
+        series.name.endswith(".output") and series._replace(name=series.name.replace(".output", ".input")) not in given
+        for series in brought
+    )
+
+
 def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:
     """`flagged` is in causal order, and `places` is what `order.positions` gave."""
     first = flagged[0]

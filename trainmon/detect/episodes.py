@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmon import records
 from trainmon.detect import order
-from trainmon.detect.blame import Blame, demote_borrowed_loss, find_origin
+from trainmon.detect.blame import Blame, came_through_collective, demote_borrowed_loss, find_origin
 from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
 from trainmon.records import StepRecord
@@ -33,6 +33,7 @@ _PLACES = {
     "loss": "It began in the loss.",
     "weights": "The optimizer's step had not yet run.",
     "reduction": "It began between the backward and the optimizer.",
+    "collective": "It came from another rank.",
     "optimizer": "It began in the optimizer's step.",
 }
 
@@ -124,6 +125,8 @@ class StepFindings:
         places = order.positions(self._record, self._pp_stage)
         flagged = demote_borrowed_loss(self._record, order.in_order(self._flags.rows, places).tolist())
         blame = find_origin(self._record, flagged, places, self._pp_stage)
+        if came_through_collective(self._record, flagged[0]):
+            blame = Blame(flagged[0], "collective", inherited=True)
         origin = self._finding(blame.row, places)
         advice = self.rule.advice.get(blame.cause, "Look at how this tensor changed over the steps before.")
         return Episode(

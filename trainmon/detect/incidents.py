@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from trainmon.detect.episodes import MAX_CHAIN, Episode, Finding
+from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
 from trainmon.detect.rule import SEVERITIES
 from trainmon.detect.settings import RULES
 from trainmon.text import printable
@@ -74,6 +74,9 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     by_tensor: dict[object, list[Episode]] = {}
     for episode in sorted(episodes, key=precedence):
         level = _level(episode)
+        if getattr(RULES.get(episode.origin.rule), "stands_alone", False):
+            groups.append([episode])
+            continue
         earlier = by_tensor.get(episode.tensor) if episode.open_until <= episode.last_step else None
         if earlier and any(episode.origin.step <= other.last_step + 1 for other in earlier):
             earlier.append(episode)
@@ -112,16 +115,21 @@ def fold(group: list[Episode]) -> Incident:
     for finding in [*first.chain, *(episode.origin for episode in group[1:])][: 2 * MAX_CHAIN]:
         key = (finding.step, finding.rank, finding.kind, finding.vpp_stage, finding.name, finding.micro_step)
         links.setdefault(key, finding)
+    tied = sorted(
+        {other.origin.rank for other in group if (other.tensor, other.order[:-1]) == (first.tensor, first.order[:-1])}
+    )
+    at_once = f" It showed there on {len(tied):,} ranks at once." * (len(tied) > 1)
+    candidates = first.candidates or [f"{origin.name} on rank {rank}" for rank in tied[:MAX_CANDIDATES] if at_once]
     return Incident(
         id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:12],
         severity=first.severity,
         **_link(origin),
         module=first.module,
-        candidates=list(first.candidates),
+        candidates=list(candidates),
         last_step=max(episode.last_step for episode in group),
-        ranks=sorted({episode.origin.rank for episode in group}),
+        ranks=sorted({link.rank for episode in group for link in (episode.origin, *episode.chain)}),
         count=sum(episode.count for episode in group),
         chain=[_link(finding) for finding in sorted(links.values(), key=lambda finding: finding.order)],
-        message=first.message,
+        message=first.message + at_once,
         advice=first.advice,
     )

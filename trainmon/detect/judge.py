@@ -52,7 +52,7 @@ class Judge:
         """With `on_error`, a rule that raises is passed to it and dropped, and the others go on."""
         self._on_error = on_error
         self.rules: list[Rule] = []
-        self._rank, self._pp_stage = rank, pp_stage
+        self._rank, self.pp_stage = rank, pp_stage
         self._tracker = Tracker()
         self.episodes = self._tracker.episodes
         self._step: int | None = None
@@ -60,7 +60,7 @@ class Judge:
     def configure(self, settings: Iterable[RuleSetting], mutes: Iterable[Mute]) -> None:
         """Choose the rules. One that stays keeps its baselines."""
         kept = {rule.name: rule.baselines for rule in self.rules}
-        self.rules = [setting.build() for setting in settings]
+        self.rules = [rule for setting in settings if not (rule := setting.build()).compares_ranks]
         for rule in self.rules:
             rule.baselines = kept.get(rule.name, rule.baselines)
         self._mutes = [(mute.rule, Pattern(mute.name or "*")) for mute in mutes]
@@ -83,7 +83,7 @@ class Judge:
                 with np.errstate(all="ignore"):
                     flags = rule.judge(record, audible)
                 if len(flags.rows) and rule.name not in learn_only:
-                    found.append(StepFindings(type(rule), record, flags, self._rank, self._pp_stage))
+                    found.append(StepFindings(type(rule), record, flags, self._rank, self.pp_stage))
                     self._tracker.add(record.step, found[-1])
             except Exception as error:
                 if self._on_error is None:

@@ -36,6 +36,7 @@ class NonFinite(Rule):
         "averaging. Resume from a checkpoint before this step.",
         "optimizer": "Check the learning rate, and the optimizer's eps against the dtype of its state "
         "(1e-8 is zero in fp16). Resume from a checkpoint before this step.",
+        "collective": "Monitor the ranks that this one communicates with: it began on one of them, or on the way.",
         "logged": "Check how this value is computed.",
     }
 

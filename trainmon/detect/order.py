@@ -12,6 +12,7 @@ class Phase(IntEnum):
     """Stored with findings, so the numbers stay."""
 
     WEIGHTS = 0
+    TRANSFER = 5
     FORWARD = 10
     LOSS = 20
     BACKWARD = 30
@@ -30,8 +31,10 @@ _PHASE_OF_KIND = {
     records.GRAD_UNREDUCED: Phase.WEIGHT_GRADIENT,
     records.GRAD_UNREDUCED_EARLIER: Phase.WEIGHT_GRADIENT,
     records.GRAD_REDUCED: Phase.REDUCTION,
+    records.COLLECTIVES: Phase.LOGGED,
+    records.TIMING: Phase.LOGGED,
 }
-_PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, records.GRAD_NORM: Phase.GRADIENT_NORM}
+_PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, **dict.fromkeys(records.NORMS, Phase.GRADIENT_NORM)}
 
 
 def phases(layout: Layout) -> np.ndarray:

@@ -51,6 +51,10 @@ class Rule:
     severity: ClassVar[str]
     # Findings with at most this many quiet steps between them are one incident.
     patience: ClassVar[int] = 10
+    # Whether it has no causes and no consequences among the other rules' findings.
+    stands_alone: ClassVar[bool] = False
+    # Whether it needs all ranks' records, and so runs in the reader only.
+    compares_ranks: ClassVar[bool] = False
     baseline_width: ClassVar[int] = 1
     advice: ClassVar[Mapping[str, str]]
 
@@ -75,15 +79,16 @@ class Rule:
 
 
 def usable_rows(record: StepRecord) -> np.ndarray:
-    """All rows but the gradients of a step that a loss scaler skipped: while it scales up, they overflow by design."""
+    """The model's own rows, less the gradients of a step that a loss scaler skipped: those overflow by design."""
+    # Collectives carry padding, overflow flags and whatever else an engine likes.
+    usable = ~record.layout.mask(records.COLLECTIVES, records.TIMING)
     scale = record.scalar(records.LOSS_SCALE)
     if record.scalar(records.SKIPPED) and (scale is None or scale > 1):
-        return ~record.layout.derive(_spoilt_by_skipping)
-    return np.ones(len(record.layout), bool)
+        usable &= ~record.layout.derive(_spoilt_by_skipping)
+    return usable
 
 
 def _spoilt_by_skipping(layout: Layout) -> np.ndarray:
     spoilt = layout.mask(*records.GRADIENT_KINDS, records.UPDATE)
-    if records.GRAD_NORM in layout.scalar_rows:
-        spoilt[layout.scalar_rows[records.GRAD_NORM]] = True
+    spoilt[[row for name, row in layout.scalar_rows.items() if name in records.NORMS]] = True
     return spoilt

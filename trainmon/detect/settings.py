@@ -6,13 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from trainmon.compat.rules import AnomalyNan, AnomalyTurbulence
+from trainmon.detect.across.outliers import RankOutlier
+from trainmon.detect.across.replicas import ReplicaMismatch
+from trainmon.detect.across.stops import RankStopped
+from trainmon.detect.across.stragglers import Straggler
+from trainmon.detect.across.transfers import CollectiveMismatch
 from trainmon.detect.non_finite import NonFinite
 from trainmon.detect.rule import Rule
 from trainmon.detect.spike import Spike
 from trainmon.errors import suggest
 from trainmon.validation import Name, Settings, as_list, validated
 
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (NonFinite, AnomalyNan, Spike, AnomalyTurbulence)}
+_ACROSS_RANKS = (CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped)
+# Of findings at one place, that of the earlier rule is the origin.
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule for rule in (NonFinite, AnomalyNan, Spike, AnomalyTurbulence, *_ACROSS_RANKS)
+}
 
 
 def _known_rule(name: str | None) -> str | None:
@@ -63,7 +72,7 @@ class Mute(Settings):
         return {"rule" if content in RULES else "name": content}
 
 
-DEFAULT_RULES = (RuleSetting(rule_name=NonFinite.name), RuleSetting(rule_name=Spike.name))
+DEFAULT_RULES = tuple(RuleSetting(rule_name=rule.name) for rule in (NonFinite, Spike, *_ACROSS_RANKS))
 
 
 class AlertConfig(Settings):

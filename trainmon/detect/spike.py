@@ -115,7 +115,7 @@ def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     watched = layout.mask(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
     # Token ids and masks have no size to speak of.
     watched &= np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
-    scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, records.GRAD_NORM)]
+    scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, *records.NORMS)]
     watched[[row for row in scalars if row >= 0]] = True
     rows = np.flatnonzero(watched)
     # Under a mean loss an activation's gradient grows as the batch shrinks, and averages over it grow noisier.

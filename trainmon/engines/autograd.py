@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from trainmon.engines.dtensor import local_of
+
 # Where a tensor's gradient arrives, as plain numbers, so that holding one keeps no graph alive:
 # (number of its node, which output of that it is), or (LEAF, its id).
 Edge = tuple[int, int]
@@ -55,8 +57,8 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size | None:
-    """None for a nested tensor, which has none."""
-    return None if tensor.is_nested else tensor.shape
+    """Of what this rank has of it. None for a nested tensor, which has none."""
+    return None if tensor.is_nested else (tensor if type(tensor) is torch.Tensor else local_of(tensor)).shape
 
 
 def node_number(node: Any) -> int:
@@ -95,8 +97,8 @@ def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
 class AccumulationHook:
     """Runs after a parameter's gradient has been accumulated, also if the parameter is unfrozen only later."""
 
-    def __init__(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
-        self._parameter, self._body, self._hook = parameter, parameter._cdata, hook
+    def __init__(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None], goes_first: bool) -> None:
+        self._parameter, self._body, self._hook, self._goes_first = parameter, parameter._cdata, hook, goes_first
         if not parameter._post_accumulate_grad_hooks:
             # An empty table may belong to the body that `swap_tensors` took away.
             parameter._post_accumulate_grad_hooks = OrderedDict()
@@ -106,6 +108,7 @@ class AccumulationHook:
         finally:
             parameter.requires_grad_(is_trainable)
         self._table: Any = parameter._post_accumulate_grad_hooks
+        self.set_active(True)
 
     @staticmethod
     def fits(parameter: torch.Tensor) -> bool:
@@ -115,15 +118,18 @@ class AccumulationHook:
         return parameter.requires_grad or (is_plain and parameter.is_floating_point())
 
     def is_in_place(self) -> bool:
-        """Whether it still runs, and after the user's own hooks."""
+        """Whether it still runs; and, unless it goes first, after the user's own hooks."""
         parameter, table = self._parameter, self._table
         if parameter._cdata != self._body or parameter._post_accumulate_grad_hooks is not table:
             return False
-        return self._key in table and (len(table) == 1 or next(reversed(table)) == self._key)
+        return self._key in table and (len(table) == 1 or self._goes_first or next(reversed(table)) == self._key)
 
     def set_active(self, is_active: bool) -> None:
         if is_active:
             self._table[self._key] = self._hook
+            # torch reads the table as a plain dict, whose order `move_to_end` does not change.
+            for key in [key for key in self._table if key != self._key] if self._goes_first else ():
+                self._table[key] = self._table.pop(key)
         else:
             self.remove()
 

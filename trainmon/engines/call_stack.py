@@ -1,7 +1,7 @@
-"""Tells a call nested in another from one that follows an interrupted call. Hooks alone cannot."""
+"""What only the call stack can tell, such as a call nested in another from one that follows an interrupted call."""
 
 import inspect
-from types import CodeType
+from types import CodeType, FrameType
 
 from torch import nn
 from torch.optim import Optimizer
@@ -17,6 +17,10 @@ def _is_running_twice(code: CodeType, owner: object) -> bool:
 
 def is_recursing(module: nn.Module) -> bool:
     return _is_running_twice(nn.Module._call_impl.__code__, module)
+
+
+def is_autograd_entry(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def is_stepping_twice(optimizer: Optimizer) -> bool:

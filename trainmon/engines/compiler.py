@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from trainmon.engines import autograd
+from trainmon.engines.dtensor import local_of
 
 
 class Gradient(IntEnum):
@@ -138,7 +139,7 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
         # Neither Dynamo's own trial run nor the traced recomputation of a checkpoint gets here.
         places = [_place_of(tensor) for tensor in tensors]
         with _outside_checkpoints():
-            ticket = _tensors_op(listener, is_output, slots, tensors, places, has_grad)
+            ticket = _tensors_op(listener, is_output, slots, list(map(local_of, tensors)), places, has_grad)
         for index, tensor in enumerate(tensors):
             if places[index] == Gradient.IN_GRAPH:
                 _slots_of(tensor).append((ticket, index))
@@ -173,7 +174,7 @@ def _slots_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
         def hook(index: int) -> Callable[[tuple[Any, ...]], None]:
             def report(gradients: tuple[Any, ...]) -> None:
                 if slots and gradients[index] is not None:
-                    _gradient_op(gradients[index], *map(list, zip(*slots, strict=True)))
+                    _gradient_op(local_of(gradients[index]), *map(list, zip(*slots, strict=True)))
                     slots.clear()
 
             return report

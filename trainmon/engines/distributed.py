@@ -39,9 +39,14 @@ def find_topology(pp_group: Any, tp_group: Any, dp_group: Any) -> Topology:
         rank, world_size = dist.get_rank(), dist.get_world_size()
     else:
         rank, world_size = _from_launcher("RANK", 0), _from_launcher("WORLD_SIZE", 1)
-    stages = _ranks_of("process_group", pp_group) or [rank]
+    stages = _named_ranks("process_group", pp_group) or [rank]
     return Topology(
-        rank, world_size, stages.index(rank), stages, _ranks_of("tp_group", tp_group), _ranks_of("dp_group", dp_group)
+        rank,
+        world_size,
+        stages.index(rank),
+        stages,
+        _named_ranks("tp_group", tp_group),
+        _named_ranks("dp_group", dp_group),
     )
 
 
@@ -50,12 +55,17 @@ def _from_launcher(variable: str, default: int) -> int:
     return int(value) if value.isdecimal() else default
 
 
-def _ranks_of(argument: str, group: Any) -> list[int] | None:
+def ranks_of(group: Any) -> tuple[int, ...]:
+    """None stands for all ranks, as in torch."""
+    return tuple(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
+
+
+def _named_ranks(argument: str, group: Any) -> list[int] | None:
     if group is None:
         return None
     if not (is_distributed() and isinstance(group, dist.ProcessGroup)):
         raise ConfigError(f"{argument} must be a process group that holds this rank, not {group!r}")
-    return dist.get_process_group_ranks(group)
+    return list(ranks_of(group))
 
 
 def agree(proposal: str) -> str:
@@ -71,6 +81,10 @@ def running_ddp(outermost: nn.Module) -> DistributedDataParallel | None:
     if isinstance(outermost, DistributedDataParallel):
         return outermost
     return DistributedDataParallel._get_active_ddp_module()
+
+
+def replicated_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    return [parameter for name, parameter in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
 
 
 def collective_counter() -> Callable[[], object]:

@@ -69,6 +69,6 @@ class ModuleHooks:
             vars(table)["__reduce_ex__"].lift(self._key)
 
 
-def member_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """The live dicts of a module's own parameters and children."""
-    return [module._parameters, module._modules]
+def member_tables(module: nn.Module, with_parameters: bool) -> list[dict[str, Any]]:
+    """The live dicts of a module's children and its own parameters."""
+    return [module._modules, module._parameters] if with_parameters else [module._modules]

@@ -1,17 +1,39 @@
-"""Sees through the modules that engines wrap around the user's, so that names are the user's own."""
+"""Sees through what engines and trainers wrap around the user's modules and optimizers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from trainmon.engines.patches import is_instance
 from trainmon.patterns import WRAPPER_PARTS
+
+# Each keeps the user's as `module`.
+_MODULE_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel"),
+    ("torch.nn.parallel", "DataParallel"),
+    ("deepspeed", "DeepSpeedEngine"),
+    ("megatron.core.distributed.data_parallel_base", "_BaseDataParallel"),
+    ("megatron.core.transformer.module", "Float16Module"),
+)
+# Each keeps the user's as `optimizer`.
+_OPTIMIZER_WRAPPERS = (
+    ("accelerate.optimizer", "AcceleratedOptimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
+)
+
+
+def unwrapped_optimizer(optimizer: Any) -> Any:
+    while any(is_instance(optimizer, *wrapper) for wrapper in _OPTIMIZER_WRAPPERS):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside, if `module` is a wrapper."""
-    if isinstance(module, DistributedDataParallel | DataParallel):
-        return module.module
+    if any(is_instance(module, *wrapper) for wrapper in _MODULE_WRAPPERS):
+        return module.get_submodule("module")
     return next((child for name, child in module.named_children() if name in WRAPPER_PARTS), None)
 
 

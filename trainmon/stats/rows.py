@@ -1,6 +1,6 @@
 """Where kernels leave their results: on the host, or on a device until the step's one copy brings them over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ class Rows:
         # row, repeats, implicit zeros
         self.unstored: list[tuple[int, int, int]] = []
         self.unobservable: dict[int, str] = {}
+        # Rows of one number each, which may be asked for once the device has finished the step.
+        self.promised: dict[int, Callable[[], float]] = {}
 
     def reserve(self, count: int) -> int:
         first = self.size
@@ -55,12 +57,14 @@ class Transfer:
         self.unobservable: dict[int, str] = {}
         self._hosts = [table.host[: table.size] for table in tables]
         self._unstored: list[tuple[Any, ...]] = []
+        self._promised: dict[int, Callable[[], float]] = {}
         by_device: dict[torch.device, list[tuple[int, Parts]]] = {}
         for table, offset in zip(tables, self.offsets, strict=False):
             for parts in table.on_device:
                 by_device.setdefault(parts.values.device, []).append((offset, parts))
             self._unstored += [(offset + row, *counts, table.eps) for row, *counts in table.unstored]
             self.unobservable.update((offset + row, reason) for row, reason in table.unobservable.items())
+            self._promised.update((offset + row, ask) for row, ask in table.promised.items())
         self._copies = [self._start(entries) for entries in by_device.values()]
 
     @staticmethod
@@ -78,8 +82,14 @@ class Transfer:
             values[owners[starts]] = torch_kernel.combine(copy.wait(), starts)
         for row, repeats, implicit_zeros, eps in self._unstored:
             _add_unstored(values[row], repeats, implicit_zeros, eps)
+        for row, ask in self._promised.items():
+            values[row] = row_of(ask())
         values[list(self.unobservable)] = 0
         return values
+
+
+def row_of(number: float) -> tuple[float, ...]:
+    return number, number, number, abs(number), 0, 0, 0, 0, 1, 0
 
 
 def _add_unstored(row: np.ndarray, repeats: int, implicit_zeros: int, eps: float) -> None:

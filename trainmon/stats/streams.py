@@ -1,4 +1,4 @@
-"""Device streams: on which one a read runs, and a copy to the host that makes none of them wait."""
+"""Device streams: on which one a read runs, and a copy to the host and a stopwatch that make none of them wait."""
 
 import contextlib
 import time
@@ -52,8 +52,34 @@ class HostCopy:
             self._done = None if stream is None else stream.record_event()
 
     def wait(self) -> np.ndarray:
-        # `synchronize` would spin, and take a core from the data loaders.
-        with using(self._pieces[0].device):
-            while self._done is not None and not self._done.query():
-                time.sleep(POLL_SECONDS)
+        if self._done is not None:
+            _await(self._done, self._pieces[0].device)
         return self._copy.numpy()
+
+
+class Stopwatch:
+    """The host's clock for the CPU. An accelerator runs behind the host, so there its stream's events tell."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "meta" else current(device)
+
+    def stamp(self) -> Any:
+        if self._stream is None:
+            return time.perf_counter()
+        refuse_capture(self._device)
+        return self._stream.record_event(torch.Event(self._device, enable_timing=True))
+
+    def seconds(self, spans: list[tuple[Any, Any]]) -> float:
+        """The sum over (start, end). It waits for the device, so it is not for the training thread."""
+        if self._stream is None:
+            return sum(end - start for start, end in spans)
+        _await(spans[-1][1], self._device)
+        return sum(start.elapsed_time(end) for start, end in spans) / 1000
+
+
+def _await(event: Any, device: torch.device) -> None:
+    # `synchronize` would spin, and take a core from the data loaders.
+    with using(device):
+        while not event.query():
+            time.sleep(POLL_SECONDS)

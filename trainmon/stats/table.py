@@ -10,7 +10,7 @@ import torch
 from trainmon.engines.autograd import unintercepted
 from trainmon.stats import streams, torch_kernel
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
-from trainmon.stats.rows import Rows
+from trainmon.stats.rows import Rows, row_of
 from trainmon.stats.survey import kernel_for, locate, survey_of
 from trainmon.stats.views import SAMPLE_SIZE, Stored, stored_elements
 
@@ -66,7 +66,7 @@ class StatTable(Rows):
     def put(self, number: float) -> int:
         """A row that holds a number which the host already has."""
         row = self.reserve(1)
-        self.host[row] = (number, number, number, abs(number), 0, 0, 0, 0, 1, 0)
+        self.host[row] = row_of(number)
         return row
 
     def read_changes(self, before: Samples, tensors: Sequence[torch.Tensor]) -> Readings:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from trainmon.engines.dtensor import arrived
+
 SAMPLE_SIZE = 1024
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -24,6 +26,7 @@ class Stored(NamedTuple):
 
 def stored_elements(tensor: torch.Tensor) -> Stored:
     """A detached view of what `tensor` stores, with its axes in memory order."""
+    tensor = arrived(tensor)
     _check_readable(tensor)
     tensor = tensor.detach()
     if tensor.is_nested:

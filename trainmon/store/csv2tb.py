@@ -1,24 +1,30 @@
-"""Converts CSV files into TensorBoard events: one TensorBoard run per run and rank."""
+"""Converts CSV files into TensorBoard events: one TensorBoard run per run and rank, and one of all ranks merged."""
 
 import hashlib
+import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmon import records
 from trainmon.errors import InputError
+from trainmon.records import StepRecord
 from trainmon.store import names
 from trainmon.store.disk import replace_file
 from trainmon.store.events import EventEncoder, file_header
+from trainmon.store.gather import Gatherer
+from trainmon.store.merge import PER_RANK_KINDS, Merger, told_apart
 from trainmon.store.progress import file_progress
 from trainmon.store.reader import RecordReader, Selection, check_kinds
 from trainmon.store.runs import CsvFile, RankFolder, Run, output_folder, require_runs
+from trainmon.store.sharding import Sharding
 
 DEFAULT_FOLDER = "csv2tb"
+MERGED = "merged"
 _MANIFEST = "converted.json"
 _OPS = [stat for stat in records.STATS if stat not in ("infs", "numel", "checksum")]
 
@@ -32,10 +38,12 @@ class Conversion:
 
 
 class _Job:
-    """One rank of one run."""
+    """One TensorBoard run, made of some folders, each up to the step from which it is abandoned."""
 
-    def __init__(self, run: Run, rank: int, output: Path, kinds: Collection[str] | None) -> None:
-        self.folder = output / run.label / f"rank{rank}"
+    left_out: Collection[str] = ()
+
+    def __init__(self, folder: Path, stretches: list[tuple[RankFolder, float]], kinds: Collection[str] | None) -> None:
+        self.folder = folder
         self.notes: list[str] = []
         try:
             earlier = json.loads((self.folder / _MANIFEST).read_bytes())
@@ -45,8 +53,9 @@ class _Job:
         except (OSError, ValueError, KeyError, TypeError):
             fingerprint = None
         self.kinds = None if kinds is None else sorted(kinds)
-        self.sources = [(folder, Selection(0, stop, kinds)) for folder, stop in run.stretches(rank)]
-        self.files = [file for folder, selection in self.sources for file in selection.files(folder)]
+        self.sources = [(folder, Selection(0, stop, kinds)) for folder, stop in stretches]
+        files = (file for folder, selection in self.sources for file in selection.files(folder))
+        self.files = [file for file in files if file.kind not in self.left_out]
         states = [(file.path.name, (stat := file.path.stat()).st_size, stat.st_mtime_ns) for file in self.files]
         self.fingerprint = hashlib.sha256(ascii(states).encode()).hexdigest()
         self.is_up_to_date = self.fingerprint == fingerprint
@@ -71,16 +80,38 @@ class _Job:
         return True
 
     def _write_events(self, write: Callable[[bytes], object], on_file: Callable[[CsvFile], object]) -> None:
+        encoder, lead = None, self.sources[0][0]
+        for record in self._records(on_file):
+            wall_time = record.scalar(records.WALL_TIME) or lead.started
+            if encoder is None:
+                has_stages = any(series.vpp_stage for series in record.layout.series)
+                encoder = EventEncoder(_OPS, has_stages or _virtual_stages(lead) > 1)
+                write(file_header(record.step, wall_time))
+            write(encoder.encode(record, wall_time))
+
+    def _records(self, on_file: Callable[[CsvFile], object]) -> Iterator[StepRecord]:
         reader = RecordReader(self.notes, on_file)
-        encoder = None
-        for folder, selection in self.sources:
-            for record in reader.read(folder, selection):
-                wall_time = record.scalar(records.WALL_TIME) or folder.started
-                if encoder is None:
-                    has_stages = any(series.vpp_stage for series in record.layout.series)
-                    encoder = EventEncoder(_OPS, has_stages or _virtual_stages(folder) > 1)
-                    write(file_header(record.step, wall_time))
-                write(encoder.encode(record, wall_time))
+        return (record for folder, selection in self.sources for record in reader.read(folder, selection))
+
+
+class _MergedJob(_Job):
+    left_out = PER_RANK_KINDS
+
+    def _records(self, on_file: Callable[[CsvFile], object]) -> Iterator[StepRecord]:
+        reader = RecordReader(self.notes)
+        for _, sources in itertools.groupby(self.sources, lambda source: source[0].id):
+            folders, selections = zip(*sources, strict=True)
+            merger = Merger(Sharding(list(folders), self.notes), Gatherer(self.notes, on_file))
+            for kinds in merger.merge(selections[0]):
+                yield from reader.records_of(told_apart(kinds))
+
+
+def _jobs(run: Run, output: Path, kinds: Collection[str] | None) -> Iterator[_Job]:
+    yield from (_Job(output / run.label / f"rank{rank}", run.stretches(rank), kinds) for rank in run.ranks)
+    launches = [attempt for attempt in run.attempts if attempt.described]
+    if len(run.ranks) > 1 and any(Sharding(attempt.described, []).is_spread for attempt in launches):
+        stretches = [(folder, attempt.abandoned_from) for attempt in launches for folder in attempt.described]
+        yield _MergedJob(output / run.label / MERGED, stretches, kinds)
 
 
 def _virtual_stages(folder: RankFolder) -> int:
@@ -102,7 +133,7 @@ def convert(
     check_kinds(kinds, runs)
     if time_start or time_end:
         runs = _started_within(runs, time_start, time_end)
-    every = [_Job(run, rank, result.output, kinds) for run in runs for rank in run.ranks]
+    every = [job for run in runs for job in _jobs(run, result.output, kinds)]
     result.up_to_date = [job.folder for job in every if job.is_up_to_date]
     due = [job for job in every if job.files and not job.is_up_to_date]
     with (
@@ -114,7 +145,7 @@ def convert(
         except OSError as error:
             raise InputError(f"cannot write under {result.output}: {error.strerror or error}") from None
     result.converted = [job.folder for job, is_written in zip(due, written, strict=True) if is_written]
-    result.notes += [note for job in due for note in job.notes]
+    result.notes += dict.fromkeys(note for job in due for note in job.notes)
     if not (result.converted or result.up_to_date):
         raise InputError(
             result.notes[0] if result.notes else f"{source}: holds no CSV rows{' of those kinds' * bool(kinds)}"

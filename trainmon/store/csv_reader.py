@@ -47,6 +47,19 @@ class Rows:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def extra_columns(self) -> tuple[str, ...]:
+        return tuple(name for name in self.measures if name not in (*records.STATS, "value"))
+
+    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
+        """`values` and `present` in the columns of `records.STATS`, followed by the extra ones."""
+        columns = (*records.STATS, *self.extra_columns)
+        places = [columns.index("mean" if name == "value" else name) for name in self.measures]
+        values = np.zeros((len(self), len(columns)))
+        present = np.zeros(values.shape, bool)
+        values[:, places], present[:, places] = self.values, self.present
+        return values, present
+
     def take(self, rows: np.ndarray) -> "Rows":
         keys = {name: column[rows] for name, column in self.keys.items()}
         texts = {name: column[rows] for name, column in self.texts.items()}
@@ -98,7 +111,8 @@ def _columns(table: Any, kind: str) -> Rows:
         if name in table.column_names:
             encoded = table[name].combine_chunks().dictionary_encode()
             texts[name] = Texts(_numbers(encoded.indices, np.int64), encoded.dictionary.to_pylist())
-    texts["name"].words = [unescape_cell(word) for word in texts["name"].words]
+    for name in texts.keys() & {"name", "site"}:
+        texts[name].words = [unescape_cell(word) for word in texts[name].words]
     measures = [
         field.name
         for field in table.schema

@@ -8,28 +8,29 @@ from pathlib import Path
 import numpy as np
 
 from trainmon import records
-from trainmon.records import Layout, Shape, StepRecord
+from trainmon.records import Labels, Layout, Shape, StepRecord
 from trainmon.store.digits import spell
 from trainmon.store.disk import Write
 from trainmon.store.names import escape_cell
+from trainmon.text import printable
 
 _PER_CALL_KINDS = (records.ACTV, records.ACTV_GRAD, *records.EVIDENCE_KINDS)
-_CHECKSUM_KINDS = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
 _STEADY_COUNTS = ("nans", "infs", "numel")
 _STEP = "\0"
 
 
 def columns_of(kind: str, ops: Sequence[str]) -> list[str]:
-    if kind == records.SCALARS:
+    if kind in records.VALUE_KINDS:
         return ["vpp_stage", "name", "step", "value", "seq"]
-    per_call = kind in _PER_CALL_KINDS
+    per_call, is_collective = kind in _PER_CALL_KINDS, kind == records.COLLECTIVES
     return [
         *("vpp_stage", "name", "step"),
         *["micro_step"] * per_call,
         *ops,
         *("shape", "dtype", "infs", "numel", "seq"),
-        *["call"] * per_call,
-        *["checksum"] * (kind in _CHECKSUM_KINDS),
+        *["call"] * (per_call or is_collective),
+        *["checksum"] * (kind in records.CHECKSUM_KINDS),
+        *records.CALL_LABELS * is_collective,
     ]
 
 
@@ -44,12 +45,17 @@ def _shape_cell(shape: Shape | None) -> str:
     return "" if shape is None else _quoted(str(list(shape)))
 
 
+def _label_cells(labels: Labels) -> bytes:
+    return ",".join(_quoted(escape_cell(printable(str(labels[name])))) for name in records.CALL_LABELS).encode()
+
+
 class _Template:
     """The lines of one kind. They are filled in two goes, since shapes and counts seldom change from step to step."""
 
     def __init__(self, layout: Layout, kind: str, columns: list[str], present: np.ndarray) -> None:
         self.header = (",".join(columns) + "\n").encode()
         self._rows = layout.rows_by_kind[kind]
+        self._is_labelled = kind == records.COLLECTIVES
         lines, counts, measures = [], [], []
         # Where each shape, seq and count comes among those of the first go.
         places: dict[str, list[int]] = {"shape": [], "seq": [], "count": []}
@@ -65,7 +71,7 @@ class _Template:
                 "dtype": _quoted(layout.dtypes[row]).replace("%", "%%%%"),
             }
             cells = []
-            for name in columns:
+            for name in (name for name in columns if name not in records.CALL_LABELS):
                 if name in fixed:
                     cells.append(fixed[name])
                 elif name in places:
@@ -94,7 +100,11 @@ class _Template:
         if self._steady[0] != key:
             cells = [*map(_shape_cell, shapes), *seq.tolist(), *counts.tolist()]
             self._steady = key, (self._blank % tuple(map(cells.__getitem__, self._order))).encode()
-        return self._steady[1].replace(_STEP.encode(), b"%d" % record.step) % tuple(measures)
+        lines = self._steady[1].replace(_STEP.encode(), b"%d" % record.step) % tuple(measures)
+        if not self._is_labelled:
+            return lines
+        labels = (_label_cells(record.labels[record.layout.series[row]]) for row in self._rows.tolist())
+        return b"".join(b"%s,%s\n" % pair for pair in zip(lines.splitlines(), labels, strict=True))
 
 
 class CsvWriter:
@@ -116,7 +126,7 @@ class CsvWriter:
             yield Write(self._path(f"{kind}_{span}.csv"), lines, header, label="csv_rows", amount=amount)
 
     def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
-        tensor_kinds = tuple(kind for kind in kinds if kind != records.SCALARS)
+        tensor_kinds = tuple(kind for kind in kinds if kind not in records.VALUE_KINDS)
         if tensor_kinds:
             templates, cells, is_checksum = self._templates(record.layout, tensor_kinds, record.present.tobytes())
             texts, done = spell(record.values.take(cells), self._digits, is_checksum), 0
@@ -126,8 +136,8 @@ class CsvWriter:
                     template.header,
                     template.fill(record, texts[done : (done := done + len(template.measures))]),
                 )
-        if records.SCALARS in kinds:
-            yield records.SCALARS, (",".join(columns_of(records.SCALARS, ())) + "\n").encode(), self._scalars(record)
+        for kind in (kind for kind in kinds if kind in records.VALUE_KINDS):
+            yield kind, (",".join(columns_of(kind, ())) + "\n").encode(), self._values(record, kind)
 
     def _make_templates(
         self, layout: Layout, kinds: tuple[str, ...], presence: bytes
@@ -138,10 +148,10 @@ class CsvWriter:
         cells = np.concatenate([template.measures for template in templates])
         return templates, cells, cells % present.shape[1] == records.CHECKSUM
 
-    def _scalars(self, record: StepRecord) -> bytes:
+    def _values(self, record: StepRecord, kind: str) -> bytes:
         lines = []
-        for name, row in record.layout.scalar_rows.items():
-            value = float(record.values[row, records.MEAN])
+        for row in record.layout.rows_by_kind[kind].tolist():
+            name, value = record.layout.series[row].name, float(record.values[row, records.MEAN])
             is_count = value.is_integer() and abs(value) < 2**53
             number = "%.3f" if name == records.WALL_TIME else "%d" if is_count else f"%.{self._digits}g"
             lines.append(f"0,{_quoted(escape_cell(name))},{record.step},{number % value},{record.seq[row]}\n")

@@ -12,6 +12,7 @@ from trainmon import records
 from trainmon.records import Layout, StepRecord
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_UNSTAGED = (*records.VALUE_KINDS, records.COLLECTIVES)
 
 # kind, name with its stage, op
 TagKey = tuple[str, str, str]
@@ -46,11 +47,11 @@ class _Tags:
         groups: dict[tuple[str, str], list[int]] = {}
         for row, series in enumerate(layout.series):
             if (series.kind, series.name) != (records.SCALARS, records.WALL_TIME):  # too large for a float32
-                name = f"{series.vpp_stage}:{series.name}" if with_stage and series.kind != records.SCALARS else None
+                name = f"{series.vpp_stage}:{series.name}" if with_stage and series.kind not in _UNSTAGED else None
                 groups.setdefault((series.kind, name or series.name), []).append(row)
         # Where msProbe gives this kind per micro step, each row is the sum so far.
         groups = {key: rows[-1:] if key[0] == records.GRAD_UNREDUCED else rows for key, rows in groups.items()}
-        keys = [(kind, name, op) for kind, name in groups for op in (["value"] if kind == records.SCALARS else ops)]
+        keys = [(kind, name, op) for kind, name in groups for op in (["value"] if kind in records.VALUE_KINDS else ops)]
         if choose is not None:
             keys = [key for key, is_chosen in zip(keys, choose(keys), strict=True) if is_chosen]
         used = {group: index for index, group in enumerate(dict.fromkeys(key[:2] for key in keys))}

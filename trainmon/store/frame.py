@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,30 @@ from trainmon.patterns import Patterns
 from trainmon.records import StepRecord
 from trainmon.store.csv_reader import Rows
 from trainmon.store.csv_writer import columns_of
+from trainmon.store.gather import Gatherer
+from trainmon.store.merge import PER_RANK_KINDS, Merger
 from trainmon.store.reader import Selection, check_kinds, read_file
-from trainmon.store.runs import choose_run, output_folder, require_runs
+from trainmon.store.runs import Attempt, choose_run, output_folder, require_runs
+from trainmon.store.sharding import Sharding
 
 logger = logging.getLogger("trainmon")
 
-_KEY = ["run", "attempt", "rank", "kind", "vpp_stage", "name", "step", "micro_step", "call"]
+_KEY = ["run", "attempt", "rank", "pp_stage", "kind", "vpp_stage", "name", "step", "micro_step", "call"]
 _FIRST = _KEY[:-1]
-_LAST = ["value", "shape", "dtype", "infs", "numel", "seq", "call", "checksum", "abandoned"]
-_NULLABLE = ("micro_step", "seq", "call", "checksum")
+_LAST = [
+    "value",
+    "shape",
+    "dtype",
+    "infs",
+    "numel",
+    "seq",
+    "call",
+    "checksum",
+    *records.CALL_LABELS,
+    "partial",
+    "abandoned",
+]
+_TYPES = {**dict.fromkeys(("micro_step", "seq", "call", "checksum", "sequence", "bytes"), "Int64"), "partial": "bool"}
 
 
 def load(
@@ -34,12 +49,13 @@ def load(
     names: str | Iterable[str] | None = None,
     steps: int | Iterable[int] | None = None,
     abandoned: bool = False,
+    merge: bool = False,
 ) -> pd.DataFrame:
     """Every recorded row under `path` (an output folder or a rank folder, trainmon's or msProbe's).
 
     Files that `run`, `ranks`, `kinds` and `steps` rule out are not opened. `names` takes patterns as `targets`
     does. With `abandoned`, steps that a resume did again are there too, and columns `attempt` and `abandoned`
-    tell them apart.
+    tell them apart. With `merge`, each weight, reduced gradient, optimizer state and scalar has one row for all ranks.
     """
     notes: list[str] = []
     runs = require_runs(output_folder(os.fspath(path)), notes)
@@ -56,18 +72,32 @@ def load(
     for found in runs:
         for number, attempt in enumerate(found.attempts):
             selection = Selection(start, stop if abandoned else min(stop, attempt.abandoned_from), wanted_kinds)
-            for folder in attempt.folders:
-                for file in selection.files(folder) if wanted_ranks is None or folder.rank in wanted_ranks else ():
-                    rows = read_file(folder, file, selection, notes)
-                    if rows and (rows := _filtered(rows, patterns if names is not None else None, wanted_steps)):
-                        frame = _frame(rows).assign(run=found.id, attempt=number, rank=folder.rank)
-                        frames.append(frame.assign(abandoned=frame["step"] >= attempt.abandoned_from))
+            for rows, owner in _read(attempt, selection, wanted_ranks, merge, notes):
+                if rows := _filtered(rows, patterns if names is not None else None, wanted_steps):
+                    frame = _frame(rows).assign(run=found.id, attempt=number, **owner)
+                    frames.append(frame.assign(abandoned=frame["step"] >= attempt.abandoned_from))
     if notes and not frames:
         raise InputError(notes[0])
-    for note in notes:
+    for note in dict.fromkeys(notes):
         logger.warning("trainmon: %s", note)
     frame = _tidy(frames)
     return frame if abandoned else frame.drop(columns=["attempt", "abandoned"], errors="ignore")
+
+
+def _read(
+    attempt: Attempt, selection: Selection, ranks: Any, merge: bool, notes: list[str]
+) -> Iterator[tuple[Rows, dict[str, Any]]]:
+    """Rows, each with the columns that they lack."""
+    merged = attempt.described if merge else []
+    for kinds in Merger(Sharding(merged, notes), Gatherer(notes)).merge(selection) if merged else ():
+        for rows in kinds:
+            yield rows if ranks is None else rows.take(np.flatnonzero(np.isin(rows.keys["rank"], list(ranks)))), {}
+    for folder in attempt.folders:
+        owner = {"rank": folder.rank, **({"pp_stage": folder.pp_stage, "partial": False} if merge else {})}
+        for file in selection.files(folder) if ranks is None or folder.rank in ranks else ():
+            is_merged = merge and bool(folder.facts) and file.kind not in PER_RANK_KINDS
+            if not is_merged and (found := read_file(folder, file, selection, notes)):
+                yield found, owner
 
 
 def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank: int) -> pd.DataFrame:
@@ -82,6 +112,7 @@ def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank
                 "shape": ["" if (shape := record.shapes[row]) is None else str(list(shape)) for row in rows],
                 "dtype": [record.layout.dtypes[row] for row in rows],
                 "seq": record.seq[rows],
+                **{key: [record.labels.get(one, {}).get(key) for one in series] for key in records.CALL_LABELS},
             }
             values = np.where(record.present[rows], record.values[rows], np.nan)
             cells.update(zip(records.STATS, values.T, strict=True), value=values[:, records.MEAN])
@@ -125,10 +156,10 @@ def _frame(rows: Rows) -> pd.DataFrame:
 
 def _tidy(frames: list[pd.DataFrame]) -> pd.DataFrame:
     if not frames:
-        return pd.DataFrame(columns=[name for name in _FIRST if name != "attempt"])
+        return pd.DataFrame(columns=[name for name in _FIRST if name not in ("attempt", "pp_stage")])
     frame = pd.concat(frames, ignore_index=True)
     frame = frame.drop_duplicates([name for name in _KEY if name in frame], keep="last")
-    frame = frame.astype({name: "Int64" for name in _NULLABLE if name in frame})
+    frame = frame.astype({name: kind for name, kind in _TYPES.items() if name in frame})
     run_order = {run: number for number, run in enumerate(frame["run"].unique())}
     by = [name for name in ("run", "attempt", "rank", "step", "seq") if name in frame]
     frame = frame.sort_values(by, key=lambda column: column.map(run_order) if column.name == "run" else column)

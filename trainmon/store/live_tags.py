@@ -34,7 +34,7 @@ class LiveTags:
             room = min(len(names), NAMES_PER_KIND - len(self._admitted[kind]))
             self._admitted[kind].update(names[round(index)] for index in np.linspace(0, len(names) - 1, room))
         return [
-            kind == records.SCALARS
+            kind in records.VALUE_KINDS
             or (op == self._op and name in self._admitted[kind])
             or any(pattern.search(f"{kind}/{name}/{op}") for pattern in self._extra)
             for kind, name, op in keys

@@ -12,8 +12,8 @@ import pyarrow as pa
 from trainmon import records
 from trainmon.text import decode
 
-KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "seq", "call")
-TEXT_COLUMNS = ("name", "shape", "dtype")
+KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "seq", "call", "sequence", "bytes")
+TEXT_COLUMNS = ("name", "shape", "dtype", "op", "group", "site")
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50

@@ -16,6 +16,10 @@ CSV_FILE = re.compile(r"(?P<kind>\w+)_(?P<first>\d+)-(?P<last>\d+)\.csv")
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
+def sharding_key(vpp_stage: int, name: str) -> str:
+    return f"{vpp_stage}:{name}"
+
+
 def escape_cell(name: str) -> str:
     return "'" + name if _FORMULA.match(name) else name
 

@@ -98,15 +98,16 @@ class RecordReader:
         for step in sorted(pending):
             yield self._record(step, pending[step])
 
+    def records_of(self, kinds: list[Rows]) -> Iterator[StepRecord]:
+        by_step: dict[int, list[_Block]] = {}
+        for step, block in (item for rows in kinds for item in self._blocks(rows)):
+            by_step.setdefault(step, []).append(block)
+        return (self._record(step, by_step[step]) for step in sorted(by_step))
+
     def _blocks(self, rows: Rows) -> Iterator[tuple[int, _Block]]:
         if (np.diff(rows.keys["step"]) < 0).any():
             rows = rows.take(np.argsort(rows.keys["step"], kind="stable"))
-        measures = ["mean" if name == "value" else name for name in rows.measures]
-        extra = tuple(name for name in measures if name not in records.STATS)
-        places = [(*records.STATS, *extra).index(name) for name in measures]
-        values = np.zeros((len(rows), len(records.STATS) + len(extra)))
-        present = np.zeros(values.shape, bool)
-        values[:, places], present[:, places] = rows.values, rows.present
+        extra, (values, present) = rows.extra_columns, rows.statistics()
         ids, steps, seq = self._identify(rows), rows.keys["step"], rows.keys.get("seq")
         edges = [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(rows)]
         for part in map(slice, edges, edges[1:]):

@@ -30,7 +30,7 @@ class RunWriter:
         self.folder = folder
         self._facts = facts
         self._faults = faults
-        self._written_facts = b""
+        self._written_facts: dict[str, Any] = {}
         self._disk = Disk(folder)
         self._journal = JournalWriter()
         self._dump: AnomalyDump | None = None
@@ -67,8 +67,11 @@ class RunWriter:
             if earlier is record:
                 is_whole = True
             else:
-                writes += self._rows(earlier, lambda kind: kind != records.SCALARS)
-        writes += self._rows(record, lambda kind: is_whole or kind == records.SCALARS)
+                writes += self._rows(earlier, lambda kind: kind not in records.VALUE_KINDS)
+        writes += self._rows(record, lambda kind: is_whole or kind in records.VALUE_KINDS)
+        # Shards cannot be merged without their placements, so those do not wait for the next `sync`.
+        if self._facts["sharding"] is not self._written_facts.get("sharding"):
+            writes += self._facts_write()
         self._disk.submit(writes)
         if self._dump is not None and self._dumps:
             self._dump.add(findings)
@@ -78,7 +81,7 @@ class RunWriter:
         writes: list[Write] = []
         if "csv" in self._formats:
             writes += self._faults.guard("CSV output", lambda: list(self._csv.writes(record, kinds)))() or []
-        has_tensors = any(kind != records.SCALARS for kind in kinds)
+        has_tensors = any(kind not in records.VALUE_KINDS for kind in kinds)
         # TensorBoard takes a step that goes backwards for a restart, and drops what came after it.
         if "tensorboard" in self._formats and kinds and not (has_tensors and record.step < self._latest_whole_step):
             writes += self._faults.guard("TensorBoard output", self._event)(record, kinds) or []
@@ -98,25 +101,30 @@ class RunWriter:
         """Bring up to date what is too dear to write at every step."""
         mark = b""
         if self.is_behind:
-            self._losses, self._journal, self._written_facts = self._disk.folder_losses, JournalWriter(), b""
+            self._losses, self._journal, self._written_facts = self._disk.folder_losses, JournalWriter(), {}
             mark = self._journal.started(episodes)
         mark += self._journal.judged(episodes, judged)
         writes = [Write(self.folder / names.JOURNAL_FILE, mark)] if mark else []
+        self._disk.submit(writes + self._facts_write() + (self._dump.writes() if self._dump else []))
+
+    def _facts_write(self) -> list[Write]:
         facts = {**self._facts, "not_observed": self._faults.listing(), "dropped": self._disk.dropped}
-        data = (json.dumps(facts, indent=2) + "\n").encode()
-        if data != self._written_facts:
-            self._written_facts = data
-            writes.append(Write(self.folder / names.RUN_FILE, data, replace=True))
-        self._disk.submit(writes + (self._dump.writes() if self._dump else []))
+        is_same, self._written_facts = facts == self._written_facts, facts
+        if is_same:
+            return []
+        # One line per key: a model's placements would otherwise take tens of thousands.
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in facts.items())
+        return [Write(self.folder / names.RUN_FILE, ("{\n" + ",\n".join(lines) + "\n}\n").encode(), replace=True)]
 
     @property
     def is_behind(self) -> bool:
         """Whether the folder was deleted since the last `sync`, so that it lacks the run's facts and findings."""
         return self._losses != self._disk.folder_losses
 
-    def give_up(self) -> bool:
-        """Count as dropped the rows that the disk still refuses. Whether `sync` now has more to say."""
-        return self._disk.drop_rows() or self.is_behind
+    def give_up(self) -> None:
+        """Count as dropped the rows that the disk still refuses. The next `sync` says that no more will come."""
+        self._disk.drop_rows()
+        self._facts["closed"] = True
 
     def flush(self) -> None:
         self._disk.flush()

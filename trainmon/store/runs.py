@@ -42,6 +42,26 @@ class RankFolder:
         found = ((names.CSV_FILE.fullmatch(path.name), path) for path in self.path.iterdir())
         return sorted(CsvFile(int(m["first"]), int(m["last"]), m["kind"], path) for m, path in found if m)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether its monitor has said that no more will come. msProbe's never says."""
+        return self.facts.get("closed") is True
+
+    @property
+    def changed(self) -> float:
+        return max(path.stat().st_mtime for path in (self.path, *(file.path for file in self.csv_files[-32:])))
+
+    @property
+    def step_interval(self) -> int:
+        interval = self.facts.get("config", {}).get("step_interval")
+        return interval if type(interval) is int and interval > 0 else 1
+
+    @property
+    def counts_begun(self) -> list[int]:
+        """The steps at which it began to number collectives from 0."""
+        steps = self.facts.get("collectives_counted_from")
+        return sorted(step for step in steps if type(step) is int) if isinstance(steps, list) else []
+
 
 @dataclass(eq=False)
 class Attempt:
@@ -53,6 +73,11 @@ class Attempt:
     @property
     def lead(self) -> RankFolder:
         return self.folders[0]
+
+    @property
+    def described(self) -> list[RankFolder]:
+        """The folders with a `run.json`: only those say how their ranks relate."""
+        return [folder for folder in self.folders if folder.facts]
 
     @property
     def has_steps(self) -> bool:
@@ -194,16 +219,18 @@ def _group_attempts(folders: list[RankFolder]) -> list[Attempt]:
     by_id: dict[str, Attempt] = {}
     attempts: list[Attempt] = []
     undescribed: Attempt | None = None
+    taken: set[tuple[Attempt, int]] = set()
     for folder in sorted(folders, key=lambda folder: (not folder.facts, folder.started, folder.rank)):
         attempt = by_id.get(folder.id)
         if attempt is None and not folder.facts and undescribed is not None:
             is_near = folder.started - undescribed.folders[-1].started <= _SAME_LAUNCH_SECONDS
-            attempt = undescribed if is_near and all(f.rank != folder.rank for f in undescribed.folders) else None
+            attempt = undescribed if is_near and (undescribed, folder.rank) not in taken else None
         if attempt is None:
             attempt = Attempt([])
             attempts.append(attempt)
             undescribed = None if folder.facts else attempt
-        if all(other.rank != folder.rank for other in attempt.folders):  # else it is a copy of that folder
+        if (attempt, folder.rank) not in taken:  # else it is a copy of that folder
+            taken.add((attempt, folder.rank))
             attempt.folders.append(folder)
         by_id[folder.id] = attempt
     for attempt in attempts:

@@ -1,0 +1,190 @@
+"""torch's own engines on real gloo ranks, against one process that keeps whole tensors."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed._composable import checkpoint
+
+import trainmon
+from tests.support import OUTPUT, jobs
+from tests.support import torch_engines as engines
+from tests.support.events import points_in
+from tests.support.jobs import ALL_MICRO_STEPS, LAST_MICRO_STEP, NanAt
+from tests.support.ranks import Ranks
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def four():
+    with Ranks(4) as ranks:
+        yield ranks
+
+
+def merged_tags():
+    return {tag: dict(points) for tag, points in points_in(next(OUTPUT.glob("csv2tb/*/merged"))).items()}
+
+
+def compile_block(block):
+    block.compile(backend="aot_eager")
+
+
+DATA_PARALLEL = {
+    "DDP": (engines.ddp, ALL_MICRO_STEPS),
+    "ZeroRedundancy": (partial(engines.ddp, shares_state=True), ALL_MICRO_STEPS),
+    "FSDP2": (engines.fsdp2, LAST_MICRO_STEP),
+    "FSDP2, no sync": (partial(engines.fsdp2, defers=True), ALL_MICRO_STEPS),
+    "FSDP2, no sync, bf16": (partial(engines.fsdp2, defers=True, dtype=torch.bfloat16), ALL_MICRO_STEPS),
+    "FSDP2, checkpoints": (partial(engines.fsdp2, change_block=checkpoint), LAST_MICRO_STEP),
+    "FSDP2, compiled": (partial(engines.fsdp2, change_block=compile_block), LAST_MICRO_STEP),
+    "FSDP1": (partial(engines.fsdp1, use_orig_params=True), LAST_MICRO_STEP),
+    "FSDP1, no sync, bf16": (
+        partial(engines.fsdp1, use_orig_params=True, defers=True, dtype=torch.bfloat16),
+        ALL_MICRO_STEPS,
+    ),
+    "FSDP1, no shards": (
+        partial(engines.fsdp1, use_orig_params=True, strategy="NO_SHARD", defers=True),
+        ALL_MICRO_STEPS,
+    ),
+    "FSDP1, flat": (partial(engines.fsdp1, use_orig_params=False), LAST_MICRO_STEP),
+    "FSDP1, flat, no sync": (
+        partial(engines.fsdp1, use_orig_params=False, defers=True, strategy="SHARD_GRAD_OP"),
+        ALL_MICRO_STEPS,
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", DATA_PARALLEL)
+def test_data_parallel(two, engine):
+    build, covers = DATA_PARALLEL[engine]
+    report = jobs.assert_harmless_and_quiet(two, build)
+    assert report.rules >= {"rank_outlier", "straggler", "collective_mismatch", "rank_stopped"}
+    reference, rtol = jobs.single_process(has_groups="flat" not in engine), 0.1 if "bf16" in engine else 1e-4
+    jobs.assert_merges(reference, rtol)
+    jobs.assert_local_rows(reference, covers, rtol)
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_fsdp2_on_four_ranks(four, is_hybrid):
+    report = jobs.assert_harmless_and_quiet(four, partial(engines.fsdp2, is_hybrid=is_hybrid))
+    assert ("replica_mismatch" in report.rules) == is_hybrid
+    jobs.assert_merges(jobs.single_process())
+
+
+@pytest.mark.parametrize("change_block", [None, compile_block])
+def test_tensor_parallel(two, change_block):
+    report = jobs.assert_harmless_and_quiet(two, partial(engines.tensor_parallel, change_block=change_block))
+    assert "replica_mismatch" in report.rules
+    reference = jobs.single_process(replicas=1, clips=False)
+    frame = jobs.assert_merges(reference)
+    outputs = frame[(frame.name == ".output") & (frame.kind == "actv") & (frame.step == 0) & (frame.micro_step == 0)]
+    assert list(outputs.norm) == pytest.approx([float(reference.local[0, 0][0][1].norm())] * 2)
+    assert set(frame[frame.name == "blocks.0.up.output"]["shape"]) == {"[8, 4, 7]"}
+
+
+def test_sequence_parallel_marks_its_partial_sums(two):
+    jobs.assert_harmless_and_quiet(two, partial(engines.tensor_parallel, splits_sequence=True), ["grad_norm"])
+    jobs.assert_merges(jobs.single_process(clips=False), partial=lambda name: ".norm." in name)
+
+
+def test_fsdp2_with_tensor_parallel(four):
+    jobs.assert_harmless_and_quiet(four, engines.fsdp2_and_tensor_parallel)
+    assert set(jobs.assert_merges(jobs.single_process(clips=False)).query("kind == 'exp_avg'")["rank"]) == {0}
+
+
+@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])
+def test_pipelines(two, schedule):
+    jobs.assert_harmless_and_quiet(two, partial(engines.pipeline, schedule=schedule))
+    reference = jobs.single_process(replicas=1, clips=False)
+    frame = jobs.assert_merges(reference)
+    assert frame.groupby("name").pp_stage.max()[["embed.weight", "head.0.weight"]].tolist() == [0, 1]
+    # Each micro batch once, with no row from the pass that infers shapes.
+    for kind in ("actv", "actv_grad"):
+        rows = frame[(frame.kind == kind) & (frame.name == "head.2.output") & (frame.step == 0)]
+        assert list(zip(rows.micro_step, rows.call, strict=True)) == [(0, 0), (1, 0)]
+    outputs = frame[(frame.kind == "actv") & (frame.name == "head.2.output") & (frame.step == 0)]
+    assert list(outputs.norm) == pytest.approx([float(output.norm()) for _, output in reference.local[0, 0]])
+
+
+def test_a_pipeline_of_fsdp2_stages(four):
+    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel=True))
+    jobs.assert_merges(jobs.single_process(clips=False))
+
+
+def test_stages_that_reuse_a_name_stay_apart(two, cli):
+    two(jobs.run_job, partial(engines.pipeline, schedule="ScheduleGPipe", renames=True), {"output_dir": OUTPUT})
+    kept = jobs.single_process(clips=False).kept
+    norms = [float(kept["param_updated", f"blocks.{block}.up.weight", 1].norm()) for block in (0, 2)]
+    rows = trainmon.load(OUTPUT, merge=True, kinds="param_updated", names="blocks.0.up.weight", steps=1)
+    assert (list(rows.pp_stage), list(rows.norm)) == ([0, 1], pytest.approx(norms))
+    assert cli("csv2tb", OUTPUT)[0] == 0
+    tags = merged_tags()
+    assert [tags[f"param_updated/stage{stage}/blocks.0.up.weight/norm"][1] for stage in (0, 1)] == pytest.approx(norms)
+    assert "param_updated/embed.weight/norm" in tags
+
+
+def test_csv2tb_writes_the_whole_model_as_a_run_of_its_own(two, cli):
+    two(jobs.run_job, engines.fsdp2, {"output_dir": OUTPUT})
+    assert "2 ranks, and their whole model as `merged`" in cli("csv2tb", OUTPUT)[1]
+    reference, tags = jobs.single_process(), merged_tags()
+    for (kind, name, step), tensor in reference.kept.items():
+        assert tags[f"{kind}/{name}/norm"][step] == pytest.approx(float(tensor.norm()), rel=1e-4)
+    assert [tags["scalars/grad_norm/value"][step] for step in reference.norms] == pytest.approx(
+        [*reference.norms.values()]
+    )
+    assert not [tag for tag in tags if tag.startswith(("actv", "grad_unreduced", "scalars/grad_norm_part"))]
+    assert "2 already up to date" in cli("csv2tb", OUTPUT)[1]
+
+
+def with_group(rank, build, argument):
+    job = build(rank)
+    job.arguments[argument] = torch.distributed.group.WORLD
+    return job
+
+
+@pytest.mark.parametrize(
+    ("build", "argument", "kept"),
+    [
+        (engines.ddp, "dp_group", lambda name: False),
+        (engines.fsdp2, "dp_group", lambda name: not name.startswith("head.2")),  # its shard of that is empty
+        (engines.tensor_parallel, "tp_group", lambda name: ".up." in name or name.endswith("down.weight")),
+    ],
+)
+def test_named_groups_drop_the_duplicates_of_reduced_gradients(two, build, argument, kept):
+    two(jobs.run_job, partial(with_group, build=build, argument=argument), {"ops": jobs.ALL_OPS})
+    reference = jobs.single_process(clips=argument == "dp_group")
+    names = {name for _, name, _ in reference.kept}
+    frame = trainmon.load(OUTPUT, ranks=1)
+    assert set(frame[frame.kind == "grad_reduced"].name) == set(filter(kept, names))
+    assert set(frame[frame.kind == "grad_unreduced"].name) == names
+    jobs.assert_merges(reference)
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("build", "rank", "module"),
+    [
+        (engines.ddp, 1, "blocks.0.act"),
+        (engines.fsdp2, 1, "blocks.0.act"),
+        (partial(engines.fsdp1, use_orig_params=False), 1, "blocks.0.act"),
+        (engines.tensor_parallel, 1, "blocks.0.act"),
+        (partial(engines.pipeline, schedule="Schedule1F1B"), 0, "blocks.0.act"),
+        (partial(engines.pipeline, schedule="ScheduleGPipe"), 1, "blocks.2.act"),
+        (partial(engines.pipeline, schedule="ScheduleInterleaved1F1B"), 1, "blocks.1.act"),
+    ],
+)
+def test_a_nan_is_traced_to_its_rank_and_layer(two, build, rank, module, fault):
+    jobs.assert_traced(two, build, NanAt(rank, fault), module)
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_a_nan_is_traced_through_both_kinds_of_parallelism(four, fault):
+    incident = jobs.assert_traced(four, engines.fsdp2_and_tensor_parallel, NanAt(3, fault, 2), "blocks.2.act")
+    assert incident.ranks == [0, 1, 2, 3]

@@ -1,0 +1,42 @@
+"""`trainmon anomaly-analyse --follow`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+
+from trainmon.cli.printing import print_incident
+from trainmon.detect.analysis import Report
+from trainmon.errors import InputError
+
+POLL_SECONDS = 2.0
+
+
+def follow(look: Callable[[], Report], as_json: bool, is_enough: Callable[[Report], bool]) -> Report:
+    """Prints each incident once, and returns when all ranks have closed or `is_enough`."""
+    printed: set[str] = set()
+    seen: set[str] = set()
+    trouble = ""
+    while True:
+        started = time.monotonic()
+        try:
+            report = look()
+        except InputError as error:
+            if trouble != (trouble := str(error)):
+                print(f"waiting: {trouble}", file=sys.stderr, flush=True)
+        else:
+            # A rank that writes a moment later may yet turn out to be the origin.
+            is_settled = report.is_closed or {incident.id for incident in report.incidents} <= seen
+            for incident in report.incidents:
+                if incident.id not in printed and (report.is_closed or incident.id in seen):
+                    printed.add(incident.id)
+                    if as_json:
+                        print(json.dumps(incident.to_dict(), allow_nan=False))
+                    else:
+                        print_incident(len(printed), incident)
+                        print()
+                    sys.stdout.flush()
+            if report.is_closed or (is_settled and is_enough(report)):
+                return report
+            seen = {incident.id for incident in report.incidents}
+        time.sleep(max(POLL_SECONDS, time.monotonic() - started))

@@ -1,0 +1,222 @@
+"""Reads what goes into each collective or point-to-point call, and what has come out once training waits for it."""
+
+import inspect
+import logging
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePath
+from types import FrameType
+from typing import Any
+
+import torch
+
+import trainmon
+from trainmon import records
+from trainmon.collect.clock import Backward, Clock, Collector
+from trainmon.collect.draft import Draft, Sheet
+from trainmon.engines.autograd import shape_of, version_of
+from trainmon.engines.call_stack import is_autograd_entry
+from trainmon.engines.collective_ops import SEND
+from trainmon.engines.tap import TAP, Exchange
+from trainmon.records import Series
+from trainmon.stats.table import StatTable
+from trainmon.stats.views import PLAIN_TYPES
+
+logger = logging.getLogger("trainmon")
+
+_OURS = trainmon.__path__[0] + os.sep
+_LIBRARIES = (_OURS, torch.__path__[0] + os.sep)
+
+
+@dataclass(eq=False)
+class _Call:
+    exchange: Exchange
+    step: int
+    number: int
+    labels: dict[str, Any]
+    # DDP's reducer waits in C++, by the end of the backward.
+    is_from_autograd: bool
+    versions: list[int | None] | None = None
+
+
+class CollectiveCollector(Collector):
+    part = "collectives"
+
+    def __init__(self, clock: Clock, facts: dict[str, Any]) -> None:
+        self._clock = clock
+        settings = clock.config.msprobe.cc_distribution
+        self._wants_inputs = settings.cc_pre_hook or not settings.enable
+        self._code_lines = [re.compile(pattern) for pattern in settings.cc_codeline]
+        self._logged: set[tuple[str, ...]] | None = set() if settings.cc_log_only else None
+        # A communication hook may call from a thread of the backend's.
+        self._lock = threading.RLock()
+        self._running: dict[Exchange, _Call] = {}
+        self._sequences: Counter[str] = Counter()
+        self._new_sheet()
+        guard = clock.faults.guard
+        self.on_call, self.on_return = guard(self.part, self._on_call), guard(self.part, self._on_return)
+        self.on_waited = guard(self.part, self._on_waited)
+        TAP.listen(self)
+        facts["collectives_counted_from"] = sorted({*facts.get("collectives_counted_from", ()), clock.step})
+        if not TAP.sees_all:
+            reason = "this torch lets only calls from Python be seen"
+            clock.faults.not_observed(reason, "the collectives of DDP, DTensor and compiled code")
+
+    def _new_sheet(self) -> None:
+        self._sheet = Sheet(StatTable(self._clock.config.eps))
+        self._calls: Counter[str] = Counter()
+
+    def _number(self, op: str) -> int:
+        self._calls[op] += 1
+        return self._calls[op] - 1
+
+    def _on_call(self, exchange: Exchange) -> None:
+        with self._lock:
+            sequence = self._sequences[exchange.group]
+            self._sequences[exchange.group] += 1
+            self._read_before_reuse(exchange)
+            if not self._clock.observing:
+                return
+            frames = list(_frames())
+            if self._code_lines and not any(line.search(_place(f)) for line in self._code_lines for f in frames):
+                return
+            own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)]
+            if self._logged is not None:
+                self._log_once(self._logged, exchange.op, own)
+                return
+            moved = exchange.inputs or exchange.outputs
+            labels = {
+                "op": exchange.op,
+                "group": exchange.group,
+                "sequence": sequence,
+                "bytes": sum(tensor.numel() * tensor.element_size() for tensor in moved),
+                "site": _site(own[0].f_code.co_filename, own[0].f_lineno) if own else "autograd",
+            }
+            call = _Call(exchange, self._clock.step, self._number(exchange.op), labels, _is_from_autograd(frames))
+            self._running[exchange] = call
+            if not moved:
+                self._read(call, "output", [torch.empty(0)])
+            elif self._wants_inputs or exchange.op == SEND:
+                self._read(call, "input", exchange.inputs)
+
+    def _on_return(self, exchange: Exchange) -> None:
+        with self._lock:
+            call = self._running.get(exchange)
+            if call is None:
+                return
+            call.versions = list(map(version_of, exchange.outputs))
+            if exchange.work is None or not exchange.outputs:
+                self._finish(call)
+
+    def on_wait(self) -> None: ...
+
+    def _on_waited(self, what: Any) -> None:
+        address = _address(what) if isinstance(what, torch.Tensor) and self._running else None
+        with self._lock:
+            for call in self._returned() if what is not None else ():
+                if call.exchange.work is what or address in set(map(_address, call.exchange.outputs)):
+                    self._finish(call)
+
+    def _returned(self) -> list[_Call]:
+        return [call for call in self._running.values() if call.versions is not None]
+
+    def _read_unawaited(self, is_after_backward: bool) -> None:
+        for call in self._returned():
+            if is_after_backward if call.is_from_autograd else call.exchange.work.is_completed():
+                self._finish(call, if_unchanged=True)
+
+    def _read_before_reuse(self, exchange: Exchange) -> None:
+        """A collective changes no version, so a result that it will overwrite is read now or never."""
+        targets = set(map(_address, exchange.outputs))
+        for call in self._returned():
+            if not targets.isdisjoint(map(_address, call.exchange.outputs)):
+                if call.exchange.work.is_completed():
+                    self._finish(call, if_unchanged=True)
+                else:
+                    self._give_up(self._running.pop(call.exchange))
+
+    def _finish(self, call: _Call, if_unchanged: bool = False) -> None:
+        del self._running[call.exchange]
+        if if_unchanged and call.versions != list(map(version_of, call.exchange.outputs)):
+            self._give_up(call)
+        elif self._clock.observing:
+            if call.step != self._clock.step:
+                call.number = self._number(call.exchange.op)
+            self._read(call, "output", call.exchange.outputs)
+
+    def _give_up(self, call: _Call) -> None:
+        reason = "training did not wait for it with wait(), or changed it first"
+        self._clock.faults.not_observed(reason, f"the result of {call.exchange.op} at {call.labels['site']}")
+
+    def _read(self, call: _Call, side: str, tensors: list[torch.Tensor]) -> None:
+        key = Series(records.COLLECTIVES, f"{call.exchange.op}.{side}", call=call.number)
+        if tensors:
+            readings = self._sheet.table.read_many(tensors, checksum=True)
+            shape = shape_of(tensors[0]) if len(tensors) == 1 else (sum(tensor.numel() for tensor in tensors),)
+            self._sheet.add_many([key] * len(tensors), readings._replace(shapes=[shape] * len(tensors)))
+            self._sheet.labels[key] = call.labels
+
+    @staticmethod
+    def _log_once(logged: set[tuple[str, ...]], op: str, frames: list[FrameType]) -> None:
+        stack = tuple(f"{_place(frame)} {frame.f_code.co_name}" for frame in reversed(frames))
+        if (op, *stack) not in logged:
+            logged.add((op, *stack))
+            logger.warning("trainmon: %s is called from:\n  %s", op, "\n  ".join(stack or ["autograd"]))
+
+    def end_reduction(self, backward: Backward) -> None:
+        with self._lock:
+            self._read_unawaited(is_after_backward=True)
+
+    def split_step(self, draft: Draft) -> None:
+        self.end_step(draft, is_last=False)
+
+    def end_step(self, draft: Draft, is_last: bool) -> None:
+        with self._lock:
+            self._read_unawaited(is_after_backward=False)
+            for call in self._returned():
+                if call.step < draft.step:
+                    del self._running[call.exchange]
+                    self._give_up(call)
+            draft.sheets.append(self._sheet)
+            self._new_sheet()
+
+    def set_observing(self, is_observing: bool) -> None:
+        if not is_observing:
+            with self._lock:
+                self._running.clear()
+
+    def detach(self) -> None:
+        TAP.stop_listening(self)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Or, where it has none, a number that no other tensor has."""
+    is_stored = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and tensor.numel()
+    return tensor.data_ptr() if is_stored else -id(tensor)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_from_autograd(frames: list[FrameType]) -> bool:
+    caller = next((frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS)), None)
+    return caller is None or is_autograd_entry(caller)
+
+
+def _place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}[{frame.f_lineno}]"
+
+
+@lru_cache(maxsize=1024)
+def _site(file: str, line: int) -> str:
+    return f"{'/'.join(PurePath(file).parts[-2:])}[{line}]"

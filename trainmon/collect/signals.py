@@ -1,0 +1,32 @@
+"""Passes on to the clock what the engines' adapters report."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from trainmon.collect.clock import Clock
+from trainmon.collect.roster import Roster
+from trainmon.collect.spread import Spread
+
+
+class Signals:
+    def __init__(self, clock: Clock, spread: Spread, roster: Callable[[], Roster]) -> None:
+        self._clock = clock
+        self._roster = roster
+        self.on_handover = clock.faults.guard("gradients", lambda held: clock.tell("before_handover", held))
+        self.on_reduced = clock.faults.guard("gradients", self._on_reduced)
+        self.on_pipeline = clock.faults.guard("the pipeline's stages", spread.join_pipeline)
+
+    def _on_reduced(self, module: nn.Module) -> None:
+        if self._clock.observing:
+            self._clock.tell("after_late_reduction", self._roster().weights_within(module))
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        clock = self._clock
+        was_observing, clock.observing = clock.observing, False
+        try:
+            yield
+        finally:
+            clock.observing = was_observing

@@ -1,0 +1,59 @@
+"""FSDP2 (`fully_shard`). Optimizers hold sharded DTensors; while a module runs, it holds unsharded stand-ins."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainmon.engines.engine import Engine
+from trainmon.engines.holding import DTensorHolding, Holding, added
+from trainmon.engines.patches import is_instance
+from trainmon.engines.placement import Piece
+
+
+class _Holding(DTensorHolding):
+    def __init__(self, managed: Any) -> None:
+        super().__init__(managed.sharded_param)
+        self._managed = managed
+
+    def leaf(self) -> torch.Tensor | None:
+        return getattr(self._managed, "_unsharded_param", None)  # made by the first forward
+
+    def local_gradient(self) -> Piece | None:
+        leaf = self.leaf()
+        piece = self._piece(None if leaf is None else leaf.grad)
+        earlier = self._piece(self._managed.unsharded_accumulated_grad)
+        total = added(earlier and earlier[0], piece and piece[0])
+        return None if total is None or piece is None else (total, piece[1])
+
+    def reduced_gradient(self) -> Piece | None:
+        return self._piece(self.parameter.grad)
+
+
+class _Fsdp2(Engine):
+    has_reducer = True
+
+    def __init__(self, units: list[Any]) -> None:
+        self._units = units
+        swapped: dict[nn.Module, dict[str, Holding | None]] = {}
+        for managed in (managed for unit in units for managed in unit.fsdp_params):
+            holding, info = _Holding(managed), managed._module_info
+            modules, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
+            for module, name in zip(modules, names, strict=True):
+                swapped.setdefault(module, {})[name] = holding
+        self.swapped = swapped
+
+    def is_reducing(self) -> bool:
+        return any(unit.reduce_grads for unit in self._units)
+
+
+def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
+    states = (
+        module._get_fsdp_state() for module in modules if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    )
+    units = [unit for state in dict.fromkeys(states) for unit in _units_of(state) if unit is not None]
+    return _Fsdp2(units) if units else None
+
+
+def _units_of(state: Any) -> list[Any]:
+    return state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]

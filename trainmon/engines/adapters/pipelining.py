@@ -1,0 +1,60 @@
+"""`torch.distributed.pipelining`. Users pass their modules, which know nothing of a stage, so its class is patched."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from trainmon.engines.distributed import has_peers, ranks_of
+from trainmon.engines.engine import Engine, Listener
+from trainmon.engines.patches import Patches, is_instance
+
+_STAGES = "torch.distributed.pipelining.stage"
+
+
+def module_of(stage: Any) -> Any:
+    return stage.submod if is_instance(stage, _STAGES, "_PipelineStageBase") else stage
+
+
+class _Pipelining(Engine):
+    def __init__(self, modules: list[Any]) -> None:
+        self._modules = set(modules)
+        self._is_ours: dict[int, bool] = {}
+
+    def attach(self, patches: Patches, listener: Listener) -> None:
+        def is_ours(stage: Any) -> bool:
+            if id(stage.submod) not in self._is_ours:
+                self._is_ours[id(stage.submod)] = found = not self._modules.isdisjoint(stage.submod.modules())
+                if found:
+                    # The schedule divides the gradients by the number of micro batches after the last backward.
+                    self.reduces_late = True
+                    listener.on_pipeline(ranks_of(stage.group))
+            return self._is_ours[id(stage.submod)]
+
+        def infer_shapes(method: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
+            with listener.rehearsal():
+                return method(stage, *args, **kwargs)
+
+        def forward(method: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
+            is_ours(stage)
+            return method(stage, *args, **kwargs)
+
+        def after_scaling(stage: Any, *_: Any) -> None:
+            if is_ours(stage):
+                listener.on_reduced(stage.submod)
+
+        def reduce(method: Callable[..., Any], stage: Any, grad_scale_factor: int) -> None:
+            method(stage, grad_scale_factor)
+            if grad_scale_factor == 1:  # else it has called `scale_grads`
+                after_scaling(stage)
+
+        stages = sys.modules[_STAGES]
+        patches.wrap(stages.PipelineStage, "_prepare_forward_infra", infer_shapes)
+        patches.wrap(stages.PipelineStage, "_prepare_backward_infra", infer_shapes)
+        patches.wrap(stages._PipelineStageBase, "forward_one_chunk", forward)
+        patches.after(stages._PipelineStageBase, "scale_grads", after_scaling)
+        if hasattr(stages._PipelineStageBase, "perform_reduce_grad"):
+            patches.wrap(stages._PipelineStageBase, "perform_reduce_grad", reduce)
+
+
+def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
+    return _Pipelining(modules) if _STAGES in sys.modules and has_peers() else None

@@ -1,0 +1,46 @@
+"""The communication ops of c10d, and what goes into and comes out of each on a rank."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Op(NamedTuple):
+    """`inputs` and `outputs` say which argument holds them. A rooted side counts on the root only."""
+
+    name: str
+    inputs: int | None
+    outputs: int | None
+    # Its names in the dispatcher, and as methods of a process group.
+    operators: tuple[str, ...]
+    methods: tuple[str, ...]
+    rooted: str = ""
+
+
+SEND, RECV = "send", "recv"
+_GATHERS = ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
+_GATHER_METHODS = ("allgather", "_allgather_base", "all_gather_single", "allgather_coalesced")
+_SCATTERS = ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
+_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single")
+
+OPS = (
+    Op("all_reduce", 0, 0, ("allreduce_", "allreduce_coalesced_"), ("allreduce", "allreduce_coalesced")),
+    Op("all_gather", 1, 0, _GATHERS, _GATHER_METHODS),
+    Op("reduce_scatter", 1, 0, _SCATTERS, _SCATTER_METHODS),
+    Op("all_to_all", 1, 0, ("alltoall_", "alltoall_base_"), ("alltoall", "alltoall_base", "all_to_all_single")),
+    Op("broadcast", 0, 0, ("broadcast_",), ("broadcast",), rooted="input"),
+    Op("reduce", 0, 0, ("reduce_",), ("reduce",), rooted="output"),
+    Op("gather", 1, 0, ("gather_",), ("gather",)),
+    Op("scatter", 1, 0, ("scatter_",), ("scatter",)),
+    Op(SEND, 0, None, ("send",), ("send",)),
+    Op(RECV, None, 0, ("recv_", "recv_any_source_"), ("recv", "recv_anysource")),
+    Op("barrier", None, None, ("barrier", "monitored_barrier_"), ("barrier", "monitored_barrier")),
+)
+
+
+def tensors_at(args: tuple[Any, ...], index: int | None) -> list[torch.Tensor]:
+    return [] if index is None else _flattened(args[index])
+
+
+def _flattened(value: Any) -> list[torch.Tensor]:
+    return [value] if isinstance(value, torch.Tensor) else [tensor for item in value for tensor in _flattened(item)]

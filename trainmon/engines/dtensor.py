@@ -1,0 +1,64 @@
+"""DTensors. Only their local tensors are ever touched: most ops on a partial one would issue a collective."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainmon.engines.patches import is_instance
+from trainmon.engines.placement import Piece, Placement, Ranks
+
+
+def is_dtensor(tensor: object) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """The local tensor, once the functional collective that fills it has finished."""
+    local: Any = local_of(tensor)
+    if not is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        return local
+    # The wrapper is left pending, so that the model runs the ops that it would have run.
+    return local.elem if local.completed else torch.ops._c10d_functional.wait_tensor(local.elem)
+
+
+def is_spread(tensor: Any) -> bool:
+    """Whether this rank has only a part of it, or a term."""
+    return is_dtensor(tensor) and bool(_placement(tensor._spec, 0).part)
+
+
+def piece_of(tensor: Any) -> Piece | None:
+    """None on a rank that has no elements of it."""
+    local = local_of(tensor)
+    if local is tensor:
+        return tensor, None
+    return (local, _placement(tensor._spec, local.numel())) if local.numel() or not tensor.numel() else None
+
+
+@lru_cache(maxsize=64)
+def lines_of(mesh: Any) -> list[Ranks]:
+    """Along each of the mesh's dimensions, the ranks in line with this one."""
+    if mesh.get_coordinate() is None:
+        return []
+    return [tuple(dist.get_process_group_ranks(mesh.get_group(dim))) for dim in range(mesh.ndim)]
+
+
+@lru_cache(maxsize=4096)
+def _placement(spec: Any, size: int) -> Placement:
+    axes = zip(spec.placements, spec.mesh.get_coordinate() or (), lines_of(spec.mesh), strict=False)
+    split = [(how, index, line) for how, index, line in axes if len(line) > 1 and not how.is_replicate()]
+    partial = [(str(how.reduce_op), len(line)) for how, _, line in split if how.is_partial()]
+    return Placement(
+        tuple(spec.shape),
+        size,
+        " ".join(f"{index}/{len(line)}" for _, index, line in split),
+        frozenset(rank for _, _, line in split for rank in line),
+        " ".join(sorted({reduction for reduction, _ in partial})),
+        math.prod(terms for _, terms in partial),
+    )

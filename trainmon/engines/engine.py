@@ -1,0 +1,94 @@
+"""What an adapter tells of its engine. The defaults are those of plain PyTorch."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainmon.engines.holding import Holding
+from trainmon.engines.patches import Patches, is_instance
+from trainmon.engines.placement import Placement, Ranks
+
+
+@dataclass(eq=False)
+class Driver:
+    """An engine's optimizer. Its `step` unscales and clips, and then runs torch optimizers on master weights or not."""
+
+    outer: Any
+    inner: list[Optimizer]
+    parameters: list[torch.Tensor]
+    # None where there is no loss scaler.
+    loss_scale: Callable[[], torch.Tensor | None]
+    # Given what `step` returned.
+    was_skipped: Callable[[Any], bool]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.inner for group in optimizer.param_groups]
+
+
+Stepper = Optimizer | Driver
+
+
+def groups_of(optimizer: Stepper) -> list[list[torch.Tensor]]:
+    if isinstance(optimizer, Driver):
+        return [optimizer.parameters]
+    return [group["params"] for group in optimizer.param_groups]
+
+
+def states_of(optimizer: Any) -> Mapping[Any, Any]:
+    """By master. It may be a defaultdict: indexing it would add entries to the user's checkpoints."""
+    if isinstance(optimizer, Driver):
+        return {master: state for inner in optimizer.inner for master, state in inner.state.items()}
+    is_sharded = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return (getattr(optimizer, "optim", optimizer) if is_sharded else optimizer).state
+
+
+class Listener(Protocol):
+    def on_handover(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Their gradients are about to be reduced."""
+
+    def on_reduced(self, module: nn.Module) -> None:
+        """Its gradients are reduced and not yet clipped."""
+
+    def on_pipeline(self, ranks: Ranks) -> None:
+        """The model runs as a stage of this pipeline."""
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Within it, the model runs only to show its shapes."""
+
+
+class Engine:
+    # Whether it reduces gradients over data-parallel ranks; and if so, whether later than the end of a backward.
+    has_reducer = False
+    reduces_late = False
+    # The groups, each with this rank in it, whose ranks hold the same model or share it out.
+    groups: Sequence[Ranks] = ()
+    tp_ranks: Ranks | None = None
+    pp_ranks: Ranks | None = None
+    # Per module, the parameters that the engine swaps or takes out of it, by name. None hides one of its own making.
+    swapped: Mapping[nn.Module, Mapping[str, Holding | None]] = {}
+
+    def stepper(self, optimizer: Any) -> Any:
+        """What to follow in place of an optimizer that the user gave."""
+        return optimizer
+
+    def own_optimizers(self) -> list[Any]:
+        """For a user who gave none."""
+        return []
+
+    def holding(self, parameter: torch.Tensor, placed: Placement | None) -> Holding | None:
+        return None
+
+    def is_reducing(self) -> bool:
+        """Whether the gradients of the running backward go to a reduction, and the next one starts afresh."""
+        return False
+
+    def backward_scale(self) -> torch.Tensor | None:
+        return None
+
+    def attach(self, patches: Patches, listener: Listener) -> None: ...

@@ -1,0 +1,189 @@
+"""Sees the communication of this process, and when training has waited for each call. It never waits itself.
+
+Every c10d op passes the dispatcher, also those that C++ issues for DDP and DTensor, so a kernel of ours stands in
+front of each. Where this torch does not allow that, the methods of `ProcessGroup` are wrapped instead.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from trainmon.engines.collective_ops import OPS, RECV, SEND, Op, tensors_at
+from trainmon.engines.compiler import never_compile
+from trainmon.engines.distributed import ranks_of
+from trainmon.engines.patches import Patches
+
+
+@dataclass(eq=False)
+class Exchange:
+    """One call. The other ranks in it know it by the same `group`."""
+
+    op: str
+    group: str
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    # Once the call has returned; None if there is nothing to wait for.
+    work: Any = None
+
+
+class TapListener(Protocol):
+    def on_call(self, exchange: Exchange) -> None: ...
+
+    def on_return(self, exchange: Exchange) -> None:
+        """Also if the call raised; it then has no outputs."""
+
+    def on_wait(self) -> None: ...
+
+    def on_waited(self, what: Any) -> None:
+        """`what` is the work, or the output of a functional collective; None if the wait failed."""
+
+
+class Tap:
+    def __init__(self) -> None:
+        self.sees_all = True
+        self._listeners: list[TapListener] = []
+        self._patches = Patches()
+        self._libraries: list[Any] = []
+        self._labels: dict[str, str] = {}
+        self._takes_any_source: set[str] = set()
+
+    def listen(self, listener: TapListener) -> None:
+        if not self._listeners:
+            self._install()
+        self._listeners = [*self._listeners, listener]
+
+    def stop_listening(self, listener: TapListener) -> None:
+        self._listeners = [other for other in self._listeners if other is not listener]
+        if not self._listeners:
+            self._uninstall()
+
+    def _install(self) -> None:
+        for function in (self._through_dispatcher, self._through_method, self._wait):
+            never_compile(function.__code__)
+        self._labels.clear()
+        self._takes_any_source.clear()
+        try:
+            self._stand_before_operators()
+            self.sees_all = True
+        except (AttributeError, TypeError, RuntimeError):
+            self._uninstall()
+            self.sees_all = False
+            for op in OPS:
+                for name in filter(partial(hasattr, dist.ProcessGroup), op.methods):
+                    self._patches.wrap(dist.ProcessGroup, name, partial(self._through_method, op))
+        self._patches.wrap(dist.Work, "wait", self._wait)
+
+    def _uninstall(self) -> None:
+        self._patches.remove()
+        while self._libraries:
+            self._libraries.pop()._destroy()
+
+    def _stand_before_operators(self) -> None:
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        unboxing = dist.ProcessGroup.unbox, dist.Work.unbox
+
+        def register(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
+            operator = getattr(getattr(torch.ops, namespace), name).default
+            self._libraries.append(torch.library.Library(namespace, "IMPL"))
+
+            def enter(keys: Any, *args: Any) -> Any:
+                return kernel(partial(operator.redispatch, keys & below), *args)
+
+            never_compile(enter.__code__)
+            self._libraries[-1].impl(name, enter, "BackendSelect", with_keyset=True)
+
+        for op in OPS:
+            for name in op.operators:
+                register("c10d", name, partial(self._through_dispatcher, op, *unboxing))
+        register("_c10d_functional", "wait_tensor", self._wait)
+
+    def _through_dispatcher(self, op: Op, as_group: Any, as_work: Any, run: Callable[..., Any], *args: Any) -> Any:
+        at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
+        numbers = [value for value in args[at:] if type(value) is int]
+
+        def work_in(result: Any) -> Any:
+            return None if result is None else as_work(result[-1] if isinstance(result, tuple) else result)
+
+        return self._pass(partial(self._describe, op, as_group(args[at]), args, numbers), partial(run, *args), work_in)
+
+    def _through_method(self, op: Op, method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        given = (getattr(value, "rootRank", value) for value in (*args, *kwargs.values()))
+        describe = partial(self._describe, op, group, args, [value for value in given if type(value) is int])
+        return self._pass(describe, partial(method, group, *args, **kwargs), lambda work: work)
+
+    def _pass(
+        self, describe: Callable[[], Exchange | None], run: Callable[[], Any], work_in: Callable[[Any], Any]
+    ) -> Any:
+        try:
+            exchange = describe()
+        except (IndexError, TypeError, ValueError, RuntimeError):  # the call's own error will say what is wrong
+            exchange = None
+        if exchange is None:
+            return run()
+        listeners = self._listeners
+        for listener in listeners:
+            listener.on_call(exchange)
+        outputs, exchange.outputs = exchange.outputs, []
+        try:
+            result = run()
+            exchange.outputs, exchange.work = outputs, work_in(result)
+            return result
+        finally:
+            for listener in listeners:
+                listener.on_return(exchange)
+
+    def _describe(self, op: Op, group: Any, args: tuple[Any, ...], numbers: list[int]) -> Exchange | None:
+        """`numbers` begins with the root, or with the peer and the tag. None while a compiler traces."""
+        sides = {"input": tensors_at(args, op.inputs), "output": tensors_at(args, op.outputs)}
+        if any(
+            tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
+            for side in sides.values()
+            for tensor in side
+        ):
+            return None
+        if op.rooted and numbers[0] != group.rank():
+            sides[op.rooted] = []
+        name = group.group_name
+        if name not in self._labels:
+            self._labels[name] = f"{name[:8]} [{_spelt(ranks_of(group))}]"
+        label = self._labels[name]
+        if op.name in (SEND, RECV):
+            label += self._channel(op, group, numbers)
+        return Exchange(op.name, label, sides["input"], sides["output"])
+
+    def _channel(self, op: Op, group: Any, numbers: list[int]) -> str:
+        *peers, tag = numbers
+        if not peers:  # from now on there is no telling which of a sender's messages a receipt is
+            self._takes_any_source.add(group.group_name)
+        is_known = op.name == SEND or group.group_name not in self._takes_any_source
+        ends = dist.get_rank(), dist.get_global_rank(group, peers[0]) if is_known else "any"
+        return " {} to {}".format(*ends[:: 1 if op.name == SEND else -1]) + (f" tag {tag}" if tag else "")
+
+    def _wait(self, wait: Callable[..., Any], what: Any, *args: Any, **kwargs: Any) -> Any:
+        listeners, finished = self._listeners, None
+        for listener in listeners:
+            listener.on_wait()
+        try:
+            result = wait(what, *args, **kwargs)
+            finished = what
+            return result
+        finally:
+            for listener in listeners:
+                listener.on_waited(finished)
+
+
+def _spelt(ranks: tuple[int, ...]) -> str:
+    """`0 1`, `0-7`, or `1-63 by 2`."""
+    strides = {later - earlier for earlier, later in itertools.pairwise(ranks)}
+    if len(ranks) < 3 or len(strides) > 1:
+        return " ".join(map(str, ranks))
+    return f"{ranks[0]}-{ranks[-1]}" + ("" if strides == {1} else f" by {strides.pop()}")
+
+
+# The dispatcher takes one kernel per op, so all monitors of a process share one tap.
+TAP = Tap()

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each imports its own trainer, so nothing here is imported with `trainmon`."""

@@ -1,0 +1,53 @@
+"""`Trainer(callbacks=[TrainmonCallback()])` for Lightning."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trainmon.config import ConfigSource
+from trainmon.integrations.lineage import lineage_of, resume
+from trainmon.monitor import TrainerMon
+
+__all__ = ["TrainmonCallback"]
+
+
+def _callback_class() -> Any:
+    """Lightning comes under two names, and a trainer takes only its own package's callbacks."""
+    is_older_name = "lightning" not in sys.modules and (
+        "pytorch_lightning" in sys.modules or importlib.util.find_spec("lightning") is None
+    )
+    return importlib.import_module("pytorch_lightning" if is_older_name else "lightning.pytorch").Callback
+
+
+class TrainmonCallback(_callback_class()):  # type: ignore[misc]
+    """`config` is what `TrainerMon` takes; `monitor` is that monitor."""
+
+    def __init__(self, config: ConfigSource = None) -> None:
+        self.monitor = TrainerMon(config)
+        self._lineage: Mapping[str, Any] | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning counts a step for each optimizer.
+        step = trainer.global_step // max(1, len(trainer.optimizers))
+        resume(self.monitor, self._lineage, step)
+        self.monitor.set_monitor(trainer.strategy.model, list(trainer.optimizers), start_iteration=step)
+        self._lineage = lineage_of(self.monitor)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:
+            self.monitor.log(loss=loss * trainer.accumulate_grad_batches)  # Lightning has divided it
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.monitor.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.monitor.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._lineage or {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._lineage = state_dict

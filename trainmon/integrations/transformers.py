@@ -1,0 +1,52 @@
+"""`Trainer(..., callbacks=[TrainmonCallback()])` for Hugging Face transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from transformers import TrainerCallback
+
+from trainmon.config import ConfigSource
+from trainmon.engines.patches import Patches
+from trainmon.integrations.lineage import lineage_of, resume
+from trainmon.monitor import TrainerMon
+
+__all__ = ["TrainmonCallback"]
+
+_STATE_KEY = "trainmon"
+
+
+class TrainmonCallback(TrainerCallback):
+    """`config` is what `TrainerMon` takes; `monitor` is that monitor."""
+
+    def __init__(self, config: ConfigSource = None) -> None:
+        self.monitor = TrainerMon(config)
+        self._patches = Patches()
+        self._losses: list[torch.Tensor] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end()  # of a `train` that raised
+        resume(self.monitor, state.stateful_callbacks.get(_STATE_KEY), state.global_step)
+        self.monitor.set_monitor(kwargs["model"], kwargs["optimizer"], start_iteration=state.global_step)
+        # The trainer saves this table with each checkpoint, and loads it on a resume.
+        state.stateful_callbacks[_STATE_KEY] = lineage_of(self.monitor)
+        # No callback is told a step's loss. It is the sum of what the trainer hands to the backward.
+        self._patches.wrap(Accelerator, "backward", self._backward)
+
+    def _backward(self, method: Callable[..., Any], accelerator: Any, loss: torch.Tensor, **kwargs: Any) -> Any:
+        self._losses.append(loss.detach())
+        return method(accelerator, loss, **kwargs)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        losses, self._losses = self._losses, []
+        if losses:
+            self.monitor.log(loss=sum(losses[1:], losses[0]))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end()
+
+    def _end(self) -> None:
+        self._patches.remove()
+        self._losses.clear()
+        self.monitor.close()

@@ -1,0 +1,141 @@
+"""Reads one kind from all ranks of a launch, a stretch of steps at a time, so that memory stays bounded."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from trainmon import records
+from trainmon.store.csv_reader import Rows
+from trainmon.store.reader import Selection, read_file
+from trainmon.store.runs import CsvFile, RankFolder
+from trainmon.store.sharding import Part, Sharding
+
+# Of CSV text. Files with more than this between them are read several times, for fewer steps each.
+MAX_BYTES = 256 << 20
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Numbering(Generic[Key]):
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        self._numbers: dict[Key, int] = {}
+
+    def __call__(self, key: Key) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = len(self.keys)
+            self.keys.append(key)
+        return self._numbers[key]
+
+
+@dataclass
+class Gathered:
+    """Rows of many ranks. `folder` indexes the launch's folders; `values` has the statistics that were asked for."""
+
+    folder: np.ndarray
+    step: np.ndarray
+    part: np.ndarray
+    seq: np.ndarray
+    dtype: np.ndarray
+    shape: np.ndarray
+    values: np.ndarray
+    present: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    def take(self, rows: np.ndarray) -> "Gathered":
+        return Gathered(*(column[rows] for column in vars(self).values()))
+
+
+def windows(folders: Sequence[RankFolder], selection: Selection) -> Iterator[Selection]:
+    """Stretches of steps that cover the selection, none of which reaches beyond a file's span."""
+    files = [file for folder in folders for file in selection.files(folder)]
+    sizes: dict[tuple[int, int, str], int] = {}
+    for file in files:
+        sizes[file[:3]] = sizes.get(file[:3], 0) + _size(file)
+    edges = sorted({edge for first, last, _ in sizes for edge in (first, last + 1)})
+    for first, stop in itertools.pairwise(edges):
+        size = max((size for (low, high, _), size in sizes.items() if low <= first <= high), default=0)
+        length = max(1, (stop - first) // math.ceil(max(1, size) / MAX_BYTES))
+        for start in range(first, stop, length) if size else ():
+            low, high = max(start, selection.start), min(start + length, stop, selection.stop)
+            if low < high:
+                yield Selection(low, high, selection.kinds)
+
+
+def _size(file: CsvFile) -> int:
+    try:
+        return file.path.stat().st_size
+    except OSError:
+        return 0
+
+
+class Gatherer:
+    def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
+        self.notes = notes
+        self.on_file = on_file
+        self.parts: Numbering[Part] = Numbering()
+        self.texts: Numbering[str] = Numbering()
+        # The columns that the files have had; other statistics are derived from them.
+        self.measures: set[str] = set()
+
+    def rows(self, folders: Sequence[RankFolder], kind: str, window: Selection) -> Iterator[tuple[int, Rows]]:
+        selection = Selection(window.start, window.stop, [kind])
+        for index, folder in enumerate(folders):
+            for file in selection.files(folder):
+                if rows := read_file(folder, file, selection, self.notes):
+                    yield index, rows
+                self.on_file(file)
+
+    def gather(self, sharding: Sharding, kind: str, window: Selection, stats: Sequence[int]) -> Gathered | None:
+        """Sorted by step, part and rank. Of a rank's rows with one key, the last stands."""
+        blocks = [
+            self._block(sharding, index, rows, stats) for index, rows in self.rows(sharding.folders, kind, window)
+        ]
+        if not blocks:
+            return None
+        found = Gathered(*(np.concatenate([vars(block)[column] for block in blocks]) for column in vars(blocks[0])))
+        del blocks
+        order = np.lexsort((found.folder, found.part, found.step))
+        is_last = np.append(changes(found.step[order], found.part[order], found.folder[order])[1:], True)
+        return found.take(order[is_last])
+
+    def _block(self, sharding: Sharding, index: int, rows: Rows, stats: Sequence[int]) -> Gathered:
+        names, folder = rows.texts["name"], sharding.folders[index]
+        stages, stage_codes = np.unique(rows.keys["vpp_stage"], return_inverse=True)
+        keys, inverse = np.unique(stage_codes * len(names.words) + names.codes, return_inverse=True)
+        places = (divmod(key, len(names.words)) for key in keys.tolist())
+        parts = [sharding.part_of(folder, rows.kind, int(stages[stage]), names.words[name]) for stage, name in places]
+        self.measures.update(rows.measures)
+        values, present = rows.statistics()
+        records.derive_stats(values, present)
+        return Gathered(
+            np.full(len(rows), index, np.int32),
+            rows.keys["step"],
+            np.array(list(map(self.parts, parts)), np.int32)[inverse],
+            rows.keys.get("seq", np.arange(len(rows))).astype(np.int32),
+            self._coded(rows, "dtype"),
+            self._coded(rows, "shape"),
+            values[:, stats],
+            present[:, stats],
+        )
+
+    def _coded(self, rows: Rows, column: str) -> np.ndarray:
+        texts = rows.texts.get(column)
+        if texts is None:
+            return np.full(len(rows), self.texts(""), np.int32)
+        return np.array(list(map(self.texts, texts.words)), np.int32)[texts.codes]
+
+
+def changes(*columns: np.ndarray) -> np.ndarray:
+    """Which rows differ from the one before in any of the columns."""
+    changed = np.zeros(len(columns[0]), bool)
+    changed[:1] = True
+    for column in columns:
+        changed[1:] |= column[1:] != column[:-1]
+    return changed

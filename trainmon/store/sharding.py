@@ -1,0 +1,123 @@
+"""Which ranks of a stored launch hold the same model, and which part of each tensor a rank has."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainmon import records
+from trainmon.store.names import sharding_key
+from trainmon.store.reader import Selection, read_file
+from trainmon.store.runs import RankFolder
+
+
+class Part(NamedTuple):
+    """Ranks with the same `Part` have replicas. The first three fields name the whole tensor."""
+
+    # The lowest rank of those that hold it.
+    home: int
+    vpp_stage: int
+    name: str
+    part: str = ""
+    # Of the whole tensor, and the number of elements here; unknown where the part is all of it.
+    shape: tuple[int, ...] | None = None
+    size: int = 0
+    partial: str = ""
+    terms: int = 1
+
+
+class _Sets:
+    """Disjoint sets of ranks, each known by its lowest."""
+
+    def __init__(self) -> None:
+        self._lower: dict[int, int] = {}
+
+    def lowest(self, rank: int) -> int:
+        while rank in self._lower:
+            rank = self._lower[rank]
+        return rank
+
+    def join(self, ranks: Iterable[int]) -> None:
+        first, *rest = sorted({self.lowest(rank) for rank in ranks})
+        self._lower.update(dict.fromkeys(rest, first))
+
+
+class Sharding:
+    def __init__(self, folders: list[RankFolder], notes: list[str]) -> None:
+        self.folders = folders
+        self._notes = notes
+        self._stages, self._models = _Sets(), _Sets()
+        self.world_size = max((_numbers(folder, "world_size") or [1])[0] for folder in folders)
+        links = [[folder.rank, *_numbers(folder, "shares_model_with")] for folder in folders]
+        if all(len(link) == 1 for link in links) and len(folders) > 1:
+            links = _found_replicas(folders)
+        for link in links:
+            self._stages.join(link)
+            self._models.join(link)
+        for folder in folders:
+            self._models.join([folder.rank, *_numbers(folder, "pp_ranks")])
+        self.pp_stages = {self.home(folder): folder.pp_stage for folder in reversed(folders)}
+
+    def home(self, folder: RankFolder) -> int:
+        """The lowest rank of its pipeline stage."""
+        return self._stages.lowest(folder.rank)
+
+    def model_home(self, folder: RankFolder) -> int:
+        """The lowest rank of all its model's stages."""
+        return self._models.lowest(folder.rank)
+
+    @property
+    def is_spread(self) -> bool:
+        return any(self.model_home(folder) != folder.rank for folder in self.folders)
+
+    def part_of(self, folder: RankFolder, kind: str, vpp_stage: int, name: str) -> Part:
+        if kind == records.SCALARS:
+            return Part(self.model_home(folder), vpp_stage, name)
+        home = self.home(folder)
+        try:
+            for entry in folder.facts.get("sharding", {}).get(sharding_key(vpp_stage, name), ()):
+                if kind in entry["kinds"]:
+                    return (
+                        Part(folder.rank, vpp_stage, name) if entry.get("own") else _part(home, vpp_stage, name, entry)
+                    )
+        except (AttributeError, KeyError, TypeError, ValueError):
+            self._notes.append(f"{folder.path}: its run.json has a damaged placement; such tensors stay per rank")
+            home = folder.rank
+        return Part(home, vpp_stage, name)
+
+
+def _part(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> Part:
+    shape, terms = tuple(map(int, entry["shape"])), int(entry.get("terms", 1))
+    return Part(
+        home, vpp_stage, name, str(entry["part"]), shape, int(entry["size"]), str(entry.get("partial", "")), terms
+    )
+
+
+def _numbers(folder: RankFolder, key: str) -> list[int]:
+    value = folder.facts.get("topology", {}).get(key)
+    return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int]
+
+
+def _found_replicas(folders: list[RankFolder]) -> list[list[int]]:
+    """Where no engine says who shares a model: the ranks whose first update gave them the same weights, bit for bit."""
+    alike: dict[object, list[int]] = {}
+    for folder in folders:
+        alike.setdefault(_first_update(folder) or folder.rank, []).append(folder.rank)
+    return list(alike.values())
+
+
+def _first_update(folder: RankFolder) -> object:
+    kinds = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
+    firsts = (Selection(kinds=[kind]).files(folder)[:1] for kind in kinds)
+    found = [read_file(folder, file, Selection(), []) for files in firsts for file in files]
+    known = [rows for rows in found if rows and "checksum" in rows.measures]
+    if len(known) < 2:
+        return None
+    for step in np.unique(known[1].keys["step"]).tolist():
+        before, after = (
+            set(zip(own.texts["name"].spelt(), own.values[:, own.measures.index("checksum")], strict=True))
+            for own in (rows.take(np.flatnonzero(rows.keys["step"] == step)) for rows in known)
+        )
+        if not after <= before:
+            return step, frozenset(after)
+    return None
