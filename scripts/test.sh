@@ -16,4 +16,4 @@ else
         python -m pip install --quiet --no-deps --target .venv/triton triton==3.9.0
     fi
 fi
-exec python -m pytest -n 2 "$@"
+exec python -m pytest -n 2 --dist loadfile "$@"

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import DATA, kernels  # noqa: E402
+from tests.support.ranks import Ranks  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,6 +52,18 @@ def in_own_folder(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def four():
+    with Ranks(4) as ranks:
+        yield ranks
 
 
 @pytest.fixture

@@ -11,21 +11,8 @@ from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
 from tests.support.events import points_in
 from tests.support.jobs import ALL_MICRO_STEPS, LAST_MICRO_STEP, NanAt
-from tests.support.ranks import Ranks
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def four():
-    with Ranks(4) as ranks:
-        yield ranks
 
 
 def merged_tags():
@@ -82,7 +69,7 @@ def test_fsdp2_on_four_ranks(four, is_hybrid):
 def test_tensor_parallel(two, change_block):
     report = jobs.assert_harmless_and_quiet(two, partial(engines.tensor_parallel, change_block=change_block))
     assert "replica_mismatch" in report.rules
-    reference = jobs.single_process(replicas=1, clips=False)
+    reference = jobs.single_process(replicas=1, clip=jobs.halve_gradients)
     frame = jobs.assert_merges(reference)
     outputs = frame[(frame.name == ".output") & (frame.kind == "actv") & (frame.step == 0) & (frame.micro_step == 0)]
     assert list(outputs.norm) == pytest.approx([float(reference.local[0, 0][0][1].norm())] * 2)
@@ -91,18 +78,20 @@ def test_tensor_parallel(two, change_block):
 
 def test_sequence_parallel_marks_its_partial_sums(two):
     jobs.assert_harmless_and_quiet(two, partial(engines.tensor_parallel, splits_sequence=True), ["grad_norm"])
-    jobs.assert_merges(jobs.single_process(clips=False), partial=lambda name: ".norm." in name)
+    jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients), partial=lambda name: ".norm." in name)
 
 
 def test_fsdp2_with_tensor_parallel(four):
     jobs.assert_harmless_and_quiet(four, engines.fsdp2_and_tensor_parallel)
-    assert set(jobs.assert_merges(jobs.single_process(clips=False)).query("kind == 'exp_avg'")["rank"]) == {0}
+    assert set(
+        jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients)).query("kind == 'exp_avg'")["rank"]
+    ) == {0}
 
 
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B"])
 def test_pipelines(two, schedule):
     jobs.assert_harmless_and_quiet(two, partial(engines.pipeline, schedule=schedule))
-    reference = jobs.single_process(replicas=1, clips=False)
+    reference = jobs.single_process(replicas=1, clip=jobs.halve_gradients)
     frame = jobs.assert_merges(reference)
     assert frame.groupby("name").pp_stage.max()[["embed.weight", "head.0.weight"]].tolist() == [0, 1]
     # Each micro batch once, with no row from the pass that infers shapes.
@@ -115,12 +104,12 @@ def test_pipelines(two, schedule):
 
 def test_a_pipeline_of_fsdp2_stages(four):
     jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel=True))
-    jobs.assert_merges(jobs.single_process(clips=False))
+    jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
 
 
 def test_stages_that_reuse_a_name_stay_apart(two, cli):
     two(jobs.run_job, partial(engines.pipeline, schedule="ScheduleGPipe", renames=True), {"output_dir": OUTPUT})
-    kept = jobs.single_process(clips=False).kept
+    kept = jobs.single_process(clip=jobs.halve_gradients).kept
     norms = [float(kept["param_updated", f"blocks.{block}.up.weight", 1].norm()) for block in (0, 2)]
     rows = trainmon.load(OUTPUT, merge=True, kinds="param_updated", names="blocks.0.up.weight", steps=1)
     assert (list(rows.pp_stage), list(rows.norm)) == ([0, 1], pytest.approx(norms))
@@ -159,7 +148,7 @@ def with_group(rank, build, argument):
 )
 def test_named_groups_drop_the_duplicates_of_reduced_gradients(two, build, argument, kept):
     two(jobs.run_job, partial(with_group, build=build, argument=argument), {"ops": jobs.ALL_OPS})
-    reference = jobs.single_process(clips=argument == "dp_group")
+    reference = jobs.single_process(clip=jobs.clip_gradients if argument == "dp_group" else jobs.halve_gradients)
     names = {name for _, name, _ in reference.kept}
     frame = trainmon.load(OUTPUT, ranks=1)
     assert set(frame[frame.kind == "grad_reduced"].name) == set(filter(kept, names))

@@ -91,6 +91,10 @@ def loss_of(output, target):
     return (output.float() - target.float()).square().mean()
 
 
+def clip_gradients(parameters):
+    nn.utils.clip_grad_norm_(parameters, CLIP)
+
+
 def halve_gradients(parameters):
     """Stands for clipping where torch's own cannot mix plain tensors, meshes or stages."""
     for parameter in parameters:
@@ -106,9 +110,14 @@ class Reference:
     local: dict = field(default_factory=dict)
 
 
-def single_process(replicas=2, clips=True, has_groups=True):
+def single_process(replicas=2, clip=clip_gradients, has_groups=True, steps_idly_first=False):
     model, found = Net(), Reference()
     optimizer = torch.optim.AdamW(groups_of(model) if has_groups else model.parameters(), **ADAM)
+
+    if steps_idly_first:
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
 
     def keep(kind, step, of):
         found.kept.update({(kind, name, step): of(p).detach().clone() for name, p in model.named_parameters()})
@@ -126,7 +135,7 @@ def single_process(replicas=2, clips=True, has_groups=True):
             (loss_of(model(x), target) / MICRO_STEPS).backward()
         found.norms[step] = statistics(torch.cat([p.grad.flatten() for p in model.parameters()]))["norm"]
         assert found.norms[step] > CLIP
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP) if clips else halve_gradients(model.parameters())
+        clip(model.parameters())
         keep("param_origin", step, lambda p: p)
         keep("grad_reduced", step, lambda p: p.grad)
         optimizer.step()
@@ -205,8 +214,9 @@ def assert_close(row, tensor, key, rtol):
     assert row["norm"] == pytest.approx(statistics(tensor)["norm"], rel=rtol if tensor.numel() > 1 else 4 * rtol), key
 
 
-def assert_merges(reference, rtol=1e-4, partial=lambda name: False):
+def assert_merges(reference, rtol=1e-4, partial=lambda name: False, rename=lambda name, stage: name):
     frame = trainmon.load(OUTPUT, merge=True, steps=range(COMPARED_STEPS))
+    frame["name"] = list(map(rename, frame.name, frame.pp_stage))
     merged = frame[frame.kind.isin(MERGED_KINDS)]
     assert sorted(zip(merged.kind, merged.name, merged.step, strict=True)) == sorted(reference.kept)
     for row in merged.to_dict("records"):

@@ -13,7 +13,19 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.jobs import ADAM, CLIP, MICRO_STEPS, Block, Job, Net, batches, groups_of, halve_gradients, loss_of
+from tests.support.jobs import (
+    ADAM,
+    CLIP,
+    MICRO_STEPS,
+    Block,
+    Job,
+    Net,
+    batches,
+    clip_gradients,
+    groups_of,
+    halve_gradients,
+    loss_of,
+)
 
 
 @cache
@@ -37,7 +49,7 @@ def _job(model, optimizer, replica, replicas, clip, no_sync=None):
 
 
 def _clipping(model):
-    return lambda: nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+    return lambda: clip_gradients(model.parameters())
 
 
 def _halving(model):

@@ -1,5 +1,6 @@
 """Reads what goes into each collective or point-to-point call, and what has come out once training waits for it."""
 
+import contextlib
 import inspect
 import logging
 import os
@@ -30,7 +31,7 @@ from trainmon.stats.views import PLAIN_TYPES
 logger = logging.getLogger("trainmon")
 
 _OURS = trainmon.__path__[0] + os.sep
-_LIBRARIES = (_OURS, torch.__path__[0] + os.sep)
+_LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
 
 
 @dataclass(eq=False)
@@ -41,7 +42,9 @@ class _Call:
     labels: dict[str, Any]
     # DDP's reducer waits in C++, by the end of the backward.
     is_from_autograd: bool
+    # Of its outputs, once it has returned.
     versions: list[int | None] | None = None
+    addresses: frozenset[int] = frozenset()
 
 
 class CollectiveCollector(Collector):
@@ -110,6 +113,7 @@ class CollectiveCollector(Collector):
             if call is None:
                 return
             call.versions = list(map(version_of, exchange.outputs))
+            call.addresses = frozenset(map(_address, exchange.outputs))
             if exchange.work is None or not exchange.outputs:
                 self._finish(call)
 
@@ -119,7 +123,7 @@ class CollectiveCollector(Collector):
         address = _address(what) if isinstance(what, torch.Tensor) and self._running else None
         with self._lock:
             for call in self._returned() if what is not None else ():
-                if call.exchange.work is what or address in set(map(_address, call.exchange.outputs)):
+                if call.exchange.work is what or address in call.addresses:
                     self._finish(call)
 
     def _returned(self) -> list[_Call]:
@@ -128,28 +132,31 @@ class CollectiveCollector(Collector):
     def _read_unawaited(self, is_after_backward: bool) -> None:
         for call in self._returned():
             if is_after_backward if call.is_from_autograd else call.exchange.work.is_completed():
-                self._finish(call, if_unchanged=True)
+                self._finish_if_unchanged(call)
 
     def _read_before_reuse(self, exchange: Exchange) -> None:
         """A collective changes no version, so a result that it will overwrite is read now or never."""
         targets = set(map(_address, exchange.outputs))
         for call in self._returned():
-            if not targets.isdisjoint(map(_address, call.exchange.outputs)):
-                if call.exchange.work.is_completed():
-                    self._finish(call, if_unchanged=True)
-                else:
-                    self._give_up(self._running.pop(call.exchange))
+            is_overwritten = not targets.isdisjoint(call.addresses)
+            if is_overwritten and not (call.exchange.work.is_completed() and self._finish_if_unchanged(call)):
+                self._give_up(call)
 
-    def _finish(self, call: _Call, if_unchanged: bool = False) -> None:
+    def _finish_if_unchanged(self, call: _Call) -> bool:
+        is_unchanged = call.versions == list(map(version_of, call.exchange.outputs))
+        if is_unchanged:
+            self._finish(call)
+        return is_unchanged
+
+    def _finish(self, call: _Call) -> None:
         del self._running[call.exchange]
-        if if_unchanged and call.versions != list(map(version_of, call.exchange.outputs)):
-            self._give_up(call)
-        elif self._clock.observing:
+        if self._clock.observing:
             if call.step != self._clock.step:
                 call.number = self._number(call.exchange.op)
             self._read(call, "output", call.exchange.outputs)
 
     def _give_up(self, call: _Call) -> None:
+        del self._running[call.exchange]
         reason = "training did not wait for it with wait(), or changed it first"
         self._clock.faults.not_observed(reason, f"the result of {call.exchange.op} at {call.labels['site']}")
 
@@ -180,7 +187,6 @@ class CollectiveCollector(Collector):
             self._read_unawaited(is_after_backward=False)
             for call in self._returned():
                 if call.step < draft.step:
-                    del self._running[call.exchange]
                     self._give_up(call)
             draft.sheets.append(self._sheet)
             self._new_sheet()

@@ -1,8 +1,7 @@
 """DeepSpeed. But for ZeRO 0 in fp32, its optimizer wraps the user's, which then steps flat fp32 masters."""
 
 import sys
-from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -15,9 +14,41 @@ from trainmon.engines.placement import Piece, Placement, whole
 from trainmon.errors import ConfigError
 
 _BASES = "deepspeed.runtime.base_optimizer"
+_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
 
 
-class _Holding(SlicedHolding):
+class _Group:
+    """A parameter group of a DeepSpeed optimizer. Its classes call the same things by different names."""
+
+    def __init__(self, wrapper: Any, number: int) -> None:
+        self.wrapper, self._number = wrapper, number
+        self.parameters = self.own(*_MODEL_GROUPS)
+        self.starts = list(accumulate((parameter.numel() for parameter in self.parameters), initial=0))
+        self._chunk_at: dict[int, int] = {}
+
+    def own(self, *names: str) -> Any:
+        """None if the optimizer has none of these lists."""
+        return next((vars(self.wrapper)[name][self._number] for name in names if name in vars(self.wrapper)), None)
+
+    @property
+    def master(self) -> torch.Tensor:
+        names = "single_partition_of_fp32_groups", "fp32_groups_flat_partition", "fp32_partitioned_groups_flat"
+        return self.own(*names, "fp32_groups_flat")
+
+    def reduced_gradient(self, offset: int) -> tuple[torch.Tensor | None, int]:
+        """The tensor that has what belongs at an offset of the master, and where."""
+        if vars(self.wrapper).get("cpu_offload") or vars(self.wrapper).get("offload_optimizer"):
+            return self.master.grad, offset
+        if (flat := self.own("fp32_groups_gradient_flat_partition")) is not None:
+            return flat, offset
+        chunks = self.wrapper.averaged_gradients.get(self._number)
+        if chunks and not self._chunk_at:
+            starts = accumulate((chunk.numel() for chunk in chunks), initial=0)
+            self._chunk_at = {start: index for index, start in enumerate(starts)}
+        return chunks[self._chunk_at[offset]] if chunks else None, 0
+
+
+class _Replica(SlicedHolding):
     """ZeRO 0 in 16-bit: every rank has all of it."""
 
     needs_first_hook = True
@@ -31,68 +62,69 @@ class _Holding(SlicedHolding):
         return self._piece(self.parameter.grad)
 
 
-class _SharedState(_Holding):
-    """ZeRO 1 and 2: the weight is whole, and the rest is shared out."""
+class _Shared(_Replica):
+    """ZeRO 1 to 3 share out the reduced gradient and the optimizer's state."""
 
-    def __init__(self, parameter: Any, placed: Placement | None, master: torch.Tensor) -> None:
-        super().__init__(parameter, placed)
-        self._mapping = mapping = parameter._hp_mapping
-        over = ranks_of(parameter._dp_group)
-        if mapping is None:
-            self.own(0, 0, over, None, 0)
-        else:
-            stretch = mapping.lp_fragment_address
-            self.own(stretch.start, stretch.numel, over, master, mapping.hp_fragment_address.start)
+    group: _Group
 
     def reduced_gradient(self) -> Piece | None:
-        if self.master is None:
-            return None
-        gradient = self._mapping.get_lp_grad_fragment(vars(self.parameter)["_index_in_param_group"])
-        return self._stretch(gradient, 0 if gradient.numel() == self.owned.size else self.start)
+        return None if self.master is None else self._stretch(*self.group.reduced_gradient(self.offset))
 
 
-class _SharedWeight(_Holding):
-    """ZeRO 3: each rank has an equal stretch of everything, and the last ones are padded."""
-
-    def __init__(self, parameter: Any, placed: Placement | None, place: tuple[Any, int, int] | None) -> None:
-        super().__init__(parameter, placed or whole(parameter.ds_shape))
-        self._place = place
-        length = parameter.ds_tensor.ds_numel
-        start = length * torch.distributed.get_rank(parameter.ds_process_group)
-        size = min(length, max(0, parameter.ds_numel - start))
-        master, offset = None, 0
-        if place is not None:
-            zero, group, _ = place
-            master, offset = (
-                zero.fp32_partitioned_groups_flat[group],
-                zero.grad_position[zero.get_param_id(parameter)][1],
-            )
-        self.own(start, size, ranks_of(parameter.ds_process_group), master, offset)
-
+class _SharedWeight(_Shared):
     def weight(self) -> Piece | None:
         return self._stretch(vars(self.parameter)["ds_tensor"], 0)
 
-    def reduced_gradient(self) -> Piece | None:
-        if self._place is None:
-            return None
-        zero, group, index = self._place
-        return (
-            self.consumed_gradient()
-            if zero.offload_optimizer
-            else self._stretch(zero.averaged_gradients[group][index], 0)
-        )
+
+def _zero_0(parameter: torch.Tensor, placed: Placement | None, group: _Group, index: int) -> Holding:
+    holding, masters = _Replica(parameter, placed), group.own("fp32_groups")
+    place = (group.master, group.starts[index]) if masters is None else (masters[index], 0)
+    holding.own(0, parameter.numel(), (), *place)
+    return holding
 
 
-def _model_groups(optimizer: Any) -> list[list[torch.Tensor]]:
-    return next(
-        vars(optimizer)[name] for name in ("bit16_groups", "bf16_groups", "fp16_groups") if name in vars(optimizer)
+def _zero_1_or_2(parameter: torch.Tensor, placed: Placement | None, group: _Group) -> Holding:
+    """A group's weights are views of one flat tensor, of which each rank takes an equal stretch.
+
+    DeepSpeed's own `_hp_mapping` is wrong under `round_robin_gradients`.
+    """
+    flat, ranks = group.own("bit16_groups_flat", "bf16_groups_flat"), group.own("real_dp_process_group")
+    length = flat.numel() // ranks.size()
+    at = int(parameter.storage_offset() - flat.storage_offset()) - length * ranks.rank()
+    first, stop = max(at, 0), min(at + parameter.numel(), length)
+    holding = _Shared(parameter, placed)
+    holding.group = group
+    holding.own(first - at, max(0, stop - first), ranks_of(ranks), group.master, first)
+    return holding
+
+
+def _zero_3(parameter: Any, placed: Placement | None, group: _Group | None) -> Holding:
+    """Each rank has an equal stretch of each parameter, padded at the end. A frozen one is in no group."""
+    ranks, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
+    start = length * torch.distributed.get_rank(ranks)
+    holding, master, offset = _SharedWeight(parameter, placed or whole(parameter.ds_shape)), None, 0
+    if group is not None:
+        holding.group, zero = group, group.wrapper
+        master, offset = group.master, zero.grad_position[zero.get_param_id(parameter)][1]
+    holding.own(start, min(length, max(0, parameter.ds_numel - start)), ranks_of(ranks), master, offset)
+    return holding
+
+
+def _groups_of(wrapper: Any) -> list[_Group]:
+    groups = next(vars(wrapper)[name] for name in _MODEL_GROUPS if name in vars(wrapper))
+    return [_Group(wrapper, number) for number in range(len(groups))]
+
+
+def _driver(wrapper: Any, groups: list[_Group]) -> Driver:
+    parameters = [parameter for group in groups for parameter in group.parameters]
+    has_scaler = any(parameter.dtype is torch.float16 for parameter in parameters)
+    return Driver(
+        wrapper,
+        [inner for inner in (wrapper.optimizer, vars(wrapper).get("backup_optimizer")) if inner is not None],
+        parameters,
+        lambda: torch.tensor(float(wrapper.loss_scale), device="cpu") if has_scaler else None,
+        lambda _: bool(getattr(wrapper, "overflow", False)),
     )
-
-
-def _loss_scale(optimizer: Any) -> torch.Tensor | None:
-    if not any(parameter.dtype is torch.float16 for group in _model_groups(optimizer) for parameter in group[:1]):
-        return None
-    return torch.tensor(float(optimizer.loss_scale), device="cpu")
 
 
 class _DeepSpeed(Engine):
@@ -100,20 +132,16 @@ class _DeepSpeed(Engine):
 
     def __init__(self, engines: list[Any], wrappers: list[Any]) -> None:
         self._engines = engines
-        self._drivers = {
-            wrapper: Driver(
-                wrapper,
-                [inner for inner in (wrapper.optimizer, vars(wrapper).get("backup_optimizer")) if inner is not None],
-                [parameter for group in _model_groups(wrapper) for parameter in group],
-                lambda wrapper=wrapper: _loss_scale(wrapper),  # type: ignore[misc]
-                lambda _, wrapper=wrapper: bool(getattr(wrapper, "overflow", False)),  # type: ignore[misc]
-            )
-            for wrapper in wrappers
+        groups = {wrapper: _groups_of(wrapper) for wrapper in wrappers}
+        self._drivers = {wrapper: _driver(wrapper, own) for wrapper, own in groups.items()}
+        self._places = {
+            id(parameter): (group, index)
+            for group in chain(*groups.values())
+            for index, parameter in enumerate(group.parameters)
         }
-        self._places = {id(parameter): place for wrapper in wrappers for parameter, place in _places(wrapper)}
-        groups = [engine.seq_data_parallel_group for engine in engines]
-        groups += [wrapper.dp_process_group for wrapper in wrappers if "dp_process_group" in vars(wrapper)]
-        self.groups = [ranks_of(group) for group in groups]
+        owners = [*engines, *(one.deepspeed for one in wrappers if vars(one).get("deepspeed") is not None)]
+        self.groups = [ranks_of(engine.seq_data_parallel_group) for engine in owners]
+        self.groups += [ranks_of(one.dp_process_group) for one in wrappers if "dp_process_group" in vars(one)]
 
     def own_optimizers(self) -> list[Any]:
         return [engine for engine in self._engines if engine.basic_optimizer is not None]
@@ -123,32 +151,23 @@ class _DeepSpeed(Engine):
         return next((driver for driver in self._drivers.values() if outer in (driver.outer, *driver.inner)), outer)
 
     def holding(self, parameter: torch.Tensor, placed: Placement | None) -> Holding | None:
-        place = self._places.get(id(parameter))
+        group, index = self._places.get(id(parameter), (None, 0))
         if "ds_tensor" in vars(parameter):
-            return _SharedWeight(parameter, placed, place and place[:3])
-        if place is None:
+            return _zero_3(parameter, placed, group)
+        if group is None:
             return None
-        wrapper, group, index, offset = place
-        own = vars(wrapper)
-        if "_hp_mapping" in vars(parameter):
-            masters = own.get("single_partition_of_fp32_groups") or own["fp32_groups_flat_partition"]
-            return _SharedState(parameter, placed, masters[group])
-        holding = _Holding(parameter, placed)
-        master, offset = (
-            (own["fp32_groups"][group][index], 0) if "fp32_groups" in own else (own["fp32_groups_flat"][group], offset)
-        )
-        holding.own(0, parameter.numel(), (), master, offset)
-        return holding
+        is_shared = "real_dp_process_group" in vars(group.wrapper)
+        return _zero_1_or_2(parameter, placed, group) if is_shared else _zero_0(parameter, placed, group, index)
 
     def is_reducing(self) -> bool:
-        return any(
-            vars(wrapper).get("partition_gradients", "grad_position" in vars(wrapper)) for wrapper in self._drivers
-        )
+        """ZeRO 2 and 3 reduce after each backward."""
+        return any(vars(one).get("partition_gradients", "grad_position" in vars(one)) for one in self._drivers)
 
     def backward_scale(self) -> torch.Tensor | None:
         # The versions that have `scale_if_loss` scale the loss for no optimizer that lacks it.
         scales_all = not hasattr(sys.modules[_BASES].ZeROOptimizer, "scale_if_loss")
-        return next((_loss_scale(one) for one in self._drivers if scales_all or hasattr(one, "scale_if_loss")), None)
+        scaled = (one for one in self._drivers.values() if scales_all or hasattr(one.outer, "scale_if_loss"))
+        return next((driver.loss_scale() for driver in scaled), None)
 
     def attach(self, patches: Patches, listener: Listener) -> None:
         for engine in (engine for engine in self._engines if engine.optimizer not in self._drivers):
@@ -158,14 +177,6 @@ class _DeepSpeed(Engine):
                     listener.on_reduced(engine)
 
             patches.after(engine, "allreduce_gradients", on_reduced)
-
-
-def _places(wrapper: Any) -> Iterator[tuple[torch.Tensor, tuple[Any, int, int, int]]]:
-    """Each parameter's optimizer, group, index in that, and offset in the group laid flat."""
-    for number, group in enumerate(_model_groups(wrapper)):
-        offsets = accumulate((parameter.numel() for parameter in group), initial=0)
-        for index, (parameter, offset) in enumerate(zip(group, offsets, strict=False)):
-            yield parameter, (wrapper, number, index, offset)
 
 
 def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:

@@ -1,0 +1,298 @@
+"""The rules across ranks, on faults injected into real gloo ranks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import trainmon
+from tests.support import OUTPUT, jobs
+from tests.support import torch_engines as engines
+from tests.support.models import mlp_and_adamw, monitored_run, train_step, with_nan
+from tests.support.ranks import fresh_process
+from trainmon.detect.analysis import analyse
+
+pytestmark = pytest.mark.slow
+
+DEFAULT = {"output_dir": OUTPUT}
+
+
+def only_incident(**arguments):
+    (incident,) = analyse(OUTPUT, **arguments).incidents
+    return incident
+
+
+def parameter(job, name):
+    return next(p for key, p in job.model.named_parameters() if key.removeprefix("module.") == name)
+
+
+@dataclass
+class FlipBit:
+    """A `before_step` that changes the last bit of one element of a weight at step 3."""
+
+    rank: int
+    name: str
+
+    def __call__(self, rank, step, job):
+        if (rank, step) == (self.rank, 3):
+            weight = parameter(job, self.name).data
+            getattr(weight, "_local_tensor", weight).view(torch.int32).view(-1)[1] ^= 1
+
+
+@pytest.mark.parametrize(
+    ("build", "rank", "name"),
+    [
+        (engines.ddp, 0, "blocks.2.up.weight"),
+        (engines.ddp, 1, "head.0.bias"),
+        (engines.tensor_parallel, 1, "blocks.1.norm.weight"),
+        (engines.tensor_parallel, 0, "blocks.1.down.bias"),
+    ],
+)
+def test_one_flipped_bit_in_a_replica(two, build, rank, name):
+    two(jobs.run_job, build, DEFAULT, FlipBit(rank, name))
+    incident = only_incident()
+    assert (incident.rule, incident.step, incident.rank, incident.kind, incident.name) == (
+        "replica_mismatch",
+        3,
+        rank,
+        "param_origin",
+        name,
+    )
+    assert (incident.candidates, incident.severity) == ([], "critical")
+    assert f"on rank {rank} differs from that on rank {1 - rank}" in incident.message
+
+
+def test_a_flipped_bit_in_a_shard_that_two_ranks_have(four):
+    four(jobs.run_job, engines.fsdp2_and_tensor_parallel, DEFAULT, FlipBit(3, "embed.weight"))
+    assert "embed.weight on rank 3 differs from that on rank 2" in only_incident().message
+
+
+def scale_after_reduction(rank, step, job):
+    if (rank, step) == (2, 2):
+        job.optimizer.register_step_pre_hook(lambda *_: parameter(job, "embed.bias").grad.mul_(2) is None or None)
+
+
+def test_the_majority_decides_a_difference_that_the_update_made(four):
+    four(jobs.run_job, engines.ddp, DEFAULT, scale_after_reduction)
+    incident = only_incident()
+    assert (incident.step, incident.rank, incident.kind, incident.name) == (2, 2, "param_updated", "embed.bias")
+    assert incident.last_step == jobs.STEPS - 1
+    assert "from that on ranks 0, 1 and 3" in incident.message
+
+
+def reduce_by_hand(rank, until):
+    def before_step(step, model):
+        torch.manual_seed(10 * step + rank)
+        for weight in model.parameters() if step == 0 else ():
+            weight.register_hook(lambda gradient: (steps[0] < until and dist.all_reduce(gradient)) or None)
+        steps[0] = step
+
+    steps = [0]
+    monitored_run(None, 5, before_step)
+
+
+@pytest.mark.parametrize(("until", "found"), [(0, []), (3, [(3, 2)]), (5, [])])
+def test_with_no_engine_replicas_are_those_that_have_moved_together(two, until, found):
+    two(reduce_by_hand, until)
+    assert [(incident.step, len(incident.candidates)) for incident in analyse(OUTPUT).incidents] == found
+    assert trainmon.load(OUTPUT, merge=True, kinds="exp_avg")["rank"].nunique() == (1 if until else 2)
+
+
+def with_a_local_head(rank):
+    torch.manual_seed(rank)
+    (body, _), head = mlp_and_adamw(), torch.nn.Linear(2, 2)
+    model = torch.nn.Sequential(torch.nn.parallel.DistributedDataParallel(body), head)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainmon.TrainerMon().set_monitor(model, optimizer):
+        for _ in range(3):
+            train_step(model, optimizer)
+
+
+def test_what_ddp_does_not_hold_is_each_ranks_own(two):
+    two(with_a_local_head)
+    assert analyse(OUTPUT).incidents == []
+    ranks = trainmon.load(OUTPUT, merge=True, kinds="param_updated", steps=0).groupby("name")["rank"].agg(list)
+    assert (ranks["0.fc1.weight"], ranks["1.weight"]) == ([0], [0, 1])
+
+
+@dataclass
+class ScaleBackward:
+    rank: int
+    factor: float
+
+    def __call__(self, rank, step, job):
+        if (rank, step) == (self.rank, 4):
+            self.hook = job.modules()[-1].register_forward_hook(
+                lambda module, args, output: output.register_hook(lambda gradient: gradient * self.factor) and None
+            )
+        elif (rank, step) == (self.rank, 5):
+            self.hook.remove()
+
+
+@pytest.mark.parametrize("factor", [100, 1e-3])
+@pytest.mark.parametrize(("build", "rank"), [(engines.ddp, 0), (engines.fsdp2, 1)])
+def test_a_rank_whose_gradients_depart(two, build, rank, factor):
+    two(jobs.run_job, build, DEFAULT, ScaleBackward(rank, factor))
+    incident = only_incident()
+    assert (incident.rule, incident.step, incident.last_step, incident.rank) == ("rank_outlier", 4, 4, rank)
+    assert incident.name.startswith("head.")
+    assert factor / 3 < incident.value / incident.expected < factor * 3
+
+
+def test_an_outlier_among_four_and_its_mute(four):
+    four(jobs.run_job, engines.ddp, DEFAULT, ScaleBackward(2, 100))
+    assert only_incident().ranks == [2]
+    four(jobs.run_job, engines.ddp, {"alert": {"mute": "rank_outlier"}}, ScaleBackward(2, 100))
+    assert analyse(OUTPUT).incidents == []
+
+
+def garble(rank, op, wrong_rank):
+    def before_step(step, model):
+        x, is_wrong = torch.full((4,), 1.0 + rank), (rank, step) == (wrong_rank, 2)
+        if op == "send":
+            if rank == 0:
+                work = dist.isend(x, 1)
+                x += step == 2  # before the message has left
+            dist.barrier()
+            work.wait() if rank == 0 else dist.recv(x, 0) if rank == 1 else None
+            return
+        gathered = [torch.empty(4) for _ in range(dist.get_world_size())]
+        arguments = {"all_reduce": [x], "broadcast": [x, 0], "all_gather": [gathered, x]}[op]
+        work = getattr(dist, op)(*arguments, async_op=True)
+        work.get_future().wait()
+        (gathered[-1] if op == "all_gather" else x).view(torch.int32)[0] ^= is_wrong
+        work.wait()
+
+    monitored_run({"collect": ["collectives"]}, 4, before_step)
+
+
+@pytest.mark.parametrize(("op", "rank"), [("all_reduce", 0), ("all_gather", 3), ("broadcast", 2), ("send", 1)])
+def test_a_transfer_that_goes_wrong_by_one_bit(four, op, rank):
+    four(garble, op, rank)
+    incident = only_incident()
+    name = f"{'recv' if op == 'send' else op}.output"
+    assert (incident.rule, incident.step, incident.rank, incident.name) == ("collective_mismatch", 2, rank, name)
+    assert "test_across_ranks.py[" in incident.message
+    assert ("what rank 0 sent" in incident.message) == (op in ("send", "broadcast"))
+
+
+def test_of_two_ranks_that_disagree_either_may_be_wrong(two):
+    two(garble, "all_reduce", 0)
+    assert only_incident().candidates == [f"all_reduce.output on rank {rank}" for rank in (0, 1)]
+
+
+def load_slowly(rank, step, job):
+    time.sleep(0.5 * (rank == 1 and step >= 2))
+
+
+@pytest.mark.parametrize("build", [engines.ddp, engines.fsdp2])
+def test_a_straggler_is_told_from_those_who_wait_for_it(two, build):
+    two(jobs.run_job, build, {"collect": ["timing"]}, load_slowly, 8)
+    incident = only_incident()
+    assert (incident.rule, incident.rank, incident.name, incident.last_step) == ("straggler", 1, "between_steps", 7)
+    assert incident.value >= 0.5
+
+
+def alone(rank, steps, config=None, dies=False, gate=None):
+    """A rank with no process group, so that it can end without the others."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    trainmon.launch.agree = lambda proposal: "0123abcd 2026-01-02T03:04:05+00:00"
+    torch.manual_seed(0)
+    model, optimizer = mlp_and_adamw()
+    with trainmon.TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(steps):
+            model.fc2.bias.data[0] += (rank, step) == (1, 3) and gate is not None
+            train_step(model, optimizer)
+        monitor.flush()
+        while gate is not None and not gate.exists():
+            time.sleep(0.05)
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("ends", "found"),
+    [
+        ([(6,), (4, None, True)], "end at step 3; others go on to step 5. Its monitor was not closed."),
+        ([(6,), (5,)], "end at step 4; others go on to step 5. Its monitor was closed."),
+        ([(6, None, True), (4, None, True)], None),
+        ([(6,), (6, {"collect_times": 2})], None),
+    ],
+)
+def test_a_rank_whose_records_stop(ends, found):
+    for process in [fresh_process(alone, rank, *end) for rank, end in enumerate(ends)]:
+        process.join()
+    incidents = [(incident.rule, incident.rank, incident.message) for incident in analyse(OUTPUT).incidents]
+    assert incidents == ([("rank_stopped", 1, f"the records of rank 1 {found}")] if found else [])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_follow_prints_an_incident_while_the_run_goes_on(fails):
+    gate = Path("go on")
+    command = [
+        sys.executable,
+        "-m",
+        "trainmon",
+        "anomaly-analyse",
+        OUTPUT,
+        "--follow",
+        "--json",
+        *["--fail-on", "critical"] * fails,
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as follower:
+        assert follower.stderr.readline().startswith("waiting: ")
+        ranks = [fresh_process(alone, rank, 6, None, False, gate) for rank in (0, 1)]
+        try:
+            incident = json.loads(follower.stdout.readline())
+            assert (incident["rule"], incident["step"], incident["rank"]) == ("replica_mismatch", 3, 1)
+            assert follower.wait(60) == 1 if fails else follower.poll() is None
+            gate.touch()
+            assert (follower.wait(60), follower.stdout.read()) == (int(fails), "")
+        finally:
+            gate.touch()
+            follower.kill()
+            for process in ranks:
+                process.join()
+    assert incident["id"] == only_incident().id
+
+
+def spoil_a_partial_sum(rank, step, job):
+    if (rank, step) == (1, 2):
+
+        def spoil(module, args, output):
+            output._local_tensor.data.fill_(float("nan"))
+
+        job.model.blocks["1"].down.register_forward_hook(spoil, prepend=True)
+
+
+def test_a_nan_made_just_before_an_all_reduce_within_a_module(two):
+    two(jobs.run_job, engines.tensor_parallel, DEFAULT, spoil_a_partial_sum, 3)
+    assert only_incident().candidates == [f"blocks.1.down.output on rank {rank}" for rank in (0, 1)]
+    two(jobs.run_job, engines.tensor_parallel, jobs.EVERYTHING, spoil_a_partial_sum, 3)
+    incident = only_incident()
+    assert (incident.rank, incident.module, incident.candidates) == (1, "blocks.1.down", [])
+
+
+def spoil_the_first_micro_step(rank, step, job):
+    if (rank, step) == (1, 2):
+        spoilt = iter([True, False])
+
+        def hook_the_unsharded_weight(module, args):
+            if not hasattr(module, "is_hooked"):
+                module.is_hooked = module.weight.register_hook(lambda g: with_nan(g) if next(spoilt) else g)
+
+        job.model.blocks["2"].up.register_forward_pre_hook(hook_the_unsharded_weight)
+
+
+def test_a_nan_in_a_gradient_that_an_earlier_micro_step_reduced(two):
+    two(jobs.run_job, engines.fsdp2, DEFAULT, spoil_the_first_micro_step, 3)
+    incident = only_incident()
+    assert (incident.rank, incident.micro_step, incident.name) == (1, 0, "blocks.2.up.weight")

@@ -1,0 +1,31 @@
+"""Each example, started as its first line says."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import trainmon
+from tests.support import OUTPUT, ROOT
+from tests.support.harness import scalar
+from tests.support.jobs import DEFAULT_KINDS
+from trainmon.detect.analysis import analyse
+
+pytestmark = pytest.mark.slow
+
+RANKS = {"accelerate_loop.py": 2, "deepspeed_engine.py": 2, "lightning_trainer.py": 1, "transformers_trainer.py": 2}
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_it_records_ten_healthy_steps(example):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *torchrun * (RANKS[example] > 1), ROOT / "examples" / example]
+    done = subprocess.run(
+        command, env={**os.environ, "DS_ACCELERATOR": "cpu"}, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    frame, report = trainmon.load(OUTPUT, merge=True), analyse(OUTPUT)
+    assert set(frame.kind) == DEFAULT_KINDS
+    assert list(scalar(frame, "loss")) == list(scalar(frame, "grad_norm")) == list(range(10))
+    assert (len(report.ranks), report.incidents, report.not_observed) == (RANKS[example], [], [])
