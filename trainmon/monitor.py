@@ -17,6 +17,7 @@ from trainmon.detect.incidents import Incident
 from trainmon.engines.distributed import find_topology
 from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
+from trainmon.faults import Faults
 from trainmon.session import Session
 from trainmon.store.names import FORMAT_VERSION
 
@@ -63,7 +64,11 @@ class TrainerMon:
         _check_count("start_iteration", start_iteration, 0)
         _check_count("grad_acc_steps", 1 if grad_acc_steps is None else grad_acc_steps, 1)
         topology = find_topology(self._process_group, tp_group, dp_group)
-        stack = Stack(model, optimizer, topology, self._may_have_main_grad)
+        try:
+            stack = Stack(model, optimizer, topology, self._may_have_main_grad)
+        except (AttributeError, LookupError, TypeError) as error:
+            Faults().report("the monitor, which does not know this version of the engine", error)
+            return self
         self._session = Session(self.config, self._watch, stack, int(start_iteration), self._callbacks)
         atexit.register(self.close)
         # Processes that multiprocessing forks run no atexit handlers.

@@ -10,7 +10,7 @@ from benchmark import commands, kernels, memory, overhead
 
 CPU_SECTIONS = (
     *(overhead.deep, overhead.wide, overhead.unobserved, overhead.scaling, kernels.cpu_kernel, memory.memory),
-    *(commands.csv2tb, commands.large_run, commands.start_up),
+    *(commands.csv2tb, commands.large_run, commands.many_ranks, commands.start_up),
 )
 CUDA_SECTIONS = (kernels.gpu_kernel, overhead.billion)
 

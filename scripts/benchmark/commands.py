@@ -1,5 +1,6 @@
 """Whole commands, from the start of the process to its end."""
 
+import json
 import statistics
 import sys
 import tempfile
@@ -42,6 +43,17 @@ def large_run(rounds: int) -> None:
     met = verdict(rescan.wall < 60 and rescan.peak_mib < 1900, "60 s and 2 GB")
     rows = [_row("`anomaly-analyse --rescan`", rescan, met), _row("`csv2tb -j 2`", convert)]
     print_table("10M rows: 8 ranks x 2,100 steps x 600 series", _HEADER, rows)
+
+
+def many_ranks(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        generate(Path(folder), ranks=1024, steps=50, series=200, flipped_at=30)
+        usage = measure_command(*_TRAINMON, "anomaly-analyse", folder)
+        found = json.loads((Path(folder) / "anomaly_analyse.json").read_text())
+    if [(entry["rank"], entry["step"]) for entry in found.values()] != [(1023, 30)]:
+        raise RuntimeError(f"it should find the one flipped weight, not {found}")
+    rows = [_row("`anomaly-analyse`", usage, verdict(usage.wall < 120 and usage.peak_mib < 1900, "120 s and 2 GB"))]
+    print_table("1,024 ranks x 50 steps x 200 series", _HEADER, rows)
 
 
 def start_up(rounds: int) -> None:

@@ -38,16 +38,20 @@ def _record(step: int, layout: Layout, rank: int) -> StepRecord:
     return StepRecord(step, layout, values, np.ones(values.shape, bool), [_SHAPE] * len(layout), np.arange(len(layout)))
 
 
-def generate(output: Path, ranks: int, steps: int, series: int) -> None:
+def generate(output: Path, ranks: int, steps: int, series: int, flipped_at: int | None = None) -> None:
+    """From step `flipped_at` on, the last rank's last weight differs from the others' in its checksum."""
     config, layout = MonitorConfig(), _layout(series)
     agreed = launch.agree_on_launch(config)
     for rank in range(ranks):
         facts = launch.describe(agreed, Topology(rank, ranks, 0, [rank], None, None), 1, 0)
-        facts.update(config=config.model_dump(mode="json"), not_observed=[], sharding={"*": "replicated"})
+        facts.update(config=config.model_dump(mode="json"), not_observed=[], sharding={"*": "replicated"}, closed=True)
+        facts["topology"]["shares_model_with"] = [0]
         folder = launch.make_folder(output, facts)
         (folder / "run.json").write_text(json.dumps(facts))
         writer = CsvWriter(folder, config.ops, config.ndigits, config.step_count_per_record, 0)
         for step in range(steps):
-            for write in writer.writes(_record(step, layout, rank), _KINDS):
+            record = _record(step, layout, rank)
+            record.values[-1, records.CHECKSUM] += flipped_at is not None and step >= flipped_at and rank == ranks - 1
+            for write in writer.writes(record, _KINDS):
                 with write.path.open("ab") as file:
                     file.write(write.data if file.tell() else write.header + write.data)

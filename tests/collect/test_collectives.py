@@ -116,6 +116,28 @@ def test_an_asynchronous_call_stays_so(two):
     assert rows_of(0)["all_reduce.output", 0]["mean"] == 2
 
 
+def receive_in_a_batch(rank):
+    """gloo has no batches. As in NCCL's, the buffer here gets its values only after the batch has ended."""
+    x, group = torch.zeros(3), dist.group.WORLD
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist.ProcessGroup, "_start_coalescing", lambda *_: None)
+        patch.setattr(dist.ProcessGroup, "_end_coalescing", lambda *_: dist.barrier(async_op=True))
+
+        def work(rank):
+            group._start_coalescing(x.device)
+            dist.recv(x, 0) if rank else dist.send(torch.zeros(3), 1)
+            batch = group._end_coalescing(x.device)
+            x.fill_(7)
+            batch.wait()
+
+        within_a_step(rank, work)
+
+
+def test_a_call_in_a_batch_is_read_when_the_batch_is_waited_for(two):
+    two(receive_in_a_batch)
+    assert rows_of(1)["recv.output", 0]["mean"] == 7
+
+
 def wait_through_futures(rank):
     kept, changed = torch.ones(3), torch.ones(3)
     for x in (kept, changed):
@@ -231,6 +253,11 @@ def test_msprobes_keys(two, settings, names):
     frame = trainmon.load(OUTPUT, ranks=0)
     assert list(frame[frame.kind == "collectives"].name) == names
     assert ["from_a_helper" in message for message in messages] == ([] if names else [False, True])
+
+
+def test_a_code_line_must_be_a_regular_expression():
+    with pytest.raises(trainmon.ConfigError, match=r"cc_codeline.*not a valid regular expression"):
+        trainmon.TrainerMon({"cc_distribution": {"enable": True, "cc_codeline": ["train.py["]}})
 
 
 def on_a_fake_clock(rank):

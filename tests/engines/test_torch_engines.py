@@ -10,6 +10,7 @@ import trainmon
 from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
 from tests.support.events import points_in
+from tests.support.harness import scalar
 from tests.support.jobs import ALL_MICRO_STEPS, LAST_MICRO_STEP, NanAt
 
 pytestmark = pytest.mark.slow
@@ -103,8 +104,34 @@ def test_pipelines(two, schedule):
 
 
 def test_a_pipeline_of_fsdp2_stages(four):
-    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel=True))
+    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel="fsdp2"))
     jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
+
+
+def test_a_schedule_that_splits_the_backward(two):
+    jobs.assert_harmless_and_quiet(two, partial(engines.pipeline, schedule="ScheduleInterleavedZeroBubble"))
+    jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
+
+
+def test_a_pipeline_of_ddp_stages(four):
+    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel="ddp"))
+    jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
+
+
+@pytest.mark.parametrize("build", [engines.fsdp2, partial(engines.fsdp1, use_orig_params=True)])
+def test_gradients_alone_of_some_targets_still_give_the_whole_norm(two, build):
+    two(jobs.run_job, build, {"collect": ["gradients"], "targets": ["blocks.1"], "step_interval": 2})
+    frame, reference = trainmon.load(OUTPUT, merge=True, steps=range(3)), jobs.single_process()
+    assert scalar(frame, "grad_norm") == pytest.approx({step: reference.norms[step] for step in (0, 2)}, rel=1e-4)
+    assert frame[frame.kind != "scalars"].groupby(["kind", "step"]).name.nunique().tolist() == [6] * 4
+
+
+def test_shards_of_ranks_that_do_not_monitor_are_not_made_up(two, caplog):
+    two(jobs.run_job, engines.fsdp2, {"module_ranks": [0]})
+    frame = trainmon.load(OUTPUT, merge=True)
+    assert set(frame[frame.kind == "grad_reduced"].name) == {"head.2.weight", "head.2.bias"}  # all on rank 0
+    assert scalar(frame, "grad_norm") == {}
+    assert "not all their shards were recorded" in caplog.text
 
 
 def test_stages_that_reuse_a_name_stay_apart(two, cli):

@@ -132,7 +132,11 @@ def pipeline(rank, schedule, data_parallel=None, renames=False):
     modules = [Net().cut_to(stage, count) for stage in range(place, count, 2)]
     for module in modules if renames else ():
         module.blocks = nn.ModuleDict({str(index): block for index, block in enumerate(module.blocks.values())})
-    if data_parallel:
+    if data_parallel == "ddp":
+        # That keeps DDP from rebuilding its buckets, which fails after the pass that infers shapes.
+        settings = {"process_group": mesh.get_group("dp"), "find_unused_parameters": True}
+        modules = [DistributedDataParallel(module, **settings) for module in modules]
+    elif data_parallel:
         modules = [_fully_sharded(module, mesh["dp"]) for module in modules]
     stages = [
         pipelining.PipelineStage(module, place + 2 * index, count, torch.device("cpu"), group=mesh.get_group("pp"))

@@ -29,7 +29,7 @@ _COLLECTED = (*DEFAULT_SOURCES, "collectives", "timing")
 
 def check_targets(roster: Roster) -> None:
     """Raise for a pattern that matches nothing, unless other ranks may hold the rest of the model."""
-    if (roster.has_ddp or not has_peers()) and (unmatched := roster.unmatched()):
+    if ((roster.has_ddp and not roster.stack.may_be_a_stage) or not has_peers()) and (unmatched := roster.unmatched()):
         raise ConfigError(f"config: {unmatched[0]}")
 
 

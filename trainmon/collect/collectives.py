@@ -42,7 +42,7 @@ class _Call:
     labels: dict[str, Any]
     # DDP's reducer waits in C++, by the end of the backward.
     is_from_autograd: bool
-    # Of its outputs, once it has returned.
+    # Of its outputs, once it has been issued.
     versions: list[int | None] | None = None
     addresses: frozenset[int] = frozenset()
 
@@ -62,7 +62,7 @@ class CollectiveCollector(Collector):
         self._sequences: Counter[str] = Counter()
         self._new_sheet()
         guard = clock.faults.guard
-        self.on_call, self.on_return = guard(self.part, self._on_call), guard(self.part, self._on_return)
+        self.on_call, self.on_issued = guard(self.part, self._on_call), guard(self.part, self._on_issued)
         self.on_waited = guard(self.part, self._on_waited)
         TAP.listen(self)
         facts["collectives_counted_from"] = sorted({*facts.get("collectives_counted_from", ()), clock.step})
@@ -107,7 +107,7 @@ class CollectiveCollector(Collector):
             elif self._wants_inputs or exchange.op == SEND:
                 self._read(call, "input", exchange.inputs)
 
-    def _on_return(self, exchange: Exchange) -> None:
+    def _on_issued(self, exchange: Exchange) -> None:
         with self._lock:
             call = self._running.get(exchange)
             if call is None:
@@ -117,27 +117,29 @@ class CollectiveCollector(Collector):
             if exchange.work is None or not exchange.outputs:
                 self._finish(call)
 
+    def on_return(self) -> None: ...
+
     def on_wait(self) -> None: ...
 
     def _on_waited(self, what: Any) -> None:
         address = _address(what) if isinstance(what, torch.Tensor) and self._running else None
         with self._lock:
-            for call in self._returned() if what is not None else ():
+            for call in self._issued() if what is not None else ():
                 if call.exchange.work is what or address in call.addresses:
                     self._finish(call)
 
-    def _returned(self) -> list[_Call]:
+    def _issued(self) -> list[_Call]:
         return [call for call in self._running.values() if call.versions is not None]
 
     def _read_unawaited(self, is_after_backward: bool) -> None:
-        for call in self._returned():
+        for call in self._issued():
             if is_after_backward if call.is_from_autograd else call.exchange.work.is_completed():
                 self._finish_if_unchanged(call)
 
     def _read_before_reuse(self, exchange: Exchange) -> None:
         """A collective changes no version, so a result that it will overwrite is read now or never."""
         targets = set(map(_address, exchange.outputs))
-        for call in self._returned():
+        for call in self._issued():
             is_overwritten = not targets.isdisjoint(call.addresses)
             if is_overwritten and not (call.exchange.work.is_completed() and self._finish_if_unchanged(call)):
                 self._give_up(call)
@@ -185,7 +187,7 @@ class CollectiveCollector(Collector):
     def end_step(self, draft: Draft, is_last: bool) -> None:
         with self._lock:
             self._read_unawaited(is_after_backward=False)
-            for call in self._returned():
+            for call in self._issued():
                 if call.step < draft.step:
                     self._give_up(call)
             draft.sheets.append(self._sheet)

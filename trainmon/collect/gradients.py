@@ -130,7 +130,7 @@ class GradientCollector(Collector):
         self._for_norm = self._unreduced if self._has_norm else {}
 
     def after_late_reduction(self, weights: list[Weight]) -> None:
-        if self._is_wanted and self._touched_earlier:
+        if self._is_wanted and self._unreduced:
             self._has_norm = True
             self._for_norm = {**self._for_norm, **self._read(weights, pieces.REDUCED_GRADIENT)}
 

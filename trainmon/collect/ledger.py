@@ -11,7 +11,7 @@ from trainmon.collect.clock import Backward, Clock
 from trainmon.collect.draft import Draft, ModuleKey, Sheet
 from trainmon.collect.forward import Forward, Site
 from trainmon.collect.spread import Spread
-from trainmon.engines.distributed import running_ddp
+from trainmon.engines.distributed import ddp_wrappers_of
 
 
 class Ledger:
@@ -37,8 +37,7 @@ class Ledger:
     def open(self, site: Site) -> Forward:
         self._clock.begin()
         self._clock.mark(records.FORWARD, True)
-        ddp = running_ddp(site.member.module)
-        if ddp is not None:
+        for ddp in ddp_wrappers_of(site.member.module):
             if self._is_after_backward:
                 self._reduces, self._is_after_backward = {}, False
             self._reduces[id(ddp)] = ddp.require_backward_grad_sync

@@ -21,7 +21,8 @@ class Spread:
         self._rank = stack.topology.rank
         self._has_peers = has_peers()
         self._wrappers: set[int] = set()
-        self._in_ddp: set[int] = set()
+        # By parameter, how many ranks DDP keeps it equal on.
+        self._ddp_sizes: dict[int, int] = {}
         self._ddp_groups: set[Ranks] = set()
         self._placed: dict[tuple[Weight, str], Placement] = {}
         self._is_copy: dict[tuple[frozenset[int], bool], bool] = {}
@@ -34,8 +35,9 @@ class Spread:
     def add_ddp(self, ddp: DistributedDataParallel) -> None:
         if id(ddp) not in self._wrappers:
             self._wrappers.add(id(ddp))
-            self._in_ddp.update(map(id, replicated_by(ddp)))
-            self._ddp_groups.add(ranks_of(ddp.process_group))
+            ranks = ranks_of(ddp.process_group)
+            self._ddp_sizes.update(dict.fromkeys(map(id, replicated_by(ddp)), len(ranks)))
+            self._ddp_groups.add(ranks)
             self._is_copy.clear()
             self._is_published = False
 
@@ -45,10 +47,11 @@ class Spread:
 
     def note(self, kind: str, pieces: Mapping[Weight, Any]) -> None:
         """Each value ends with a placement, as a `Piece` does."""
-        is_ddp_alone = bool(self._ddp_groups) and not self._stack.groups
+        # Where DDP alone spreads the model, what it keeps equal on fewer ranks or none is an expert or a local head.
+        widest = 0 if self._stack.groups - self._ddp_groups else max(map(len, self._ddp_groups), default=0)
         for weight, piece in pieces.items() if self._has_peers else ():
             placed = piece[-1]
-            if placed is None and is_ddp_alone and id(weight.parameter) not in self._in_ddp:
+            if placed is None and self._ddp_sizes.get(id(weight.parameter), 0) < widest:
                 placed = _OWN
             if self._placed.get((weight, kind)) != placed:
                 self._is_published = False

@@ -42,6 +42,8 @@ class TimingCollector(Collector):
         if is_observing and self._clock.has_ended_a_step:
             self._start(records.BETWEEN_STEPS)
 
+    def on_issued(self, exchange: object) -> None: ...
+
     def _communicate(self, is_entering: bool, *_: Any) -> None:
         if threading.current_thread() is self._thread or in_backward():
             self._clock.mark(records.COMMUNICATION, is_entering)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from trainmon.errors import ConfigError
+from trainmon.patterns import Pattern
 from trainmon.store.names import stamp_key
 from trainmon.validation import Name, Settings, as_list
 
@@ -17,9 +18,16 @@ _FEATURE_SOURCES = {"attention_hook": "attention", "linear_hook": "spectrum"}
 _ALWAYS_WRITTEN = ("shape", "dtype", "id")
 
 
+def _regular_expression(text: str) -> str:
+    Pattern(f"re:{text}")
+    return text
+
+
 class Collectives(Settings):
     enable: StrictBool = False
-    cc_codeline: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    cc_codeline: Annotated[
+        tuple[Annotated[str, AfterValidator(_regular_expression)], ...], BeforeValidator(as_list)
+    ] = ()
     cc_pre_hook: StrictBool = False
     cc_log_only: StrictBool = False
 

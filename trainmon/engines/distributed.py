@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainmon.errors import ConfigError
 
 _agreements = itertools.count()
+_within: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[DistributedDataParallel]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,14 @@ def agree(proposal: str) -> str:
     return dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
 
 
-def running_ddp(outermost: nn.Module) -> DistributedDataParallel | None:
-    """The DDP wrapper whose forward is running, whether or not the monitor was given it."""
-    if isinstance(outermost, DistributedDataParallel):
-        return outermost
-    return DistributedDataParallel._get_active_ddp_module()
+def ddp_wrappers_of(outermost: nn.Module) -> list[DistributedDataParallel]:
+    """As its forward begins: the wrapper around it, whether or not the monitor was given that, or those in it."""
+    around = DistributedDataParallel._get_active_ddp_module()
+    if around is not None or not is_distributed():
+        return [] if around is None else [around]
+    if outermost not in _within:
+        _within[outermost] = [weakref.ref(m) for m in outermost.modules() if isinstance(m, DistributedDataParallel)]
+    return [ddp for reference in _within[outermost] if (ddp := reference()) is not None]
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:

@@ -43,6 +43,7 @@ class Stack:
             if engine.tp_ranks and self.topology.tp_ranks is None:
                 self.topology = dataclasses.replace(self.topology, tp_ranks=list(engine.tp_ranks))
             self.join_pipeline(engine.pp_ranks or ())
+        # An engine of a version that its adapter does not fit fails here, before anything is hooked.
         parameters = (self.holding(one).parameter for module in modules for _, one in self.parameters_in(module))
         meshes = {parameter.device_mesh for parameter in parameters if dtensor.is_dtensor(parameter)}  # type: ignore[attr-defined]
         lines = [line for mesh in meshes for line in dtensor.lines_of(mesh)]
@@ -90,6 +91,10 @@ class Stack:
         plain = Holding(parameter, placed)
         plain.may_have_main_grad = self._may_have_main_grad
         return plain
+
+    @property
+    def may_be_a_stage(self) -> bool:
+        return len(self.topology.pp_ranks) > 1 or pipelining.is_possible()
 
     @property
     def needs_no_reduction(self) -> bool:

@@ -4,6 +4,7 @@ Every c10d op passes the dispatcher, also those that C++ issues for DDP and DTen
 front of each. Where this torch does not allow that, the methods of `ProcessGroup` are wrapped instead.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,17 +26,20 @@ class Exchange:
 
     op: str
     group: str
+    group_name: str
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    # Once the call has returned; None if there is nothing to wait for.
+    # Once it has been issued; None if there is nothing to wait for.
     work: Any = None
 
 
 class TapListener(Protocol):
     def on_call(self, exchange: Exchange) -> None: ...
 
-    def on_return(self, exchange: Exchange) -> None:
-        """Also if the call raised; it then has no outputs."""
+    def on_return(self) -> None: ...
+
+    def on_issued(self, exchange: Exchange) -> None:
+        """As the call returns, or the batch that it is in. One that failed has no outputs."""
 
     def on_wait(self) -> None: ...
 
@@ -51,6 +55,8 @@ class Tap:
         self._libraries: list[Any] = []
         self._labels: dict[str, str] = {}
         self._takes_any_source: set[str] = set()
+        # By group: the calls so far of a batch that NCCL will launch as one.
+        self._batches: dict[str, list[Exchange]] = {}
 
     def listen(self, listener: TapListener) -> None:
         if not self._listeners:
@@ -67,6 +73,7 @@ class Tap:
             never_compile(function.__code__)
         self._labels.clear()
         self._takes_any_source.clear()
+        self._batches.clear()
         try:
             self._stand_before_operators()
             self.sees_all = True
@@ -77,6 +84,8 @@ class Tap:
                 for name in filter(partial(hasattr, dist.ProcessGroup), op.methods):
                     self._patches.wrap(dist.ProcessGroup, name, partial(self._through_method, op))
         self._patches.wrap(dist.Work, "wait", self._wait)
+        self._patches.after(dist.ProcessGroup, "_start_coalescing", self._begin_batch)
+        self._patches.wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
 
     def _uninstall(self) -> None:
         self._patches.remove()
@@ -103,13 +112,14 @@ class Tap:
         register("_c10d_functional", "wait_tensor", self._wait)
 
     def _through_dispatcher(self, op: Op, as_group: Any, as_work: Any, run: Callable[..., Any], *args: Any) -> Any:
-        at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
-        numbers = [value for value in args[at:] if type(value) is int]
+        def describe() -> Exchange | None:
+            at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
+            return self._describe(op, as_group(args[at]), args, [value for value in args[at:] if type(value) is int])
 
         def work_in(result: Any) -> Any:
             return None if result is None else as_work(result[-1] if isinstance(result, tuple) else result)
 
-        return self._pass(partial(self._describe, op, as_group(args[at]), args, numbers), partial(run, *args), work_in)
+        return self._pass(describe, partial(run, *args), work_in)
 
     def _through_method(self, op: Op, method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         given = (getattr(value, "rootRank", value) for value in (*args, *kwargs.values()))
@@ -119,23 +129,38 @@ class Tap:
     def _pass(
         self, describe: Callable[[], Exchange | None], run: Callable[[], Any], work_in: Callable[[Any], Any]
     ) -> Any:
-        try:
+        exchange, listeners = None, self._listeners
+        with contextlib.suppress(Exception):  # if its arguments are wrong, the call itself will say so
             exchange = describe()
-        except (IndexError, TypeError, ValueError, RuntimeError):  # the call's own error will say what is wrong
-            exchange = None
         if exchange is None:
             return run()
-        listeners = self._listeners
         for listener in listeners:
             listener.on_call(exchange)
         outputs, exchange.outputs = exchange.outputs, []
         try:
             result = run()
-            exchange.outputs, exchange.work = outputs, work_in(result)
+            with contextlib.suppress(Exception):
+                exchange.work, exchange.outputs = work_in(result), outputs
             return result
         finally:
+            if exchange.group_name in self._batches:
+                self._batches[exchange.group_name].append(exchange)
             for listener in listeners:
-                listener.on_return(exchange)
+                if exchange.group_name not in self._batches:
+                    listener.on_issued(exchange)
+                listener.on_return()
+
+    def _begin_batch(self, group: Any, *_: Any) -> None:
+        self._batches[group.group_name] = []
+
+    def _end_batch(self, method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = self._batches.pop(group.group_name, [])
+        work = method(group, *args, **kwargs)
+        for exchange in batch:
+            exchange.work = work
+            for listener in self._listeners:
+                listener.on_issued(exchange)
+        return work
 
     def _describe(self, op: Op, group: Any, args: tuple[Any, ...], numbers: list[int]) -> Exchange | None:
         """`numbers` begins with the root, or with the peer and the tag. None while a compiler traces."""
@@ -154,7 +179,7 @@ class Tap:
         label = self._labels[name]
         if op.name in (SEND, RECV):
             label += self._channel(op, group, numbers)
-        return Exchange(op.name, label, sides["input"], sides["output"])
+        return Exchange(op.name, label, name, sides["input"], sides["output"])
 
     def _channel(self, op: Op, group: Any, numbers: list[int]) -> str:
         *peers, tag = numbers

@@ -16,7 +16,9 @@ from trainmon.records import Series
 from trainmon.store.gather import Gathered, changes
 from trainmon.validation import Number, Settings
 
-RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.005, 0.5
+RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
+# Smaller tensors say little of how noisy a run is.
+TELLING_SIZE = 64
 # A gradient that is this much smaller than the rank's largest is rounding noise, as a key bias's is.
 NEGLIGIBLE = 1e-4
 # Columns of a tensor's history, in logarithms. A spread of zero means that there is none yet.
@@ -33,12 +35,14 @@ class RankOutlier(Comparison):
     }
 
     class Args(Settings):
-        ratio: Annotated[Number, Field(gt=1)] = 5.0
+        ratio: Annotated[Number, Field(gt=1)] = 10.0
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
         self._history = np.zeros((0, 3))
+        # The largest recent excess of any tensor. With small batches those have heavy tails that all tensors share.
+        self._peak = 0.0
 
     def compare(self, ranks: Ranks) -> None:
         found = ranks.gather(self.name, records.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
@@ -57,39 +61,37 @@ class RankOutlier(Comparison):
     def _judge(self, ranks: Ranks, found: Gathered, starts: np.ndarray) -> None:
         level, past = np.log(found.values[:, 0]), self._history[found.part]
         usual, spread_now = of_peers(level, starts)
-        gap, counts = level - usual, np.diff(starts, append=len(level))
+        has_past = past[:, SPREAD] > 0
         # Few elements make a noisy norm.
-        spread = np.where(past[:, SPREAD] > 0, past[:, SPREAD], 0.25 + found.values[:, 1] ** -0.5)
-        least = math.log(self.args.ratio)
-        limit = np.maximum(
-            self.args.sigmas * np.maximum(spread, spread_now), np.maximum(least, past[:, PEAK] + OVER_PEAK * least)
-        )
+        spread = np.where(has_past, past[:, SPREAD], 0.25 + found.values[:, 1] ** -0.5)
+        peak = OVER_PEAK * np.maximum(past[:, PEAK], self._peak)
+        limit = np.maximum(self.args.sigmas * np.maximum(spread, spread_now), peak).clip(math.log(self.args.ratio))
+        # It must depart from the tensor's own past too, which tells which of a pair is the odd one.
+        excess = level - np.where(has_past, np.maximum(usual, past[:, LEVEL]), usual)
+        lack = np.where(has_past, np.minimum(usual, past[:, LEVEL]) - level, 0)
         matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
-        apart = matters & (np.abs(gap) > limit)
-        # Of a pair, the one to blame is further from the tensor's past, or else the larger.
-        is_further = np.where(
-            past[:, SPREAD] > 0, np.abs(level - past[:, LEVEL]) > np.abs(usual - past[:, LEVEL]), gap > 0
-        )
-        flagged = apart & (is_further | (np.repeat(counts, counts) > 2))
-        # A single small gradient is usual, as for an expert that got few tokens; most of a rank's are not.
-        ranks_count = len(ranks.sharding.folders)
-        low, total = (np.bincount(found.folder, weights, ranks_count) for weights in (flagged & (gap < 0), matters))
-        flagged &= (gap > 0) | (2 * low > total)[found.folder]
-
-        calm, tensors = np.add.reduceat(apart, starts) == 0, found.part[starts]
-        learnt = np.stack(
-            [
-                np.add.reduceat(level, starts) / counts,
-                np.sqrt((1 - RATE) * spread[starts] ** 2 + RATE * np.add.reduceat(gap**2, starts) / counts),
-                np.maximum((1 - PEAK_RATE) * past[starts, PEAK], np.maximum.reduceat(np.abs(gap), starts)),
-            ],
-            axis=1,
-        )
-        self._history[tensors[calm]] = learnt[calm]
+        # A few small gradients are usual, as for an expert that got few tokens; most of a rank's are not.
+        is_low = matters & (lack > limit)
+        low, total = (np.bincount(found.folder, weights, len(ranks.sharding.folders)) for weights in (is_low, matters))
+        flagged = (matters & (excess > limit)) | (is_low & (2 * low > total)[found.folder])
         for index in np.unique(found.folder[flagged]).tolist():
             rows = np.flatnonzero(flagged & (found.folder == index))
             rows = rows[np.argsort(found.seq[rows], kind="stable")]
             self._report(ranks, found.take(rows), np.exp(usual[rows]), int(total[index]))
+        if flagged.any():
+            return
+
+        counts, first = np.diff(starts, append=len(level)), past[starts]
+        mean, square = (
+            np.add.reduceat(one, starts) / counts for one in (level, np.minimum((level - usual) ** 2, limit**2))
+        )
+        tensors = found.part[starts]
+        self._history[tensors, LEVEL] = np.where(
+            has_past[starts], first[:, LEVEL] + RATE * (mean - first[:, LEVEL]), mean
+        )
+        self._history[tensors, SPREAD] = np.sqrt((1 - RATE) * spread[starts] ** 2 + RATE * square)
+        self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * first[:, PEAK], np.maximum.reduceat(excess, starts))
+        self._peak = excess[matters & (found.values[:, 1] >= TELLING_SIZE)].max(initial=(1 - PEAK_RATE) * self._peak)
 
     def _report(self, ranks: Ranks, found: Gathered, usual: np.ndarray, total: int) -> None:
         folder, departures = ranks.sharding.folders[found.folder[0]], []

@@ -22,7 +22,7 @@ class ReplicaMismatch(Comparison):
     advice: ClassVar = {
         "": "If they differ from the start, seed or load all ranks alike. Else look for code that changes weights or "
         "gradients on some ranks only, a gradient that is not reduced, or faulty hardware. "
-        "Resume from before this step."
+        "Resume from before this step. If they are meant to differ, as experts are, mute them."
     }
 
     def __init__(self, args: Mapping[str, Any]) -> None:

@@ -47,7 +47,12 @@ class _Pipelining(Engine):
             if grad_scale_factor == 1:  # else it has called `scale_grads`
                 after_scaling(stage)
 
+        def after_weight_backward(stage: Any, *_: Any) -> None:
+            if is_ours(stage):  # zero-bubble schedules assign the gradients, so no hook runs
+                listener.on_handover(stage.submod.parameters())
+
         stages = sys.modules[_STAGES]
+        patches.after(stages._PipelineStageBase, "backward_weight_one_chunk", after_weight_backward)
         patches.wrap(stages.PipelineStage, "_prepare_forward_infra", infer_shapes)
         patches.wrap(stages.PipelineStage, "_prepare_backward_infra", infer_shapes)
         patches.wrap(stages._PipelineStageBase, "forward_one_chunk", forward)
@@ -56,5 +61,9 @@ class _Pipelining(Engine):
             patches.wrap(stages._PipelineStageBase, "perform_reduce_grad", reduce)
 
 
+def is_possible() -> bool:
+    return _STAGES in sys.modules and has_peers()
+
+
 def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    return _Pipelining(modules) if _STAGES in sys.modules and has_peers() else None
+    return _Pipelining(modules) if is_possible() else None
