@@ -9,6 +9,7 @@ import torch
 from tests.support import reference
 from tests.support.models import mlp_and_adamw, train_step
 from trainmon import TrainerMon, records
+from trainmon.config import DEFAULT_SOURCES
 from trainmon.stats import gpu, streams, torch_kernel
 from trainmon.stats.rows import Transfer
 from trainmon.stats.table import StatTable
@@ -60,6 +61,22 @@ def test_the_copy_waits_for_other_streams_on_its_own_and_is_not_read_before_it_i
     assert main.calls == ["record"]
 
 
+def test_a_devices_time_is_asked_of_its_events_only_once_the_last_has_passed(monkeypatch):
+    class Event(Stream):
+        def elapsed_time(self, end):
+            assert spans[-1][1].is_done.is_set()
+            return 250.0
+
+    stream = Stream()
+    stream.record_event = lambda event: event
+    monkeypatch.setattr(streams, "current", lambda device: stream)
+    monkeypatch.setattr(torch, "Event", lambda device, enable_timing: Event())
+    watch = streams.Stopwatch(torch.device("cpu"))
+    spans = [(watch.stamp(), watch.stamp()) for _ in range(2)]
+    assert [event.calls for span in spans for event in span] == [[]] * 4
+    assert watch.seconds(spans) == 0.5
+
+
 def test_a_step_within_a_capture_runs_no_op_of_ours_and_later_ones_are_whole(kernel, monkeypatch):
     def refuse(device):
         raise Unobservable("captured")
@@ -97,7 +114,9 @@ def test_reads_on_busy_side_streams(kernel):
 def test_training_is_clean_in_sync_debug_mode(kernel):
     model, _ = mlp_and_adamw()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    with TrainerMon({"format": "api"}).set_monitor(model, optimizer) as monitor:
+    with TrainerMon({"format": "api", "collect": [*DEFAULT_SOURCES, "timing"]}).set_monitor(
+        model, optimizer
+    ) as monitor:
         torch.cuda.set_sync_debug_mode("error")
         try:
             for _ in range(3):
@@ -107,4 +126,4 @@ def test_training_is_clean_in_sync_debug_mode(kernel):
             torch.cuda.set_sync_debug_mode("default")
         # A sync would raise, and its tensor be named as not observed.
         assert monitor._session.faults.listing() == []
-        assert {"actv", "actv_grad", "update", "exp_avg"} <= set(monitor.latest().kind)
+        assert {"actv", "actv_grad", "update", "exp_avg", "timing"} <= set(monitor.latest().kind)
