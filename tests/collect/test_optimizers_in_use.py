@@ -101,9 +101,15 @@ def test_a_change_of_config_within_a_step_leaves_that_step_out(caplog):
     assert ["step 1: the config changed" in record.getMessage() for record in caplog.records] == [True]
 
 
-def test_a_step_that_the_loop_skips_itself_under_a_scaler():
+class CallingUp(torch.amp.GradScaler):
+    def update(self):
+        super().update()
+
+
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, CallingUp])
+def test_a_step_that_the_loop_skips_itself_under_a_scaler(scaler_class):
     model, optimizer = mlp_and_adamw()
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = scaler_class("cpu")
     with TrainerMon().set_monitor(model, optimizer) as monitor:
         for step in range(4):
             optimizer.zero_grad()

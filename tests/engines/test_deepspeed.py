@@ -30,7 +30,7 @@ def two():
         yield ranks
 
 
-def zero(rank, stage, dtype="float32", given="engine", zero_settings=(), **settings):
+def zero(rank, stage, dtype="float32", given="engine", zero_settings=(), net=jobs.Net, **settings):
     import deepspeed
 
     buckets = {"reduce_bucket_size": 200, "allgather_bucket_size": 200, "sub_group_size": 300}
@@ -48,7 +48,7 @@ def zero(rank, stage, dtype="float32", given="engine", zero_settings=(), **setti
         "fp16": {"enabled": dtype == "float16", "initial_scale_power": 8, "hysteresis": 1},
         **settings,
     }
-    model = jobs.Net()
+    model = net()
     client = torch.optim.AdamW(jobs.groups_of(model), **jobs.ADAM)
     engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=client, config=config)
 
@@ -105,6 +105,12 @@ def test_other_settings(two, stage, dtype, settings):
     covers = ALL_MICRO_STEPS if stage < 2 else LAST_MICRO_STEP
     rtol = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.15}[dtype]
     check(two, partial(zero, stage=stage, dtype=dtype, **settings), covers, rtol)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_tied_and_frozen_parameters(two, stage):
+    jobs.assert_harmless_and_quiet(two, partial(zero, stage=stage, net=jobs.Irregular))
+    jobs.assert_merges(jobs.single_process(net=jobs.Irregular))
 
 
 @pytest.mark.parametrize("given", ["alone", "twice", "client", "module"])

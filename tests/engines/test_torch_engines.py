@@ -1,10 +1,12 @@
 """torch's own engines on real gloo ranks, against one process that keeps whole tensors."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 from torch.distributed._composable import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import trainmon
 from tests.support import OUTPUT, jobs
@@ -26,6 +28,7 @@ def compile_block(block):
 
 DATA_PARALLEL = {
     "DDP": (engines.ddp, ALL_MICRO_STEPS),
+    "DDP, a hook": (partial(engines.ddp, has_hook=True), ALL_MICRO_STEPS),
     "ZeroRedundancy": (partial(engines.ddp, shares_state=True), ALL_MICRO_STEPS),
     "FSDP2": (engines.fsdp2, LAST_MICRO_STEP),
     "FSDP2, no sync": (partial(engines.fsdp2, defers=True), ALL_MICRO_STEPS),
@@ -41,6 +44,7 @@ DATA_PARALLEL = {
         partial(engines.fsdp1, use_orig_params=True, strategy="NO_SHARD", defers=True),
         ALL_MICRO_STEPS,
     ),
+    "FSDP1, a scaler": (partial(engines.fsdp1, use_orig_params=True, scales=True), LAST_MICRO_STEP),
     "FSDP1, flat": (partial(engines.fsdp1, use_orig_params=False), LAST_MICRO_STEP),
     "FSDP1, flat, no sync": (
         partial(engines.fsdp1, use_orig_params=False, defers=True, strategy="SHARD_GRAD_OP"),
@@ -57,6 +61,29 @@ def test_data_parallel(two, engine):
     reference, rtol = jobs.single_process(has_groups="flat" not in engine), 0.1 if "bf16" in engine else 1e-4
     jobs.assert_merges(reference, rtol)
     jobs.assert_local_rows(reference, covers, rtol)
+
+
+@pytest.mark.parametrize("engine", ["ZeroRedundancy", "FSDP2", "FSDP1"])
+def test_tied_and_frozen_parameters(two, engine):
+    build, covers = DATA_PARALLEL[engine]
+    jobs.assert_harmless_and_quiet(two, partial(build, net=jobs.Irregular))
+    reference = jobs.single_process(net=jobs.Irregular)
+    jobs.assert_merges(reference)
+    jobs.assert_local_rows(reference, covers)
+
+
+def reload_and_evaluate(rank, step, job):
+    if step:
+        weights, state = copy.deepcopy(get_state_dict(job.model, job.optimizer))
+        set_state_dict(job.model, job.optimizer, model_state_dict=weights, optim_state_dict=state)
+        with torch.no_grad():
+            job.model(torch.ones(3, 4, 5))
+
+
+@pytest.mark.parametrize("engine", ["FSDP2", "FSDP1", "FSDP1, flat"])
+def test_checkpoints_and_evaluation_between_steps(two, engine):
+    two(jobs.run_job, DATA_PARALLEL[engine][0], jobs.EVERYTHING, reload_and_evaluate)
+    jobs.assert_merges(jobs.single_process(has_groups="flat" not in engine))
 
 
 @pytest.mark.parametrize("is_hybrid", [False, True])

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import trainmon
+from tests.engines.test_deepspeed import on_the_cpu
 from tests.support import ALL_OPS, OUTPUT, jobs
 from tests.support.harness import scalar
 from tests.support.ranks import Ranks
@@ -20,13 +21,18 @@ def as_under_a_launcher():
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
 
+def with_deepspeed():
+    as_under_a_launcher()
+    on_the_cpu()
+
+
 @pytest.fixture(scope="module")
 def two():
     with Ranks(2, as_under_a_launcher) as ranks:
         yield ranks
 
 
-def run_transformers(rank, is_monitored, steps=4, checkpoint=None):
+def run_transformers(rank, is_monitored, steps=4, checkpoint=None, deepspeed=None):
     import transformers
 
     from trainmon.integrations.transformers import TrainmonCallback
@@ -53,6 +59,7 @@ def run_transformers(rank, is_monitored, steps=4, checkpoint=None):
         ddp_backend="gloo",
         report_to="none",
         disable_tqdm=True,
+        deepspeed=deepspeed,
     )
     callbacks = [TrainmonCallback()] if is_monitored else []
     trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=callbacks)
@@ -66,6 +73,19 @@ def test_transformers_records_the_trainers_own_steps_and_numbers(two):
     (plain, _), _ = two(run_transformers, False)
     (weights, logs), _ = two(run_transformers, True)
     assert torch.equal(plain, weights)
+    assert_trainers_numbers(logs)
+
+
+def test_transformers_under_deepspeed():
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    config = {**dict.fromkeys(automatic, "auto"), "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
+    with Ranks(2, with_deepspeed) as ranks:  # Accelerate keeps one state per process
+        (_, logs), _ = ranks(run_transformers, True, 4, None, config)
+    assert_trainers_numbers(logs)
+    assert set(trainmon.load(OUTPUT, kinds="param_origin", names="lm_head.weight").numel) == {32 * 16 // 2}
+
+
+def assert_trainers_numbers(logs):
     frame = trainmon.load(OUTPUT, merge=True)
     for ours, theirs in (("loss", "loss"), ("grad_norm", "grad_norm"), ("lr_0", "learning_rate")):
         assert scalar(frame, ours) == pytest.approx({log["step"] - 1: log[theirs] for log in logs}, rel=1e-4)

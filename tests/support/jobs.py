@@ -67,13 +67,30 @@ class Net(nn.Module):
         return self
 
 
+class Irregular(Net):
+    """With a tied weight, frozen parameters, and a module that is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        first, second, norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+        second.weight = first.weight
+        self.head = nn.Sequential(first, norm, second, norm, nn.Linear(8, 1))
+        self.blocks["1"].up.requires_grad_(False)
+        self.blocks["2"].requires_grad_(False)
+        self.embed.bias.requires_grad_(False)
+
+
+def trainable_in(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def groups_of(model):
-    parameters = list(model.parameters())
+    named = trainable_in(model)
     # Under ZeRO 3 and FSDP1 a parameter's own shape says nothing.
-    is_weight = [name.endswith("weight") and "norm" not in name for name, _ in model.named_parameters()]
+    is_weight = [name.endswith("weight") and "norm" not in name for name in named]
     return [
         {
-            "params": [p for p, chosen in zip(parameters, is_weight, strict=True) if chosen == side],
+            "params": [p for p, chosen in zip(named.values(), is_weight, strict=True) if chosen == side],
             "weight_decay": decay,
         }
         for side, decay in ((True, 0.1), (False, 0.0))
@@ -98,7 +115,8 @@ def clip_gradients(parameters):
 def halve_gradients(parameters):
     """Stands for clipping where torch's own cannot mix plain tensors, meshes or stages."""
     for parameter in parameters:
-        parameter.grad.mul_(0.5)
+        if parameter.grad is not None:
+            parameter.grad.mul_(0.5)
 
 
 @dataclass
@@ -110,8 +128,8 @@ class Reference:
     local: dict = field(default_factory=dict)
 
 
-def single_process(replicas=2, clip=clip_gradients, has_groups=True, steps_idly_first=False):
-    model, found = Net(), Reference()
+def single_process(replicas=2, clip=clip_gradients, has_groups=True, steps_idly_first=False, net=Net):
+    model, found = net(), Reference()
     optimizer = torch.optim.AdamW(groups_of(model) if has_groups else model.parameters(), **ADAM)
 
     if steps_idly_first:
@@ -120,7 +138,8 @@ def single_process(replicas=2, clip=clip_gradients, has_groups=True, steps_idly_
         optimizer.step()
 
     def keep(kind, step, of):
-        found.kept.update({(kind, name, step): of(p).detach().clone() for name, p in model.named_parameters()})
+        named = dict(model.named_parameters()) if kind == "param_origin" else trainable_in(model)
+        found.kept.update({(kind, name, step): of(p).detach().clone() for name, p in named.items()})
 
     for step in range(COMPARED_STEPS):
         for replica in range(replicas):
@@ -128,12 +147,12 @@ def single_process(replicas=2, clip=clip_gradients, has_groups=True, steps_idly_
                 twin = copy.deepcopy(model)
                 twin.zero_grad()
                 (loss_of(output := twin(x), target) / MICRO_STEPS).backward()
-                gradients = {name: parameter.grad for name, parameter in twin.named_parameters()}
+                gradients = {name: parameter.grad for name, parameter in trainable_in(twin).items()}
                 found.local.setdefault((step, replica), []).append((gradients, output.detach()))
         optimizer.zero_grad()
         for x, target in batches(step):
             (loss_of(model(x), target) / MICRO_STEPS).backward()
-        found.norms[step] = statistics(torch.cat([p.grad.flatten() for p in model.parameters()]))["norm"]
+        found.norms[step] = statistics(torch.cat([p.grad.flatten() for p in trainable_in(model).values()]))["norm"]
         assert found.norms[step] > CLIP
         clip(model.parameters())
         keep("param_origin", step, lambda p: p)
@@ -228,7 +247,7 @@ def assert_merges(reference, rtol=1e-4, partial=lambda name: False, rename=lambd
             assert row["norm"] != row["norm"]
         else:
             assert_close(row, tensor, key, rtol)
-    assert set(frame[frame.kind == "update"].name) == set(merged.name)
+    assert set(frame[frame.kind == "update"].name) == set(merged[merged.kind == "param_updated"].name)
     has_partial = any(map(partial, merged.name))
     assert scalar(frame, "grad_norm") == pytest.approx({} if has_partial else reference.norms, rel=rtol)
     return frame

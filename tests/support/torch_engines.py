@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp, pipelining
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, parallel
@@ -33,16 +35,20 @@ def mesh_of(**sizes):
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
-def _job(model, optimizer, replica, replicas, clip, no_sync=None):
+def _job(model, optimizer, replica, replicas, clip, no_sync=None, scaler=None):
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+
     def train(step):
         optimizer.zero_grad()
         losses = []
         for micro_step, (x, target) in enumerate(batches(step, replica, replicas)):
             with no_sync() if no_sync and micro_step < MICRO_STEPS - 1 else contextlib.nullcontext():
                 losses.append(loss_of(model(x), target) / MICRO_STEPS)
-                losses[-1].backward()
+                scaler.scale(losses[-1]).backward()
+        scaler.unscale_(optimizer)
         clip()
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         return losses
 
     return Job(model, optimizer, train)
@@ -56,8 +62,10 @@ def _halving(model):
     return lambda: halve_gradients(model.parameters())
 
 
-def ddp(rank, shares_state=False):
-    model = DistributedDataParallel(Net())
+def ddp(rank, shares_state=False, net=Net, has_hook=False):
+    model = DistributedDataParallel(net(), gradient_as_bucket_view=has_hook)
+    if has_hook:
+        model.register_comm_hook(None, allreduce_hook)
     if shares_state:
         optimizer = ZeroRedundancyOptimizer(groups_of(model), torch.optim.AdamW, **ADAM)
     else:
@@ -71,8 +79,8 @@ def _fully_sharded(model, mesh, **arguments):
     return model
 
 
-def fsdp2(rank, defers=False, dtype=None, is_hybrid=False, change_block=None):
-    model = Net()
+def fsdp2(rank, defers=False, dtype=None, is_hybrid=False, change_block=None, net=Net):
+    model = net()
     for block in model.blocks.values() if change_block else ():
         change_block(block)
     mesh = mesh_of(replicas=2, shards=2) if is_hybrid else mesh_of(shards=dist.get_world_size())
@@ -88,9 +96,9 @@ def fsdp2(rank, defers=False, dtype=None, is_hybrid=False, change_block=None):
     return _job(model, optimizer, rank, dist.get_world_size(), _clipping(model), no_sync if defers else None)
 
 
-def fsdp1(rank, use_orig_params, defers=False, strategy="FULL_SHARD", dtype=None):
+def fsdp1(rank, use_orig_params, defers=False, strategy="FULL_SHARD", dtype=None, net=Net, scales=False):
     model = fsdp.FullyShardedDataParallel(
-        Net(),
+        net(),
         auto_wrap_policy=ModuleWrapPolicy([Block]),
         device_id=torch.device("cpu"),
         use_orig_params=use_orig_params,
@@ -98,7 +106,8 @@ def fsdp1(rank, use_orig_params, defers=False, strategy="FULL_SHARD", dtype=None
         mixed_precision=fsdp.MixedPrecision(dtype),
     )
     optimizer = torch.optim.AdamW(groups_of(model) if use_orig_params else model.parameters(), **ADAM)
-    return _job(model, optimizer, rank, 2, lambda: model.clip_grad_norm_(CLIP), model.no_sync if defers else None)
+    no_sync, scaler = model.no_sync if defers else None, ShardedGradScaler("cpu", 256.0) if scales else None
+    return _job(model, optimizer, rank, 2, lambda: model.clip_grad_norm_(CLIP), no_sync, scaler)
 
 
 def _split_blocks(model, mesh, splits_sequence=False):

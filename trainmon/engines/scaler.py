@@ -20,26 +20,45 @@ class ScalerListener(Protocol):
 
 
 _listeners: list[ScalerListener] = []
-_patches: dict[str, tuple[Any, Any]] = {}
+_patches: dict[tuple[type, str], tuple[Any, Any]] = {}
+
+
+def _with_subclasses(cls: type[GradScaler]) -> list[type[GradScaler]]:
+    return [cls, *(found for subclass in cls.__subclasses__() for found in _with_subclasses(subclass))]
 
 
 def listen(listener: ScalerListener) -> None:
     _listeners.append(listener)
-    for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step), ("update", _wrap_update)):
-        if name not in _patches:
-            original = getattr(GradScaler, name)
-            # Traced into a graph, the wrappers would tell no listener.
-            _patches[name] = original, torch.compiler.disable(functools.wraps(original)(wrap(original)))
-            setattr(GradScaler, name, _patches[name][1])
+    # FSDP's `ShardedGradScaler` overrides methods without calling up.
+    for owner in _with_subclasses(GradScaler):
+        for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step), ("update", _wrap_update)):
+            if name in vars(owner) and (owner, name) not in _patches:
+                original = getattr(owner, name)
+                _patches[owner, name] = original, _patch(owner, name, wrap(original))
+
+
+def _patch(owner: type, name: str, telling: Callable[..., Any]) -> Any:
+    original = getattr(owner, name)
+
+    # Traced into a graph, it would tell no listener.
+    @torch.compiler.disable
+    @functools.wraps(original)
+    def method(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        # An override that does call up must not tell twice.
+        outermost = next((cls for cls in type(self).__mro__ if (cls, name) in _patches), None)
+        return (telling if outermost is owner else original)(self, *args, **kwargs)
+
+    setattr(owner, name, method)
+    return method
 
 
 def stop_listening(listener: ScalerListener) -> None:
     _listeners.remove(listener)
-    for name, (original, patch) in list(_patches.items()):
+    for (owner, name), (original, patch) in list(_patches.items()):
         # Under somebody's later patch ours has to stay; with no listeners it does nothing.
-        if not _listeners and getattr(GradScaler, name) is patch:
-            setattr(GradScaler, name, original)
-            del _patches[name]
+        if not _listeners and getattr(owner, name) is patch:
+            setattr(owner, name, original)
+            del _patches[owner, name]
 
 
 def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
