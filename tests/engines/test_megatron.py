@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from functools import partial
 
 import pytest
@@ -15,6 +16,8 @@ from tests.support.ranks import Ranks, on_ranks
 from trainmon.detect.analysis import analyse
 
 pytestmark = pytest.mark.slow
+LAYERS = 4
+EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
 def on_the_cpu():
@@ -27,12 +30,15 @@ def on_the_cpu():
         return type_of(tensor, *args, **kwargs) if args or kwargs else type_of(tensor).replace("torch.", "torch.cuda.")
 
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
 
+    moe_utils.te_general_gemm = None  # it leaves this undefined without Transformer Engine
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.tensor, torch.zeros, torch.Tensor.type = on_cpu(torch.tensor), on_cpu(torch.zeros), cuda_type
     torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     torch.cuda.manual_seed = torch.default_generator.manual_seed
+    torch.Tensor.cuda = lambda tensor: tensor
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +48,14 @@ def two():
 
 
 @functools.lru_cache(maxsize=1)
-def lay_out(tp, pp):
+def lay_out(tp, pp, chunks=None, ep=1):
     from megatron.core import parallel_state
 
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(tp, pp, chunks, expert_model_parallel_size=ep)
 
 
-def wrapped(config, model, dtype, is_distributed, overlaps=False):
+def wrapped(config, models, dtype, is_distributed, overlaps=False):
     from megatron.core import distributed, optimizer
     from megatron.core.transformer.module import Float16Module
 
@@ -60,9 +66,8 @@ def wrapped(config, model, dtype, is_distributed, overlaps=False):
         overlap_param_gather=overlaps and is_distributed,
         bucket_size=300,
     )
-    model = distributed.DistributedDataParallel(
-        config, settings, model if dtype is torch.float32 else Float16Module(config, model)
-    )
+    models = models if dtype is torch.float32 else [Float16Module(config, model) for model in models]
+    models = [distributed.DistributedDataParallel(config, settings, model) for model in models]
     precision = {"bf16": dtype is torch.bfloat16, "fp16": dtype is torch.float16, "params_dtype": dtype}
     adam = optimizer.OptimizerConfig(
         lr=jobs.ADAM["lr"],
@@ -75,14 +80,20 @@ def wrapped(config, model, dtype, is_distributed, overlaps=False):
         hysteresis=1,
         **precision,
     )
-    return model, optimizer.get_megatron_optimizer(adam, [model])
+    return models, optimizer.get_megatron_optimizer(adam, models)
 
 
 def transformer_config(dtype, **settings):
     from megatron.core.transformer import TransformerConfig
 
     precision = {"bf16": dtype is torch.bfloat16, "fp16": dtype is torch.float16, "params_dtype": dtype}
-    sizes = {"num_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "hidden_dropout": 0, "attention_dropout": 0}
+    sizes = {
+        "num_layers": LAYERS,
+        "hidden_size": 16,
+        "num_attention_heads": 4,
+        "hidden_dropout": 0,
+        "attention_dropout": 0,
+    }
     return TransformerConfig(
         use_cpu_initialization=True, batch_p2p_sync=False, pipeline_dtype=dtype, **precision, **sizes, **settings
     )
@@ -90,7 +101,7 @@ def transformer_config(dtype, **settings):
 
 def small(rank, dtype=torch.float32, is_distributed=False, overlaps=False):
     lay_out(1, 1)
-    model, optimizer = wrapped(transformer_config(dtype), jobs.Net(), dtype, is_distributed, overlaps)
+    (model,), optimizer = wrapped(transformer_config(dtype), [jobs.Net()], dtype, is_distributed, overlaps)
 
     def train(step):
         model.zero_grad_buffer()
@@ -153,34 +164,53 @@ def test_a_nan_is_traced_to_its_rank_and_layer(two, fault):
     jobs.assert_traced(two, partial(small, is_distributed=True), NanAt(1, fault), "blocks.0.act")
 
 
-def global_name(name, stage):
-    """With one layer in each of two stages, both call theirs `layers.0`."""
-    return name.replace("layers.0", f"layers.{stage}")
+def global_name(name, stage, stages):
+    """Each stage counts its layers from 0."""
+    return re.sub(r"(?<=layers\.)\d", lambda layer: str(int(layer[0]) + stage * LAYERS // stages), name)
 
 
-def gpt(rank, tp=1, pp=1, is_distributed=False):
+def gpt_stage(config, stage, stages, chunk, is_tied):
     from megatron.core import parallel_state
-    from megatron.core.distributed import finalize_model_grads
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    ends = {"pre_process": stage == 0, "post_process": stage == stages - 1}
+    spec = get_gpt_layer_local_spec(config.num_moe_experts)
+    model = GPTModel(config, spec, 32, 6, share_embeddings_and_output_weights=is_tied, vp_stage=chunk, **ends)
+    tp, tp_rank = config.tensor_model_parallel_size, parallel_state.get_tensor_model_parallel_rank()
+    for name, parameter in model.named_parameters():
+        # The same weights however the model is laid out.
+        name = EMBEDDING if is_tied and name == HEAD else global_name(name, stage, stages)
+        splits, axis = (tp, parameter.partition_dim) if getattr(parameter, "tensor_model_parallel", False) else (1, 0)
+        shape = [size * (splits if index == axis else 1) for index, size in enumerate(parameter.shape)]
+        generator = torch.Generator().manual_seed(sum(name.encode()))
+        values = 0.2 * torch.randn(shape, generator=generator) + ("norm.weight" in name)
+        parameter.data.copy_(values.chunk(splits, axis)[tp_rank % splits])
+    return model
+
+
+def gpt(rank, tp=1, pp=1, chunks=None, ep=1, is_distributed=False, is_tied=False):
+    from megatron.core import parallel_state
+    from megatron.core.distributed import finalize_model_grads
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-    lay_out(tp, pp)
+    lay_out(tp, pp, chunks, ep)
     torch.manual_seed(0)
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
-    config = transformer_config(torch.float32, tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp)
+    sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+    if ep > 1:
+        sizes.update(num_moe_experts=2 * ep, expert_model_parallel_size=ep, add_bias_linear=False)
+    config = transformer_config(
+        torch.float32, virtual_pipeline_model_parallel_size=chunks, batch_p2p_comm=not chunks, **sizes
+    )
     config.finalize_model_grads_func = finalize_model_grads
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    model = GPTModel(config, get_gpt_layer_local_spec(), 32, 6, pre_process=stage == 0, post_process=stage == pp - 1)
-    for name, parameter in model.named_parameters():
-        # The same weights however the model is laid out.
-        splits, axis = (tp, parameter.partition_dim) if getattr(parameter, "tensor_model_parallel", False) else (1, 0)
-        shape = [size * (splits if index == axis else 1) for index, size in enumerate(parameter.shape)]
-        generator = torch.Generator().manual_seed(sum(global_name(name, stage).encode()))
-        values = 0.2 * torch.randn(shape, generator=generator) + ("norm.weight" in name)
-        parameter.data.copy_(values.chunk(splits, axis)[rank % splits])
-    model, optimizer = wrapped(config, model, torch.float32, is_distributed)
+    place = parallel_state.get_pipeline_model_parallel_rank()
+    stages = [
+        gpt_stage(config, place + pp * chunk, pp * (chunks or 1), chunks and chunk, is_tied)
+        for chunk in range(chunks or 1)
+    ]
+    models, optimizer = wrapped(config, stages, torch.float32, is_distributed)
     replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
     mask = torch.ones(1, 1, 6, 6).triu(1).bool()
 
@@ -190,13 +220,14 @@ def gpt(rank, tp=1, pp=1, is_distributed=False):
         return output, lambda losses: (losses.mean(), {"loss": losses.mean().detach()})
 
     def train(step):
-        model.zero_grad_buffer()
+        for model in models:
+            model.zero_grad_buffer()
         optimizer.zero_grad()
         tokens = torch.randint(32, (jobs.MICRO_STEPS, 8, 7), generator=torch.Generator().manual_seed(step))
         results = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(tokens.chunk(replicas, 1)[replica]),
-            model=[model],
+            data_iterator=[iter(tokens.chunk(replicas, 1)[replica]) for _ in models],
+            model=models,
             num_microbatches=jobs.MICRO_STEPS,
             seq_length=6,
             micro_batch_size=8 // replicas,
@@ -204,12 +235,12 @@ def gpt(rank, tp=1, pp=1, is_distributed=False):
         _, norm, _ = optimizer.step()
         return [*(result["loss"] for result in results), torch.as_tensor(norm)]
 
-    return Job([model], optimizer, train)
+    return Job(models, optimizer, train)
 
 
-def keep_whole_tensors(rank):
+def keep_whole_tensors(rank, is_tied=False):
     on_the_cpu()
-    job, found = gpt(rank), jobs.Reference()
+    job, found = gpt(rank, is_tied=is_tied), jobs.Reference()
     named, inner = dict(job.model[0].module.named_parameters()), job.optimizer.chained_optimizers[0].optimizer
     for step in range(jobs.COMPARED_STEPS):
         found.kept.update({("param_origin", name, step): p.detach().clone() for name, p in named.items()})
@@ -225,13 +256,32 @@ def gpt_in_one_process():
     return on_ranks(keep_whole_tensors, world_size=1)[0]
 
 
-@pytest.mark.parametrize("layout", [{"is_distributed": True}, {"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{"is_distributed": True}, {"tp": 2}, {"pp": 2}, {"pp": 2, "chunks": 2}], ids=str)
 def test_a_gpt(two, gpt_in_one_process, layout):
     jobs.assert_harmless_and_quiet(two, partial(gpt, **layout))
-    jobs.assert_merges(gpt_in_one_process, 1e-3, rename=global_name)
+    stages = layout.get("pp", 1) * layout.get("chunks", 1)
+    jobs.assert_merges(gpt_in_one_process, 1e-3, rename=partial(global_name, stages=stages))
+
+
+def test_an_embedding_that_two_stages_share_counts_once_in_the_norm(two):
+    jobs.assert_harmless_and_quiet(two, partial(gpt, pp=2, is_tied=True))
+    (reference,) = on_ranks(keep_whole_tensors, True, world_size=1)
+    frame = trainmon.load(OUTPUT, merge=True, steps=range(jobs.COMPARED_STEPS))
+    assert scalar(frame, "grad_norm") == pytest.approx(reference.norms, rel=1e-3)
+    rows = frame[(frame.kind == "grad_reduced") & frame.name.isin([EMBEDDING, HEAD]) & (frame.step == 1)]
+    assert list(rows.norm) == pytest.approx([float(reference.kept["grad_reduced", EMBEDDING, 1].norm())] * 2, rel=1e-3)
 
 
 def test_a_gpt_under_tensor_and_data_parallelism(gpt_in_one_process):
     with Ranks(4, on_the_cpu) as four:
         jobs.assert_harmless_and_quiet(four, partial(gpt, tp=2, is_distributed=True))
     jobs.assert_merges(gpt_in_one_process, 1e-3)
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_experts_of_one_name_stay_each_ranks_own(two, is_distributed):
+    jobs.assert_harmless_and_quiet(two, partial(gpt, ep=2, is_distributed=is_distributed), ["grad_norm"])
+    frame = trainmon.load(OUTPUT, merge=True, steps=1, kinds="grad_reduced")
+    ranks = frame.groupby("name")["rank"].agg(list)
+    assert ranks["decoder.layers.0.mlp.router.weight"] == [0]
+    assert ranks["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"] == [0, 1]

@@ -235,7 +235,8 @@ def assert_close(row, tensor, key, rtol):
 
 def assert_merges(reference, rtol=1e-4, partial=lambda name: False, rename=lambda name, stage: name):
     frame = trainmon.load(OUTPUT, merge=True, steps=range(COMPARED_STEPS))
-    frame["name"] = list(map(rename, frame.name, frame.pp_stage))
+    stages = frame.pp_stage + (frame.pp_stage.max() + 1) * frame.vpp_stage
+    frame["name"] = list(map(rename, frame.name, stages))
     merged = frame[frame.kind.isin(MERGED_KINDS)]
     assert sorted(zip(merged.kind, merged.name, merged.step, strict=True)) == sorted(reference.kept)
     for row in merged.to_dict("records"):

@@ -19,7 +19,7 @@ class Readable(Enum):
 class Holding:
     """A parameter as plain PyTorch keeps it. `master` is the tensor that a torch optimizer steps in its place."""
 
-    # Whether ranks share out its reduced gradient.
+    # Whether other ranks have other elements of its reduced gradient, or other experts under its name.
     is_split = False
     # Whether the engine takes the gradient away in a hook of its own.
     needs_first_hook = False
@@ -29,7 +29,7 @@ class Holding:
         self.parameter = parameter
         self.master: torch.Tensor | None = parameter
         self.placed = placed
-        self.is_split = placed is not None and bool(placed.part)
+        self.is_split = placed is not None and (placed.is_own or bool(placed.part))
 
     def readable(self) -> Readable:
         """With a reducer about."""
