@@ -18,6 +18,7 @@ from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step, with_nan
 from tests.support.ranks import fresh_process
+from trainmon.detect.across import stops
 from trainmon.detect.analysis import analyse
 
 pytestmark = pytest.mark.slow
@@ -262,6 +263,20 @@ def test_follow_prints_an_incident_while_the_run_goes_on(fails):
             for process in ranks:
                 process.join()
     assert incident["id"] == only_incident().id
+
+
+def test_a_live_look_leaves_steps_whose_files_may_be_under_way(monkeypatch):
+    monkeypatch.setattr(stops, "QUIET_SECONDS", float("inf"))
+    (gate := Path("go on")).touch()
+    for process in [fresh_process(alone, rank, 6, None, True, gate) for rank in (0, 1)]:
+        process.join()
+    late, panels = {path: path.read_bytes() for path in OUTPUT.glob("*rank1*/param_*.csv")}, {}
+    for path in late:
+        path.unlink()
+    assert analyse(OUTPUT, panels=panels).incidents == []
+    for path, content in late.items():
+        path.write_bytes(content)
+    assert [(found.rule, found.step) for found in analyse(OUTPUT, panels=panels).incidents] == [("replica_mismatch", 3)]
 
 
 def spoil_a_partial_sum(rank, step, job):

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from trainmon import records
 from trainmon.compat import anomaly_dump, anomaly_files
 from trainmon.detect.across.panel import Panel
-from trainmon.detect.across.stops import is_writing
 from trainmon.detect.episodes import Episode, Finding, current_episodes
 from trainmon.detect.incidents import Incident, fold, group_episodes
 from trainmon.detect.judge import Judge
@@ -139,9 +138,7 @@ def _across_ranks(run: Run, panels: dict[str, Panel] | None, report: Report) -> 
         last_steps = {folder: _last_step(folder) for folder in folders}
         if panels is not None:
             panel = panels.setdefault(attempt.lead.id, panel)
-            # A step is whole once every rank that is still writing has gone on to a later one.
-            writing = [step for folder, step in last_steps.items() if is_writing(folder)]
-            stop = min([stop, *writing, max(last_steps.values()) + 1])
+            stop = min(stop, panel.whole_before(last_steps))
         with file_progress("comparing ranks", None) as on_file:
             panel.compare(folders, stop, report.notes, on_file)
         if attempt is run.attempts[-1]:

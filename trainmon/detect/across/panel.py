@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from trainmon.detect.across.comparison import Comparison, Ranks
-from trainmon.detect.across.stops import RankStopped
+from trainmon.detect.across.stops import RankStopped, is_writing
 from trainmon.detect.episodes import Episode
 from trainmon.detect.settings import Mute, RuleSetting
 from trainmon.patterns import Pattern
@@ -24,12 +24,19 @@ class Panel:
         self.rules = [rule for rule in built if isinstance(rule, Comparison)]
         self._gatherer = Gatherer([])
         self._done: float = 0
+        self._reached = 0
 
         @cache
         def is_audible(rule: str, name: str, vpp_stage: int) -> bool:
             return not any(muted in (None, rule) and pattern.matches(name, vpp_stage) for muted, pattern in patterns)
 
         self._is_audible = is_audible
+
+    def whole_before(self, last_steps: Mapping[RankFolder, int]) -> int:
+        """In a live run, the step that every writing rank had reached by the last look: files are written in turn."""
+        writing = [step for folder, step in last_steps.items() if is_writing(folder)]
+        earlier, self._reached = self._reached, min([*writing, max(last_steps.values()) + 1])
+        return min(earlier, self._reached) if writing else self._reached
 
     def compare(
         self, folders: list[RankFolder], stop: float, notes: list[str], on_file: Callable[[CsvFile], object]
