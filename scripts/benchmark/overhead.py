@@ -20,8 +20,9 @@ UNOBSERVED = {"step_interval": 10**9}
 def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: int, targets: dict[str, int]) -> None:
     tools = ("msProbe", "by hand", "trainmon")
     # The slow tools get few, short blocks: their figures stand far above the noise.
+    few = 1, max(1, pairs // 3)
     field = {
-        (scope, tool): Contender(tool, config, workload, *((steps, pairs) if tool == "trainmon" else (1, 1)))
+        (scope, tool): Contender(tool, config, workload, *((steps, pairs) if tool == "trainmon" else few))
         for scope, config in SCOPES.items()
         for tool in tools
     }
@@ -41,7 +42,7 @@ def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: 
 
 
 def deep(rounds: int) -> None:
-    _beside_peer("Deep", DEEP, 5, 3, rounds, {"gradients": 15, "everything": 30})
+    _beside_peer("Deep", DEEP, 5, 9, rounds, {"gradients": 15, "everything": 30})
 
 
 def wide(rounds: int) -> None:
