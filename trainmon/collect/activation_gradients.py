@@ -73,13 +73,12 @@ class GradientWatcher:
     def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
         """Where a module's input has other uses too, also read what the module adds to its gradient."""
         by_edge = {(watch.node_number, watch.index): watch for watch in watches if watch.slots}
-        uses: dict[autograd.Edge, list[tuple[Any, int]]] = {}
-        for node, index, edge in autograd.edges_below(outputs, oldest) if by_edge else ():
+        for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
             # A residual sum hands its gradient on as it is, so it cannot be the cause.
-            if edge in by_edge and not autograd.is_sum(node):
-                uses.setdefault(edge, []).append((node, index))
-        for edge, nodes in uses.items():
-            takers = [_taker(by_edge[edge], node) for node, _ in nodes] if len(nodes) > 1 else []
+            nodes = [use for use in uses if not autograd.is_sum(use[0])] if len(uses) > 1 else []
+            if len(nodes) < 2:
+                continue
+            takers = [_taker(by_edge[edge], node) for node, _ in nodes]
             for (node, index), taker in zip(nodes, takers, strict=True) if len(set(takers)) > 1 else ():
                 if taker is not None:
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))

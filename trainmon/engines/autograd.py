@@ -1,7 +1,7 @@
 """The autograd engine and dispatcher, as far as hooks need them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,21 +69,26 @@ def is_sum(node: Any) -> bool:
     return type(node).__name__ == "AddBackward0"
 
 
-def edges_below(outputs: Iterable[torch.Tensor], oldest: int) -> Iterator[tuple[Any, int, Edge]]:
-    """Each (node, index of its input, edge that it feeds) behind `outputs`, among nodes numbered `oldest` and up."""
+def uses_of(edges: Collection[Edge], outputs: Iterable[torch.Tensor], oldest: int) -> dict[Edge, list[tuple[Any, int]]]:
+    """By edge, each (node, index of its input) that feeds it, among the nodes behind `outputs` from number `oldest`."""
+    uses: dict[Edge, list[tuple[Any, int]]] = {}
+    numbers = {number for number, _ in edges}
+    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     pending: list[Any] = list({tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None})
     visited = set(pending)
     while pending:
-        node = pending.pop()
-        for index, (source, output) in enumerate(node.next_functions):
-            if type(source) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
-                yield node, index, (LEAF, id(source.variable))
-            elif source is not None:
-                number = source._sequence_nr()
-                yield node, index, (number, output)
-                if number >= oldest and source not in visited:
-                    visited.add(source)
-                    pending.append(source)
+        node, index = pending.pop(), -1
+        for source, output in node.next_functions:
+            index += 1
+            if source is None:
+                continue
+            number = LEAF if type(source) is accumulator else source._sequence_nr()
+            if number in numbers and (edge := (number, id(source.variable) if number == LEAF else output)) in edges:
+                uses.setdefault(edge, []).append((node, index))
+            if number >= oldest and source not in visited:
+                visited.add(source)
+                pending.append(source)
+    return uses
 
 
 def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
