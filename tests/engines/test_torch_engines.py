@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +71,16 @@ def test_tied_and_frozen_parameters(two, engine):
     reference = jobs.single_process(net=jobs.Irregular)
     jobs.assert_merges(reference)
     jobs.assert_local_rows(reference, covers)
+
+
+def run_with_works_that_lag_their_futures(rank):
+    with mock.patch.object(torch.distributed.Work, "is_completed", lambda work: False):
+        jobs.run_job(rank, DATA_PARALLEL["DDP, a hook"][0], jobs.EVERYTHING)
+
+
+def test_a_result_is_read_once_its_future_is_done(two):
+    two(run_with_works_that_lag_their_futures)
+    assert list(trainmon.load(OUTPUT, names="all_reduce.output", ranks=0).step) == list(range(jobs.STEPS))
 
 
 def reload_and_evaluate(rank, step, job):

@@ -133,7 +133,7 @@ class CollectiveCollector(Collector):
 
     def _read_unawaited(self, is_after_backward: bool) -> None:
         for call in self._issued():
-            if is_after_backward if call.is_from_autograd else call.exchange.work.is_completed():
+            if is_after_backward if call.is_from_autograd else call.exchange.has_finished():
                 self._finish_if_unchanged(call)
 
     def _read_before_reuse(self, exchange: Exchange) -> None:
@@ -141,7 +141,7 @@ class CollectiveCollector(Collector):
         targets = set(map(_address, exchange.outputs))
         for call in self._issued():
             is_overwritten = not targets.isdisjoint(call.addresses)
-            if is_overwritten and not (call.exchange.work.is_completed() and self._finish_if_unchanged(call)):
+            if is_overwritten and not (call.exchange.has_finished() and self._finish_if_unchanged(call)):
                 self._give_up(call)
 
     def _finish_if_unchanged(self, call: _Call) -> bool:

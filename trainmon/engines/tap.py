@@ -32,6 +32,14 @@ class Exchange:
     # Once it has been issued; None if there is nothing to wait for.
     work: Any = None
 
+    def has_finished(self) -> bool:
+        """Gloo completes the future a moment before the work. On a device, a future is done before its result is."""
+        if self.work.is_completed():
+            return True
+        with contextlib.suppress(RuntimeError):  # some works have no future
+            return all(tensor.is_cpu for tensor in self.outputs) and bool(self.work.get_future().done())
+        return False
+
 
 class TapListener(Protocol):
     def on_call(self, exchange: Exchange) -> None: ...
