@@ -190,16 +190,37 @@ def test_of_two_ranks_that_disagree_either_may_be_wrong(two):
     assert only_incident().candidates == [f"all_reduce.output on rank {rank}" for rank in (0, 1)]
 
 
-def load_slowly(rank, step, job):
-    time.sleep(0.5 * (rank == 1 and step >= 2))
+def load_slowly_on_a_fake_clock(rank, build):
+    """Only the test moves the clock, so a busy machine changes nothing."""
+    now = [0.0]
+
+    def load(rank, step, job):
+        now[0] += 0.5 if rank == 1 and step >= 2 else 0.01
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: now[0])
+        jobs.run_job(rank, build, {"collect": ["timing"]}, load, 8)
 
 
 @pytest.mark.parametrize("build", [engines.ddp, engines.fsdp2])
-def test_a_straggler_is_told_from_those_who_wait_for_it(two, build):
-    two(jobs.run_job, build, {"collect": ["timing"]}, load_slowly, 8)
+def test_a_straggler_is_named_with_the_phase_that_holds_it_up(two, build):
+    two(load_slowly_on_a_fake_clock, build)
     incident = only_incident()
-    assert (incident.rule, incident.rank, incident.name, incident.last_step) == ("straggler", 1, "between_steps", 7)
-    assert incident.value >= 0.5
+    assert (incident.rule, incident.rank, incident.name) == ("straggler", 1, "between_steps")
+    assert (incident.step, incident.last_step) == (2, 7)
+    assert (incident.value, incident.expected) == pytest.approx((0.5, 0.01))
+
+
+def come_late(rank, step, job):
+    time.sleep(0.3 * rank)
+
+
+@pytest.mark.parametrize("build", [engines.ddp, engines.fsdp2])
+def test_waiting_for_a_straggler_counts_as_communication(two, build):
+    two(jobs.run_job, build, {"collect": ["timing"]}, come_late, 8)
+    # A busy machine only adds to a phase. Booked elsewhere, the wait would be in that phase's least time.
+    phases = trainmon.load(OUTPUT, kinds="timing", ranks=0).groupby("name").value
+    assert phases.max()["communication"] > phases.min().drop("communication").sum()
 
 
 def alone(rank, steps, config=None, dies=False, gate=None):

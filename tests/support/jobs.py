@@ -22,7 +22,8 @@ from trainmon.detect.analysis import analyse
 STEPS, COMPARED_STEPS, MICRO_STEPS, BATCH, CLIP = 7, 3, 2, 16, 0.1
 # A large eps keeps Adam from magnifying the rounding of a sum over ranks.
 ADAM = {"lr": 1e-2, "eps": 1e-3}
-EVERYTHING = {"collect": [*DEFAULT_SOURCES, "collectives", "timing"], "ops": ALL_OPS}
+# Ranks that share a core do straggle.
+EVERYTHING = {"collect": [*DEFAULT_SOURCES, "collectives", "timing"], "ops": ALL_OPS, "alert": {"mute": "straggler"}}
 MERGED_KINDS = ("param_origin", "param_updated", "grad_reduced", "exp_avg", "exp_avg_sq")
 DEFAULT_KINDS = {*MERGED_KINDS, "actv", "actv_grad", "grad_unreduced", "update", "scalars"}
 
