@@ -261,7 +261,7 @@ def test_forked_loader_workers_neither_write_nor_hang():
         ("collect.activation_gradients._record", {"actv_grad"}),
         ("collect.gradients.GradientCollector._read", {"grad_unreduced", "grad_reduced"}),
         ("collect.optimizer_state._kind_of", {"exp_avg", "exp_avg_sq"}),
-        ("detect.spike.Spike.judge", set()),
+        ("detect.rules.spike.Spike.judge", set()),
         ("store.events.EventEncoder.encode", set()),
     ],
 )

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trainmon.compat.convert import csv2tensorboard_by_step
     from trainmon.config import MonitorConfig
     from trainmon.detect.incidents import Incident
+    from trainmon.detect.settings import rule
     from trainmon.errors import ConfigError, InputError, TrainmonError
     from trainmon.monitor import TrainerMon
     from trainmon.store.frame import load
@@ -22,6 +23,7 @@ __all__ = [
     "TrainmonError",
     "csv2tensorboard_by_step",
     "load",
+    "rule",
 ]
 
 # Imported on first use, so that reading a run never imports torch.
@@ -34,6 +36,7 @@ _HOMES = {
     "TrainmonError": "errors",
     "csv2tensorboard_by_step": "compat.convert",
     "load": "store.frame",
+    "rule": "detect.settings",
 }
 
 

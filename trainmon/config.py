@@ -60,7 +60,7 @@ class MonitorConfig(Settings):
     collect_times: Count | None = None
     module_ranks: Annotated[tuple[Count, ...], _Listed] = ()
 
-    alert: AlertConfig = AlertConfig()
+    alert: AlertConfig = Field(default_factory=AlertConfig)
     watch_config: StrictBool = False
     print_struct: StrictBool = False
     stack_info: StrictBool = False

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from trainmon.loop_facts import LoopFacts
+
 # Kernels fill the first ten; `rms` and `absmax` follow from those. A scalar's value is its `mean`.
 STATS = ("min", "max", "mean", "norm", "std", "zeros", "nans", "infs", "numel", "checksum", "rms", "absmax")
 MIN, MAX, MEAN, NORM, STD, ZEROS, NANS, INFS, NUMEL, CHECKSUM, RMS, ABSMAX = range(len(STATS))
@@ -26,6 +28,26 @@ UPDATE = "update"
 SCALARS = "scalars"
 COLLECTIVES = "collectives"
 TIMING = "timing"
+ADAM = "adam"
+ADAM_UPDATE = "adam_update"
+ADAM_RATIO = "adam_ratio"
+ATTENTION = "attention"
+SPECTRUM = "spectrum"
+MOE = "moe"
+HISTOGRAM_KINDS = (ADAM_UPDATE, ADAM_RATIO)
+# A histogram has this many bins over [-1, 1], and one more on each side for what lies beyond.
+BINS = 30
+BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
+# Kinds whose columns are measures of their own in place of the statistics.
+MEASURES = {
+    ADAM: ("mg_direction", "gradient_to_moment", "under_eps"),
+    **dict.fromkeys(HISTOGRAM_KINDS, ("min", "max", *BIN_COLUMNS)),
+    ATTENTION: ("max_logit", "entropy", "relative_entropy", "softmax_max"),
+    SPECTRUM: ("spectral_norm", "stable_rank"),
+    MOE: ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity"),
+}
+# Of these measures the largest stands for several rows, and of the others the mean.
+_PEAK_MEASURES = ("max_logit",)
 # Their rows are single numbers.
 VALUE_KINDS = (SCALARS, TIMING)
 CHECKSUM_KINDS = (PARAM_ORIGIN, PARAM_UPDATED, COLLECTIVES)
@@ -33,7 +55,9 @@ CHECKSUM_KINDS = (PARAM_ORIGIN, PARAM_UPDATED, COLLECTIVES)
 EVIDENCE_KINDS = {ACTV_GRAD_PART: ACTV_GRAD, GRAD_UNREDUCED_EARLIER: GRAD_UNREDUCED}
 GRADIENT_KINDS = (ACTV_GRAD, GRAD_UNREDUCED, GRAD_REDUCED, *EVIDENCE_KINDS)
 # Any other kind is a tensor of optimizer state, under the optimizer's name for it.
-FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, COLLECTIVES, *VALUE_KINDS)
+FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, COLLECTIVES, *VALUE_KINDS, *MEASURES)
+# They have a row for each micro step and call.
+PER_CALL_KINDS = (ACTV, ACTV_GRAD, *EVIDENCE_KINDS, ATTENTION, MOE)
 
 LOSS = "loss"
 GRAD_NORM = "grad_norm"
@@ -92,6 +116,11 @@ class Layout:
     def scalar_rows(self) -> dict[str, int]:
         return {self.series[row].name: int(row) for row in self.rows_by_kind.get(SCALARS, ())}
 
+    def rows_like(self, rows: np.ndarray, kind: str) -> np.ndarray:
+        """For each of `rows`, the last row of `kind` with its name and stage; -1 where there is none."""
+        found = {self.series[row][1:3]: row for row in self.rows_by_kind.get(kind, np.empty(0, int)).tolist()}
+        return np.array([found.get(self.series[row][1:3], -1) for row in rows.tolist()], int)
+
     def mask(self, *kinds: str) -> np.ndarray:
         chosen = np.zeros(len(self), bool)
         for kind in self.rows_by_kind.keys() & kinds:
@@ -117,6 +146,8 @@ class StepRecord:
     # Begins with STATS. Kinds with measures of their own, such as an entropy, add columns.
     columns: tuple[str, ...] = STATS
     labels: Mapping[Series, Labels] = field(default_factory=dict)
+    # No file holds these, so a record that was read has none.
+    loop: LoopFacts | None = None
 
     def scalar(self, name: str) -> float | None:
         row = self.layout.scalar_rows.get(name)
@@ -153,7 +184,9 @@ def derive_stats(values: np.ndarray, present: np.ndarray) -> None:
             present[:, stat] |= known
 
 
-def pool_stats(values: np.ndarray, present: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def pool_stats(
+    values: np.ndarray, present: np.ndarray, starts: np.ndarray, columns: Sequence[str] = STATS
+) -> tuple[np.ndarray, np.ndarray]:
     """Merge each run of rows that begins at one of `starts`, as if its tensors were one."""
     group = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
     # Files without sizes weigh every tensor alike.
@@ -167,10 +200,10 @@ def pool_stats(values: np.ndarray, present: np.ndarray, starts: np.ndarray) -> t
     with np.errstate(all="ignore"):
         share = np.nan_to_num(weight / np.add.reduceat(weight, starts)[group])
         pooled[:, MIN] = np.minimum.reduceat(column(MIN, np.inf), starts)
-        for stat in (MAX, ABSMAX):
-            pooled[:, stat] = np.maximum.reduceat(column(stat, -np.inf), starts)
         for stat in (MEAN, ZEROS, *range(len(STATS), values.shape[1])):
             pooled[:, stat] = np.add.reduceat(column(stat) * share, starts)
+        for stat in (MAX, ABSMAX, *(columns.index(name) for name in _PEAK_MEASURES if name in columns)):
+            pooled[:, stat] = np.maximum.reduceat(column(stat, -np.inf), starts)
         for stat in (NANS, INFS, NUMEL):
             pooled[:, stat] = np.add.reduceat(column(stat), starts)
         spread = np.hypot(column(STD), column(MEAN) - pooled[group, MEAN])

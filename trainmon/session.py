@@ -139,7 +139,7 @@ class Session:
         try:
             self.collection.spread.publish(self.facts)
             self.worker.judge.pp_stage = self._stack.topology.pp_stage
-            assembly = Assembly(draft.step, draft.sheets, self.faults)
+            assembly = Assembly(draft.step, draft.sheets, self.faults, draft.loop)
         except Exception as error:
             self.faults.report("the record of some steps", error)
         else:

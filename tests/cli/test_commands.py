@@ -8,6 +8,7 @@ import pytest
 from tests.support import OUTPUT, rank_folder
 from tests.support.models import fault_at, mixer_net, monitored_run
 from trainmon.detect.analysis import analyse
+from trainmon.detect.settings import default_rules
 
 
 @pytest.fixture
@@ -27,7 +28,8 @@ def test_json_is_strict_and_complete(two_incidents, cli):
     status, printed, notes = cli("anomaly-analyze", OUTPUT, "--json")
     report = json.loads(printed, parse_constant=refuse)
     assert (status, notes, report["format_version"], report["run"]) == (0, "", 1, rank_folder().name[-8:])
-    assert report["checked"] == {"rules": ["non_finite", "spike"], "steps": {"first": 0, "last": 47}, "ranks": [0]}
+    rules = sorted(setting.rule_name for setting in default_rules() if not setting.build().compares_ranks)
+    assert report["checked"] == {"rules": rules, "steps": {"first": 0, "last": 47}, "ranks": [0]}
     assert [(incident["rule"], incident["step"]) for incident in report["incidents"]] == [
         ("spike", 25),
         ("non_finite", 45),

@@ -43,6 +43,7 @@ UNREADABLE = {
 def rows_with(make_odd):
     def loop(model, optimizer, run):
         for _ in range(3):
+            optimizer.zero_grad()
             run.backward(model(torch.randn(3, 4), make_odd()).sum())
             run.update(optimizer)
 

@@ -75,6 +75,7 @@ def test_faults_outside_modules_in_the_first_of_two_micro_steps(fault, kind, nam
     model, optimizer = mlp_and_adamw()
     with TrainerMon().set_monitor(model, optimizer) as monitor:
         train_step(model, optimizer)
+        optimizer.zero_grad()
         model.fc2.bias.data[0] *= math.inf if fault == "weight" else 1
         for now in (fault, None):
             output = model(with_nan(torch.ones(3, 4)) if now == "batch" else torch.ones(3, 4))
@@ -198,5 +199,6 @@ def test_a_nan_that_outlasts_the_loss_scale_is_reported():
             scaler.scale(model(torch.ones(2, 4)).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
-    incident = the_incident(monitor)
+    skips, incident = monitor.incidents
+    assert (skips.rule, skips.step) == ("loss_scale", 0)
     assert (incident.step, incident.name, incident.last_step) == (3, "last.input", 5)

@@ -196,4 +196,4 @@ def test_a_stored_run_of_format_version_1_opens_whole(caplog):
     state = json.loads((DATA / "format_1" / "state_dict.json").read_text())
     with TrainerMon({"output_dir": stored}).set_monitor(*mlp_and_adamw()) as monitor:
         monitor.load_state_dict(state)
-        assert monitor.state_dict()["rules"] == state["rules"]
+        assert {name: monitor.state_dict()["rules"][name] for name in state["rules"]} == state["rules"]

@@ -13,6 +13,7 @@ from trainmon.collect.clock import Clock
 from trainmon.collect.draft import ModuleKey
 from trainmon.collect.forward import Call, Forward, Site
 from trainmon.collect.ledger import Ledger
+from trainmon.collect.probes.common import ForwardProbe
 from trainmon.collect.slots import LOSS_SLOT, Slots
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
@@ -53,8 +54,9 @@ class _Thread(threading.local):
 
 
 class ActivationReader:
-    def __init__(self, clock: Clock, ledger: Ledger) -> None:
+    def __init__(self, clock: Clock, ledger: Ledger, probes: Sequence[ForwardProbe]) -> None:
         self._clock = clock
+        self._probes = probes
         self._ledger = ledger
         self._watcher = GradientWatcher(clock, ledger.reach)
         self._thread = _Thread()
@@ -71,6 +73,9 @@ class ActivationReader:
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
         if scope is None or (scope.stack[0].site is site and not is_recursing(site.member.module)):
             scope = self._thread.scope = self._open(site, has_grad)
+            if scope.forward is not None and not scope.is_replay and places is None:
+                for probe in self._probes:
+                    self._clock.faults.guard(probe.part, probe.begin_forward)(scope.forward)
         call = Call(site, None, autograd.next_node_number())
         scope.stack.append(call)
         forward = scope.forward
@@ -91,6 +96,8 @@ class ActivationReader:
         call = scope.stack.pop()
         if not scope.stack:
             self._thread.scope = None
+            for probe in self._probes:
+                probe.end_forward()
         forward = scope.forward
         if forward is None or (scope.stack and not site.is_recorded):
             return None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from trainmon import records
-from trainmon.collect.draft import NORM_PART, NORM_SHARE, OWN_SCALAR, Sheet
+from trainmon.collect.draft import CARRIED, NORM_PART, NORM_SHARE, OWN_SCALAR, Sheet, measure_key
 from trainmon.faults import Faults
+from trainmon.loop_facts import LoopFacts
 from trainmon.records import Layout, Series, StepRecord
 from trainmon.stats.rows import Transfer
 
@@ -22,8 +23,9 @@ _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.Z
 class Assembly:
     """Starts the copy from the devices at once; `finish` may then run on another thread."""
 
-    def __init__(self, step: int, sheets: Sequence[Sheet], faults: Faults) -> None:
+    def __init__(self, step: int, sheets: Sequence[Sheet], faults: Faults, loop: LoopFacts | None = None) -> None:
         self._step = step
+        self._loop = loop
         self._faults = faults
         self._sheets = [sheet for sheet in sheets if sheet.series]
         tables = list(dict.fromkeys(sheet.table for sheet in self._sheets))
@@ -56,9 +58,27 @@ class Assembly:
         plan = _plan_for(series, dtypes, order)
         spoilt = ~np.isfinite(measured[:, : records.NANS]).all(axis=1)
         idle = tuple(kind for kind, subjects in plan.evidence.items() if not spoilt[subjects].any())
-        record = plan.without(idle).apply(self._step, measured, shapes)
+        for index in plan.carried:
+            if self._loop is not None:
+                self._loop.note_carried(series[index][1:3], float(measured[index, records.NORM]))
+        plan = plan.without((*idle, CARRIED) if plan.carried else idle)
+        record = plan.apply(self._step, measured, shapes)
+        record.loop = self._loop
+        if self._transfer.vectors:
+            self._add_measures(record, table_rows[plan.last])
         record.labels = {key: labels for sheet in self._sheets for key, labels in sheet.labels.items()}
         return record
+
+    def _add_measures(self, record: StepRecord, table_rows: np.ndarray) -> None:
+        record.columns = record.layout.derive(_columns)
+        added = (0, 0), (0, len(record.columns) - len(records.STATS))
+        record.values, record.present = np.pad(record.values, added), np.pad(record.present, added)
+        finishes = {self._offsets[s.table] + row: finish for s in self._sheets for row, finish in s.finishes.items()}
+        for row in np.flatnonzero(record.layout.mask(*records.MEASURES)).tolist():
+            with np.errstate(all="ignore"):
+                found = finishes[table_rows[row]](self._transfer.vectors[table_rows[row]].astype(float))
+            columns = list(map(record.columns.index, found))
+            record.values[row, columns], record.present[row, columns] = list(found.values()), True
 
     def _observed(self, series: list[Series], table_rows: np.ndarray, measured: np.ndarray) -> np.ndarray:
         observed = np.ones(len(series), bool)
@@ -93,8 +113,8 @@ def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any
     earlier = dict(earlier_calls)
 
     def shift(key: Series) -> Series:
-        calls = earlier.get((key.vpp_stage, records.split_slot(key.name)[0]), 0)
-        return key._replace(micro_step=micro_step, call=key.call + calls)
+        module = measure_key(key) if key.kind in records.MEASURES else (key.vpp_stage, records.split_slot(key.name)[0])
+        return key._replace(micro_step=micro_step, call=key.call + earlier.get(module, 0))
 
     return tuple(key if key.micro_step is None else shift(key) for key in keys)
 
@@ -115,7 +135,7 @@ class _Plan:
                 members[key] = group if key.kind in _POOLED_KINDS else []
                 members[key].append(index)
         groups = list(members.values())
-        self._last = np.array([group[-1] for group in groups], int)
+        self.last = np.array([group[-1] for group in groups], int)
         names = ("" if key.kind in records.VALUE_KINDS else str(dtypes[group[-1]]) for key, group in members.items())
         self._layout = records.shared_layout(tuple(members), tuple(names))
 
@@ -127,10 +147,11 @@ class _Plan:
         rows = self._layout.rows_by_kind
         # For each kind of evidence, its own entries and those that it would explain.
         self.evidence = {
-            kind: self._last[self._layout.mask(kind, subject)]
+            kind: self.last[self._layout.mask(kind, subject)]
             for kind, subject in records.EVIDENCE_KINDS.items()
             if kind in rows
         }
+        self.carried = [index for index in listed if series[index].kind == CARRIED]
         self._without: dict[tuple[str, ...], _Plan] = {}
 
     def without(self, kinds: tuple[str, ...]) -> "_Plan":
@@ -140,7 +161,7 @@ class _Plan:
         return self._without[kinds] if kinds else self
 
     def apply(self, step: int, measured: np.ndarray, shapes: list[Any]) -> StepRecord:
-        values = _widened(measured[self._last])
+        values = _widened(measured[self.last])
         if self._pooled_rows:
             pooled = _widened(measured[self._pooled_entries])
             values[self._pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self._pooled_starts)
@@ -152,7 +173,7 @@ class _Plan:
         present = self._layout.derive(_measured_stats).copy()
         present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
         records.derive_stats(values, present)
-        kept_shapes = [shapes[index] for index in self._last.tolist()]
+        kept_shapes = [shapes[index] for index in self.last.tolist()]
         return StepRecord(step, self._layout, values, present, kept_shapes, np.arange(len(values)))
 
 
@@ -181,4 +202,10 @@ def _measured_stats(layout: Layout) -> np.ndarray:
     present[:, : records.CHECKSUM] = True
     present[:, records.CHECKSUM] = layout.mask(*records.CHECKSUM_KINDS)
     present[layout.mask(*records.VALUE_KINDS)] = np.arange(len(records.STATS)) == records.MEAN
+    present[layout.mask(*records.MEASURES)] = False
     return present
+
+
+def _columns(layout: Layout) -> tuple[str, ...]:
+    own = (name for kind, names in records.MEASURES.items() if kind in layout.rows_by_kind for name in names)
+    return tuple(dict.fromkeys((*records.STATS, *own)))

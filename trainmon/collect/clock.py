@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,8 @@ class Backward:
     scale: torch.Tensor | None = None
     stages: set[int] = field(default_factory=set)
     reached_weights: bool = False
+    # The weights that it added to, in that order. Set when it ends.
+    weights: Mapping[Weight, object] = field(default_factory=dict)
     ends_step: bool = False
 
 

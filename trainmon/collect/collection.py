@@ -9,22 +9,24 @@ from trainmon.collect.collectives import CollectiveCollector
 from trainmon.collect.draft import Sheet
 from trainmon.collect.gradients import GradientCollector
 from trainmon.collect.ledger import Ledger
+from trainmon.collect.loop import LoopCollector
 from trainmon.collect.modules import ModuleCollector
 from trainmon.collect.optimizer_state import OptimizerStateCollector
 from trainmon.collect.parameters import ParameterCollector
+from trainmon.collect.probes.adam import AdamProbe
+from trainmon.collect.probes.attention import AttentionProbe
+from trainmon.collect.probes.moe import MoeProbe
+from trainmon.collect.probes.spectrum import SpectrumProbe
 from trainmon.collect.roster import Roster
 from trainmon.collect.scalars import ScalarCollector
 from trainmon.collect.signals import Signals
 from trainmon.collect.spread import Spread
 from trainmon.collect.timing import TimingCollector
 from trainmon.compat.structure import StructureCollector
-from trainmon.config import DEFAULT_SOURCES
 from trainmon.engines.compiler import CompilerSettings, never_compile
 from trainmon.engines.distributed import has_peers, is_distributed
 from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
-
-_COLLECTED = (*DEFAULT_SOURCES, "collectives", "timing")
 
 
 def check_targets(roster: Roster) -> None:
@@ -60,11 +62,11 @@ class Collection:
         clock, config, roster, spread = self._clock, self._clock.config, self._roster, self.spread
         for message in roster.unmatched():
             clock.faults.not_observed(f"{message} (on this rank)", "a pattern")
-        clock.faults.not_observed(
-            "this version has no collector for it", *(name for name in config.collect if name not in _COLLECTED)
-        )
+        probes = [probe(clock, roster) for probe in (AttentionProbe, MoeProbe) if probe.kind in config.collect]
         self._gradients = GradientCollector(clock, roster, self._ledger, spread, facts)
-        collectors: list[Collector] = [ModuleCollector(clock, roster, self._ledger), self.scalars, self._gradients]
+        collectors: list[Collector] = [ModuleCollector(clock, roster, self._ledger, probes), *probes]
+        collectors += [self.scalars, self._gradients, LoopCollector(clock, roster, self._ledger)]
+        collectors += [probe(clock, roster) for probe in (SpectrumProbe, AdamProbe) if probe.part in config.collect]
         if "optimizer" in config.collect:
             collectors.append(OptimizerStateCollector(clock, roster, spread))
         if "parameters" in config.collect:

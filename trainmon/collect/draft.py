@@ -2,12 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
+from trainmon.loop_facts import LoopFacts
 from trainmon.records import Labels, Series
 from trainmon.stats.table import Readings, StatTable
 
@@ -17,10 +19,20 @@ NORM_PART = "(norm part)"
 # The same, where other ranks have further parts.
 NORM_SHARE = "(norm share)"
 
+# A gradient that the last step left behind. It ends up in the step's `LoopFacts`.
+CARRIED = "(carried)"
+
+# Makes the measures of a row, by column, from the numbers that a device computed.
+Finish = Callable[[np.ndarray], Mapping[str, float]]
 # A module, by virtual stage and name.
 ModuleKey = tuple[int, str]
 
 moments = itertools.count()
+
+
+def measure_key(series: Series) -> ModuleKey:
+    """What a forward counts a module's rows of measures under, apart from the module's own calls."""
+    return series.vpp_stage, f"{series.kind}/{series.name}"
 
 
 class Sheet:
@@ -37,6 +49,7 @@ class Sheet:
         self.shapes: list[Any] = []
         self.dtypes: list[Any] = []
         self.labels: dict[Series, Labels] = {}
+        self.finishes: dict[int, Finish] = {}
         self.stage = stage
         self.micro_step = 0
         # Calls that other forwards of the same micro step made first; entries count from their own forward's start.
@@ -60,6 +73,11 @@ class Sheet:
         row = self.table.read(value) if isinstance(value, torch.Tensor) else self.table.put(value)
         self.add(Series(kind, name), row, (), None)
 
+    def add_measures(self, series: Series, numbers: torch.Tensor, finish: Finish) -> None:
+        row = self.table.carry(numbers)
+        self.finishes[row] = finish
+        self.add(series, row, None, "")
+
     def keep(self, is_kept: Sequence[bool]) -> None:
         columns: list[list[Any]] = [self.series, self.rows, self.moments, self.shapes, self.dtypes]
         for column in columns:
@@ -73,6 +91,7 @@ class Draft:
     sheets: list[Sheet] = field(default_factory=list)
     # Backward passes that have reached parameters, per virtual stage.
     micro_steps: Counter[int] = field(default_factory=Counter)
+    loop: LoopFacts | None = None
 
     def drop(self, *kinds: str) -> None:
         for sheet in self.sheets:

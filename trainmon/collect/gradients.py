@@ -43,7 +43,10 @@ class GradientCollector(Collector):
         self._ledger = ledger
         self._spread = spread
         self._facts = facts
-        self._is_wanted = "gradients" in clock.config.collect
+        self._per_micro_step = "micro_gradients" in clock.config.collect
+        self._is_wanted = "gradients" in clock.config.collect or self._per_micro_step
+        self._micro_step_of: dict[Weight, int] = {}
+        self._handed_over: set[Weight] = set()
         accumulated = clock.faults.guard(self.part, self._on_accumulated)
         self._hooks = GradientHooks(lambda weight: MethodType(accumulated, weight))
         self._touched: dict[Weight, int] = {}
@@ -64,11 +67,13 @@ class GradientCollector(Collector):
         self._hooks.follow(weights)
         self._read_in_hook: set[Weight] = set()
         self._read_after_backward = weights
+        self._read_at_handover: list[Weight] = []
         # A reducer may divide or overwrite a gradient right after its hook.
         if self._is_wanted and is_distributed():
             when = {weight: weight.holding.readable() for weight in weights}
             self._read_in_hook = {weight for weight in weights if when[weight] is Readable.IN_HOOK}
             self._read_after_backward = [weight for weight in weights if when[weight] is Readable.AFTER_BACKWARD]
+            self._read_at_handover = [weight for weight in weights if when[weight] is Readable.AT_HANDOVER]
         self._has_shards = has_peers() and any(weight.holding.is_split for weight in weights)
 
     @property
@@ -95,12 +100,15 @@ class GradientCollector(Collector):
 
     def end_backward(self, backward: Backward) -> None:
         touched, self._touched, self._scale = self._touched, {}, backward.scale
+        backward.weights = touched
         self._touched_earlier = {**self._touched_earlier, **touched} if self._touched_earlier else touched
         if not self._is_wanted:
             return
         # A gradient that this backward left alone still goes to the optimizer, and may have been zeroed since.
         waiting = [weight for weight in self._read_after_backward if weight not in self._settled or weight in touched]
         self._unreduced.update(self._read(waiting, pieces.LOCAL_GRADIENT, touched))
+        if self._per_micro_step:
+            self._add_sums_so_far(touched)
         # After an earlier reduction every rank holds any rank's NaN; only what they handed to that one tells whose.
         self._clock.draft.sheets += self._last_reduced
         self._last_reduced = []
@@ -110,10 +118,18 @@ class GradientCollector(Collector):
             for sheet in self._last_reduced:
                 sheet.micro_step = self._clock.draft.micro_steps[min(backward.stages)]
 
+    def _add_sums_so_far(self, touched: dict[Weight, int]) -> None:
+        unread = [weight for weight in self._read_at_handover if weight not in self._handed_over]
+        self._unreduced.update(self._read(unread, pieces.LOCAL_GRADIENT, touched))
+        self._handed_over.clear()
+        self._micro_step_of.update({weight: self._clock.draft.micro_steps[weight.stage] for weight in touched})
+        self._clock.draft.sheets += self._unreduced_sheets(list(touched))
+
     def before_handover(self, parameters: Iterable[torch.Tensor]) -> None:
         if self._is_wanted:
             self._scale = self._clock.backward().scale if in_backward() else self._scale
             weights = self._roster.weights_in(parameters)
+            self._handed_over.update(weights if self._per_micro_step else ())
             self._unreduced.update(self._read(weights, pieces.LOCAL_GRADIENT, self._touched_earlier | self._touched))
 
     def end_reduction(self, backward: Backward) -> None:
@@ -185,7 +201,12 @@ class GradientCollector(Collector):
 
     def _unreduced_sheets(self, weights: list[Weight]) -> list[Sheet]:
         self._note(records.GRAD_UNREDUCED, self._unreduced, targets := _targets(weights))
-        return self._sheets(records.GRAD_UNREDUCED, self._unreduced, targets)
+        sheets = self._sheets(records.GRAD_UNREDUCED, self._unreduced, targets)
+        if self._per_micro_step:
+            latest = {weight.series[records.GRAD_UNREDUCED]: self._micro_step_of.get(weight, 0) for weight in targets}
+            for sheet in sheets:
+                sheet.series = [series._replace(micro_step=latest[series]) for series in sheet.series]
+        return sheets
 
     def _norm_sheets(self, weights: list[Weight]) -> list[Sheet]:
         if not self._is_norm_shared:
@@ -235,7 +256,8 @@ class GradientCollector(Collector):
             since = "the micro steps since the previous reduction" + ", added to its result" * self._spread.has_ddp
             self._facts["grad_unreduced_covers"] = since if any(self._micro_steps_reduced[:-1]) else "all micro steps"
         self._touched, self._touched_earlier, self._unreduced, self._for_norm = {}, {}, {}, {}
-        self._micro_steps_reduced, self._last_reduced = [], []
+        self._micro_steps_reduced, self._last_reduced, self._micro_step_of = [], [], {}
+        self._handed_over.clear()
         self.split_step(draft)
         self._has_norm = False
 

@@ -22,6 +22,8 @@ class Ledger:
         self._is_after_backward = False
         self.latest: Forward | None = None
         self._counted: list[Forward] = []
+        # Of each forward that has counted in this step, the modules that it called.
+        self.calls: list[dict[ModuleKey, int]] = []
         self._reached: list[Forward] = []
         self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
         self._error_before = _uncaught_error()
@@ -71,6 +73,7 @@ class Ledger:
         forward.sheet.micro_step = self._clock.draft.micro_steps[forward.sheet.stage]
         self._clock.draft.sheets.append(forward.sheet)
         self._counted.append(forward)
+        self.calls.append(forward.calls)
 
     def number_calls(self) -> None:
         """Count each module's calls across the forwards that share a micro step, in the order that they ran."""

@@ -1,6 +1,7 @@
 """Keeps forward hooks on the modules that need them."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from trainmon.collect.clock import Clock, Collector
 from trainmon.collect.draft import Draft, ModuleKey
 from trainmon.collect.forward import Site
 from trainmon.collect.ledger import Ledger
+from trainmon.collect.probes.common import ForwardProbe
 from trainmon.collect.roster import Member, Roster
 from trainmon.collect.slots import Slots, input_tensors, output_tensors
 from trainmon.engines import compiler
@@ -23,11 +25,11 @@ class ModuleCollector(Collector):
 
     part = "activations"
 
-    def __init__(self, clock: Clock, roster: Roster, ledger: Ledger) -> None:
+    def __init__(self, clock: Clock, roster: Roster, ledger: Ledger, probes: Sequence[ForwardProbe]) -> None:
         self._clock = clock
         self._roster = roster
         self._ledger = ledger
-        self._reader = ActivationReader(clock, ledger)
+        self._reader = ActivationReader(clock, ledger, probes)
         self._members: list[Member] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self._resting_within: set[ModuleKey] = set()

@@ -55,6 +55,10 @@ class Weight:
         self.is_target = is_target
         self.series = _SeriesByKind(name, stage)
 
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.name, self.stage
+
 
 class Roster:
     def __init__(self, stack: Stack, config: MonitorConfig) -> None:

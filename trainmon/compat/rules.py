@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from trainmon import records
-from trainmon.detect.non_finite import NonFinite, telling_stats
 from trainmon.detect.rule import Flags, Rule
-from trainmon.detect.spike import Spike
+from trainmon.detect.rules.non_finite import NonFinite, telling_stats
+from trainmon.detect.rules.spike import Spike
 from trainmon.records import Layout, StepRecord
 from trainmon.validation import Number, Settings
 
@@ -19,7 +19,7 @@ _COMPARED = np.array([records.NORM, records.MEAN])
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
     """The kinds that msProbe has."""
-    return ~layout.mask(records.SCALARS, records.UPDATE, *records.EVIDENCE_KINDS)
+    return ~layout.mask(records.SCALARS, records.UPDATE, *records.EVIDENCE_KINDS, *records.MEASURES)
 
 
 class AnomalyNan(Rule):
@@ -37,7 +37,9 @@ class AnomalyNan(Rule):
         non_finite = record.non_finite()
         limit = np.inf if self.args.threshold is None else self.args.threshold
         large = record.present[:, records.MAGNITUDES] & (np.abs(record.values[:, records.MAGNITUDES]) > limit)
-        rows = np.flatnonzero((non_finite | large.any(axis=1)) & usable & ~record.layout.mask(records.SCALARS))
+        rows = np.flatnonzero(
+            (non_finite | large.any(axis=1)) & usable & ~record.layout.mask(records.SCALARS, *records.MEASURES)
+        )
         too_large = np.array(records.MAGNITUDES)[large[rows].argmax(axis=1)]
         stats = np.where(non_finite[rows], telling_stats(record, rows), too_large)
         return Flags(rows, stats, np.full(len(rows), np.nan))

@@ -14,7 +14,7 @@ from trainmon.detect.across.panel import Panel
 from trainmon.detect.episodes import Episode, Finding, current_episodes
 from trainmon.detect.incidents import Incident, fold, group_episodes
 from trainmon.detect.judge import Judge
-from trainmon.detect.settings import DEFAULT_RULES, AlertConfig, Mute, RuleSetting
+from trainmon.detect.settings import RULES, AlertConfig, Mute, RuleSetting, default_rules
 from trainmon.errors import InputError
 from trainmon.store import names
 from trainmon.store.journal import Journal, read_journal
@@ -157,25 +157,36 @@ def _last_step(folder: RankFolder) -> int:
 
 
 def _alerts_of(folder: RankFolder, notes: list[str]) -> tuple[list[RuleSetting], Sequence[Mute]]:
-    """The run's own rules and mutes, and the default rules that it left out."""
+    """The run's own rules and mutes, and the default rules that it left out, as far as they can judge files."""
     try:
-        alert = AlertConfig.model_validate(folder.facts.get("config", {}).get("alert", {}))
-    except ValidationError:
+        stored = folder.facts.get("config", {}).get("alert", {})
+        rules = [rule for rule in stored.get("rules", ()) if rule["rule_name"] in RULES]
+        mutes = [mute for mute in stored.get("mute", ()) if mute["rule"] in (None, *RULES)]
+        alert = AlertConfig.model_validate({"rules": rules, "mute": mutes})
+    except (ValidationError, AttributeError, KeyError, TypeError):
         notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
         alert = AlertConfig()
-    return list({rule.rule_name: rule for rule in (*DEFAULT_RULES, *alert.rules)}.values()), alert.mute
+    chosen = {rule.rule_name: rule for rule in (*default_rules(), *alert.rules)}
+    return [rule for name, rule in chosen.items() if RULES[name].needs_live != "wholly"], alert.mute
+
+
+def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journal:
+    """For a rescan, only what the CSV files cannot give again."""
+    journal = read_journal(folder.path / names.JOURNAL_FILE, notes)
+    if rescan and folder.csv_files:
+        return journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
+    if rescan and journal.judged:
+        notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
+    return journal
 
 
 def _from_folder(
     folder: RankFolder, stop: float, judge: Judge, read: Callable[..., Any], rescan: bool, report: Report
 ) -> list[Episode]:
-    journal = Journal()
-    if not (rescan and folder.csv_files):
-        journal = read_journal(folder.path / names.JOURNAL_FILE, report.notes)
-        if rescan and journal.judged:
-            report.notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
+    journal = _stored_journal(folder, rescan, report.notes)
     for first, last in journal.judged.values():
         report.cover(first, min(last, stop - 1))
+    judge.rules = [rule for rule in judge.rules if rule.needs_live == "never" or rule.name not in journal.judged]
 
     spans = [journal.judged.get(rule.name, (math.inf, -1)) for rule in judge.rules]
     began = min((first for first, _ in journal.judged.values()), default=0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainmon import records
 from trainmon.detect.order import Phase
-from trainmon.records import StepRecord, is_inside, split_slot
+from trainmon.records import Series, StepRecord, is_inside, split_slot
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,13 @@ _CAUSES = {
     Phase.OPTIMIZER: "optimizer",
     Phase.LOGGED: "logged",
 }
+
+
+def module_of(series: Series) -> str | None:
+    """The module that a row belongs to."""
+    if series.kind in records.VALUE_KINDS:
+        return None
+    return series.name if series.kind in (records.ATTENTION, records.MOE) else series.name.rpartition(".")[0]
 
 
 def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
@@ -64,7 +71,7 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     if phase == Phase.BACKWARD:
         return _backward(record, flagged, places)
     if phase == Phase.WEIGHT_GRADIENT:
-        return Blame(first, "backward", series[first].name.rpartition(".")[0])
+        return Blame(first, "backward", module_of(series[first]))
     if phase == Phase.LOSS:
         return Blame(first, "loss")
     # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
@@ -89,6 +96,8 @@ def _parent(children: list[str], modules: set[str]) -> str | None:
 
 
 def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
+    if record.layout.series[row].kind != records.ACTV:
+        return Blame(row, "forward", module_of(record.layout.series[row]))
     module, side = split_slot(record.layout.series[row].name)
     modules = _modules(record, row)
     if side == "output":

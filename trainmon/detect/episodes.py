@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmon import records
 from trainmon.detect import order
-from trainmon.detect.blame import Blame, came_through_collective, demote_borrowed_loss, find_origin
+from trainmon.detect.blame import Blame, came_through_collective, demote_borrowed_loss, find_origin, module_of
 from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
 from trainmon.records import StepRecord
@@ -16,6 +16,7 @@ from trainmon.records import StepRecord
 MAX_CHAIN = 12
 MAX_CANDIDATES = 12
 
+_ANY_ADVICE = "Look at how this tensor changed over the steps before."
 _SUBJECTS = {
     records.ACTV_GRAD: "the gradient of {}",
     records.ACTV_GRAD_PART: "the gradient of {}",
@@ -27,6 +28,8 @@ _SUBJECTS = {
     records.ACTV: "{}",
     records.PARAM_ORIGIN: "{}",
     records.SCALARS: "{}",
+    records.ATTENTION: "the attention in {}",
+    records.MOE: "the router {}",
 }
 _PLACES = {
     "data": "It came in with the batch.",
@@ -123,12 +126,18 @@ class StepFindings:
 
     def start_episode(self) -> Episode:
         places = order.positions(self._record, self._pp_stage)
-        flagged = demote_borrowed_loss(self._record, order.in_order(self._flags.rows, places).tolist())
-        blame = find_origin(self._record, flagged, places, self._pp_stage)
-        if came_through_collective(self._record, flagged[0]):
-            blame = Blame(flagged[0], "collective", inherited=True)
-        origin = self._finding(blame.row, places)
-        advice = self.rule.advice.get(blame.cause, "Look at how this tensor changed over the steps before.")
+        flagged = order.in_order(self._flags.rows, places).tolist()
+        if self._flags.since is not None:
+            flagged.sort(key=dict(zip(self._flags.rows.tolist(), self._flags.since.tolist(), strict=True)).__getitem__)
+        if self._flags.cause is not None:
+            blame = Blame(flagged[0], self._flags.cause, module_of(self._record.layout.series[flagged[0]]))
+        else:
+            flagged = demote_borrowed_loss(self._record, flagged)
+            blame = find_origin(self._record, flagged, places, self._pp_stage)
+            if came_through_collective(self._record, flagged[0]):
+                blame = Blame(flagged[0], "collective", inherited=True)
+        origin, step = self._finding(blame.row, places), self._record.step
+        advice = self.rule.advice.get(blame.cause) or self.rule.advice.get("", _ANY_ADVICE)
         return Episode(
             origin=origin,
             severity=self.rule.severity,
@@ -136,27 +145,42 @@ class StepFindings:
             inherited=blame.inherited,
             candidates=list(blame.candidates[:MAX_CANDIDATES]),
             chain=[self._finding(row, places) for row in _outline(self._record, flagged)],
-            message=_describe(self.rule, origin, blame),
+            message=self._describe(origin, blame),
             advice=advice,
             count=len(flagged),
-            last_step=origin.step,
-            open_until=origin.step + (1 + self.rule.patience) * self.reaches_next_step,
+            last_step=step,
+            open_until=step + (1 + self.rule.patience) * self.reaches_next_step,
         )
+
+    def _describe(self, origin: Finding, blame: Blame) -> str:
+        name = f"the model's {origin.name[1:]}" if origin.name.startswith(".") else origin.name or "the model"
+        subject = _SUBJECTS[origin.kind].format(name) if origin.kind in _SUBJECTS else f"{origin.kind} of {name}"
+        template = self.rule.symptoms.get(blame.cause) or self.rule.symptoms.get("")
+        if template is None:
+            symptom = self.rule.symptom(origin.op, origin.value, origin.expected)
+        else:
+            symptom = template.format(op=origin.op, value=origin.value, expected=origin.expected)
+        if self._flags.cause is None:
+            return " ".join([f"{subject} {symptom}.", *_whereabouts(origin, blame)])
+        others = len({self._record.layout.series[row].name for row in self._flags.rows.tolist()}) - 1
+        return f"{subject} {symptom}." + f" The same goes for {others:,} more." * bool(others)
 
     def _finding(self, row: int, places: np.ndarray) -> Finding:
         record, index = self._record, int(np.searchsorted(self._flags.rows, row))
         series, stat, expected = record.layout.series[row], self._flags.stats[index], self._flags.expected[index]
+        since, first_values = self._flags.since, self._flags.first_values
+        value = record.values[row, stat] if first_values is None else first_values[index]
         return Finding(
             rule=self.rule.name,
-            step=record.step,
+            step=record.step if since is None else int(since[index]),
             micro_step=series.micro_step,
             rank=self._rank,
             pp_stage=self._pp_stage,
             vpp_stage=series.vpp_stage,
             kind=series.kind,
             name=series.name,
-            op="value" if series.kind == records.SCALARS else records.STATS[stat],
-            value=float(record.values[row, stat]) if record.present[row, stat] else None,
+            op="value" if series.kind == records.SCALARS else record.columns[stat],
+            value=float(value) if record.present[row, stat] else None,
             expected=None if np.isnan(expected) else float(expected),
             place=tuple(places[row].tolist()),
         )
@@ -171,12 +195,8 @@ def _outline(record: StepRecord, flagged: list[int]) -> list[int]:
     return [row for row in flagged if row in chosen]
 
 
-def _describe(rule: type[Rule], origin: Finding, blame: Blame) -> str:
-    name = origin.name
-    if name.startswith("."):
-        name = f"the model's {name[1:]}"
-    subject = _SUBJECTS[origin.kind].format(name) if origin.kind in _SUBJECTS else f"{origin.kind} of {name}"
-    sentences = [f"{subject} {rule.symptom(origin.op, origin.value, origin.expected)}."]
+def _whereabouts(origin: Finding, blame: Blame) -> list[str]:
+    sentences = []
     if blame.module is not None:
         where = f"the {blame.cause} of {blame.module or 'the model'}"
         sentences.append(f"It began in {where}{', outside its observed children' if blame.between else ''}.")
@@ -186,4 +206,4 @@ def _describe(rule: type[Rule], origin: Finding, blame: Blame) -> str:
         sentences.append("It came from outside the observed modules.")
     if blame.candidates:
         sentences.append(f"It is one of {len(blame.candidates)} candidates that cannot be told apart.")
-    return " ".join(sentences)
+    return sentences

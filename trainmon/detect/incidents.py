@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
-from trainmon.detect.rule import SEVERITIES
+from trainmon.detect.rule import SEVERITIES, Rule
 from trainmon.detect.settings import RULES
 from trainmon.text import printable
 
@@ -59,39 +59,73 @@ def strict_json(content: Any) -> Any:
     return content
 
 
+class _Group:
+    """An incident's episodes so far, and up to which step it can explain another."""
+
+    def __init__(self, first: Episode) -> None:
+        self.episodes: list[Episode] = []
+        self.level = _level(first)
+        self._open_to_any = -1
+        self._going_on: dict[str, int] = {}
+        self.add(first)
+
+    def add(self, episode: Episode) -> None:
+        self.episodes.append(episode)
+        # A lesser symptom that lingers must not keep the incident open for the next fault.
+        if _level(episode) == self.level:
+            rule, name, until = _rule_of(episode), episode.origin.rule, episode.open_until
+            self._going_on[name] = max(self._going_on.get(name, -1), until)
+            onset = episode.origin.step + 1 + rule.patience
+            self._open_to_any = max(self._open_to_any, min(until, onset) if rule.is_lasting else until)
+
+    def is_over(self, step: int) -> bool:
+        return step > max(self._going_on.values())
+
+    def explains(self, episode: Episode) -> bool:
+        rule, step = _rule_of(episode), episode.origin.step
+        is_consequence = any(step <= self._going_on.get(name, -1) for name in (episode.origin.rule, *rule.follows))
+        return self.level <= _level(episode) and (is_consequence or (step <= self._open_to_any and not rule.is_mistake))
+
+
 def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """An episode joins an incident that is still open at its step and at least as severe. The first is the origin."""
+    """An episode joins an incident that is at least as severe and can explain it. The first is the origin."""
     rules = list(RULES)
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
-        rule = episode.origin.rule
-        return episode.origin.step, _level(episode), episode.order, rules.index(rule) if rule in rules else len(rules)
+        name, rule = episode.origin.rule, _rule_of(episode)
+        # A mistake comes before its step's symptoms, but after what may explain it.
+        turn = (2 if rule.follows else 0) if rule.is_mistake else 1
+        number = rules.index(name) if name in rules else len(rules)
+        return episode.origin.step, _level(episode), turn, episode.order, number
 
     groups: list[list[Episode]] = []
-    # Per severity, the latest incident and the step until which it is open.
-    latest: dict[int, tuple[list[Episode], int]] = {}
+    # The most severe first, and of those the latest.
+    hosts: list[_Group] = []
     # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
     by_tensor: dict[object, list[Episode]] = {}
     for episode in sorted(episodes, key=precedence):
-        level = _level(episode)
-        if getattr(RULES.get(episode.origin.rule), "stands_alone", False):
+        if _rule_of(episode).stands_alone:
             groups.append([episode])
             continue
         earlier = by_tensor.get(episode.tensor) if episode.open_until <= episode.last_step else None
         if earlier and any(episode.origin.step <= other.last_step + 1 for other in earlier):
             earlier.append(episode)
             continue
-        host = next((key for key in sorted(latest) if key <= level and episode.origin.step <= latest[key][1]), None)
+        hosts = [host for host in hosts if not host.is_over(episode.origin.step)]
+        host = next((host for host in hosts if host.explains(episode)), None)
         if host is None:
-            groups.append([episode])
-            by_tensor[episode.tensor] = groups[-1]
-            latest[level] = groups[-1], episode.open_until
+            host = _Group(episode)
+            hosts = sorted([host, *hosts], key=lambda one: one.level)
+            groups.append(host.episodes)
+            by_tensor[episode.tensor] = host.episodes
         else:
-            group, until = latest[host]
-            group.append(episode)
-            # A lesser symptom that lingers must not keep the incident open for the next fault.
-            latest[host] = group, max(until, episode.open_until) if host == level else until
+            host.add(episode)
     return groups
+
+
+def _rule_of(episode: Episode) -> type[Rule]:
+    """A stored finding may be of a user's rule, or of a later version's."""
+    return RULES.get(episode.origin.rule, Rule)
 
 
 def rank_incidents(episodes: Iterable[Episode]) -> list[Incident]:

@@ -1,5 +1,6 @@
 """Runs the rules over one rank's steps, and keeps their findings as episodes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,8 @@ from trainmon.records import Layout, StepRecord
 
 # A fault that comes back at the same tensor within this many steps is the same fault.
 RELAPSE_STEPS = 20
+# Of one rule on one rank. The last one takes in all that the rule finds after it.
+MAX_EPISODES = 200
 
 
 class Tracker:
@@ -26,6 +29,7 @@ class Tracker:
         self._open: dict[str, tuple[Episode, int]] = {}
         # Per origin, its latest episode, and when that last had a finding.
         self._by_tensor: dict[object, tuple[Episode, int]] = {}
+        self._counts: Counter[str] = Counter()
 
     def advance(self, steps: int = 1) -> None:
         self._now += steps
@@ -33,16 +37,19 @@ class Tracker:
     def add(self, step: int, findings: StepFindings) -> None:
         rule = findings.rule
         episode, until = self._open.get(rule.name, (None, -1))
-        if episode is None or self._now > until:
+        if self._counts[rule.name] >= MAX_EPISODES:
+            episode = next(one for one in reversed(self.episodes) if one.origin.rule == rule.name)
+        elif episode is None or self._now > until:
             started = findings.start_episode()
             episode, seen = self._by_tensor.get(started.tensor, (None, -1))
             if episode is None or self._now > seen + 1 + RELAPSE_STEPS:
                 episode, started.count = started, 0
                 self.episodes.append(started)
+                self._counts[rule.name] += 1
         episode.count += len(findings)
         episode.last_step = step
         self._by_tensor[episode.tensor] = episode, self._now
-        if findings.reaches_next_step:
+        if findings.reaches_next_step and self._counts[rule.name] < MAX_EPISODES:
             episode.open_until = step + 1 + rule.patience
             self._open[rule.name] = episode, self._now + 1 + rule.patience
 
@@ -77,20 +84,27 @@ class Judge:
         self._tracker.advance(record.step != self._step)
         self._step = record.step
         usable, found = usable_rows(record), []
-        for rule in list(self.rules):
-            audible = usable & self._audible(rule.name, record.layout) if self._mutes else usable
-            try:
-                with np.errstate(all="ignore"):
-                    flags = rule.judge(record, audible)
-                if len(flags.rows) and rule.name not in learn_only:
-                    found.append(StepFindings(type(rule), record, flags, self._rank, self.pp_stage))
-                    self._tracker.add(record.step, found[-1])
-            except Exception as error:
-                if self._on_error is None:
-                    raise
-                self._on_error(f"the rule {rule.name}", error)
-                self.rules.remove(rule)
+        with np.errstate(all="ignore"):
+            for rule in list(self.rules):
+                try:
+                    findings = self._apply(rule, record, usable)
+                    if findings and rule.name not in learn_only:
+                        found.append(findings)
+                        self._tracker.add(record.step, findings)
+                except Exception as error:
+                    if self._on_error is None:
+                        raise
+                    self._on_error(f"the rule {rule.name}", error)
+                    self.rules.remove(rule)
         return found
+
+    def _apply(self, rule: Rule, record: StepRecord, usable: np.ndarray) -> StepFindings | None:
+        subject = rule.subject(record)
+        if subject is None:
+            return None
+        usable = usable if subject is record else np.ones(len(subject.layout), bool)
+        flags = rule.judge(subject, usable & self._audible(rule.name, subject.layout) if self._mutes else usable)
+        return StepFindings(type(rule), subject, flags, self._rank, self.pp_stage) if len(flags.rows) else None
 
     def state_dict(self) -> dict[str, Any]:
         return {rule.name: rule.baselines.state_dict() for rule in self.rules}

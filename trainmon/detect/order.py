@@ -25,7 +25,10 @@ class Phase(IntEnum):
 
 _PHASE_OF_KIND = {
     records.PARAM_ORIGIN: Phase.WEIGHTS,
+    records.SPECTRUM: Phase.WEIGHTS,
     records.ACTV: Phase.FORWARD,
+    records.ATTENTION: Phase.FORWARD,
+    records.MOE: Phase.FORWARD,
     records.ACTV_GRAD: Phase.BACKWARD,
     records.ACTV_GRAD_PART: Phase.BACKWARD,
     records.GRAD_UNREDUCED: Phase.WEIGHT_GRADIENT,

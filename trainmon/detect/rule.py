@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ class Flags(NamedTuple):
     rows: np.ndarray
     stats: np.ndarray
     expected: np.ndarray
+    # A key of the rule's advice and symptoms. With none, the order of the rows says what is to blame.
+    cause: str | None = None
+    # For a fault that must last before it counts: the step at which it began in each row, and the value then.
+    since: np.ndarray | None = None
+    first_values: np.ndarray | None = None
+
+
+NOTHING = Flags(np.empty(0, int), np.empty(0, int), np.empty(0))
 
 
 class Baselines:
@@ -55,8 +63,18 @@ class Rule:
     stands_alone: ClassVar[bool] = False
     # Whether it needs all ranks' records, and so runs in the reader only.
     compares_ranks: ClassVar[bool] = False
+    # How far it rests on what no CSV file holds. If at all, a rescan keeps what it found live.
+    needs_live: ClassVar[Literal["never", "partly", "wholly"]] = "never"
+    # Whether a run can go on for good with this fault. Later faults are then its consequences only if they say so.
+    is_lasting: ClassVar[bool] = False
+    # The rules whose faults explain this one for as long as they go on.
+    follows: ClassVar[tuple[str, ...]] = ()
+    # Whether only those can: it is a mistake in the set-up, which bad numbers do not bring about.
+    is_mistake: ClassVar[bool] = False
     baseline_width: ClassVar[int] = 1
     advice: ClassVar[Mapping[str, str]]
+    # By cause, or "" for any: what is wrong with a tensor, as the predicate of a sentence about it.
+    symptoms: ClassVar[Mapping[str, str]] = {}
 
     class Args(Settings):
         pass
@@ -64,6 +82,10 @@ class Rule:
     def __init__(self, args: Mapping[str, Any]) -> None:
         self.args: Any = self.Args(**args)
         self.baselines = Baselines(self.baseline_width)
+
+    def subject(self, record: StepRecord) -> StepRecord | None:
+        """The rows to judge in a step. A rule about what is missing makes its own; None is for nothing to judge."""
+        return record
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         """Flag rows among those that `usable` marks, and learn from the rest of them."""
@@ -80,15 +102,24 @@ class Rule:
 
 def usable_rows(record: StepRecord) -> np.ndarray:
     """The model's own rows, less the gradients of a step that a loss scaler skipped: those overflow by design."""
-    # Collectives carry padding, overflow flags and whatever else an engine likes.
-    usable = ~record.layout.mask(records.COLLECTIVES, records.TIMING)
+    usable = record.layout.derive(_of_the_model)
     scale = record.scalar(records.LOSS_SCALE)
     if record.scalar(records.SKIPPED) and (scale is None or scale > 1):
-        usable &= ~record.layout.derive(_spoilt_by_skipping)
+        return usable & ~record.layout.derive(_spoilt_by_skipping)
     return usable
 
 
+def _of_the_model(layout: Layout) -> np.ndarray:
+    # Collectives carry padding, overflow flags and whatever else an engine likes.
+    return ~layout.mask(records.COLLECTIVES, records.TIMING)
+
+
+def floating_rows(layout: Layout) -> np.ndarray:
+    """Token ids and masks have no size to speak of."""
+    return np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
+
+
 def _spoilt_by_skipping(layout: Layout) -> np.ndarray:
-    spoilt = layout.mask(*records.GRADIENT_KINDS, records.UPDATE)
+    spoilt = layout.mask(*records.GRADIENT_KINDS, records.UPDATE, records.ADAM)
     spoilt[[row for name, row in layout.scalar_rows.items() if name in records.NORMS]] = True
     return spoilt

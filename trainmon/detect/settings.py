@@ -1,6 +1,7 @@
 """The rules that exist, and the `alert` part of the config, which chooses among them."""
 
 import difflib
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
@@ -11,17 +12,49 @@ from trainmon.detect.across.replicas import ReplicaMismatch
 from trainmon.detect.across.stops import RankStopped
 from trainmon.detect.across.stragglers import Straggler
 from trainmon.detect.across.transfers import CollectiveMismatch
-from trainmon.detect.non_finite import NonFinite
-from trainmon.detect.rule import Rule
-from trainmon.detect.spike import Spike
-from trainmon.errors import suggest
+from trainmon.detect.rule import SEVERITIES, Rule
+from trainmon.detect.rules.dead_units import DeadUnits
+from trainmon.detect.rules.growth import Growth
+from trainmon.detect.rules.loop import NoGradient, NotInOptimizer, StaleGradient
+from trainmon.detect.rules.loss_scale import LossScale
+from trainmon.detect.rules.non_finite import NonFinite
+from trainmon.detect.rules.overflow import OverflowRisk
+from trainmon.detect.rules.signals import EntropyCollapse, LogitGrowth, RouterCollapse
+from trainmon.detect.rules.spike import Spike
+from trainmon.detect.rules.stuck_weights import StuckWeights
+from trainmon.detect.rules.update_ratio import UpdateRatio
+from trainmon.detect.rules.users import Check, UsersRule
+from trainmon.detect.rules.vanishing import Vanishing
+from trainmon.errors import ConfigError, suggest
 from trainmon.validation import Name, Settings, as_list, validated
 
-_ACROSS_RANKS = (CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped)
-# Of findings at one place, that of the earlier rule is the origin.
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule for rule in (NonFinite, AnomalyNan, Spike, AnomalyTurbulence, *_ACROSS_RANKS)
-}
+_MSPROBES = (AnomalyNan, AnomalyTurbulence)
+_BUILT_IN = (
+    *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient, OverflowRisk, Spike, Growth, DeadUnits),
+    *(Vanishing, UpdateRatio, StuckWeights, LossScale, LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
+    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped),
+)
+# Of findings at one place, that of the earlier rule is the origin. Users' rules are added.
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
+
+
+def rule(*, severity: str = "warning", advice: str = "") -> Callable[[Check], Check]:
+    """Makes a default rule of a function, under its name, for the monitors that are made from now on.
+
+    It gets each observed step's rows as a DataFrame, on the worker thread, and returns a column of those that it flags.
+    """
+    if severity not in SEVERITIES:
+        raise ConfigError(f"rule: unknown severity {severity!r}{suggest(str(severity), SEVERITIES)}")
+
+    def add(check: Check) -> Check:
+        name = getattr(check, "__name__", "")
+        if not (callable(check) and name.isidentifier()) or RULES.get(name) in _BUILT_IN:
+            raise ConfigError(f"rule: needs a function with a name that no built-in rule has, not {check!r}")
+        fields = {"name": name, "severity": severity, "advice": {"": str(advice)} if advice else {}, "check": check}
+        RULES[name] = type(name, (UsersRule,), fields)
+        return check
+
+    return add
 
 
 def _known_rule(name: str | None) -> str | None:
@@ -72,11 +105,12 @@ class Mute(Settings):
         return {"rule" if content in RULES else "name": content}
 
 
-DEFAULT_RULES = tuple(RuleSetting(rule_name=rule.name) for rule in (NonFinite, Spike, *_ACROSS_RANKS))
+def default_rules() -> tuple[RuleSetting, ...]:
+    return tuple(RuleSetting(rule_name=name) for name, rule in RULES.items() if rule not in _MSPROBES)
 
 
 class AlertConfig(Settings):
-    rules: Annotated[tuple[RuleSetting, ...], BeforeValidator(as_list)] = DEFAULT_RULES
+    rules: Annotated[tuple[RuleSetting, ...], BeforeValidator(as_list)] = Field(default_factory=default_rules)
     mute: Annotated[tuple[Mute, ...], BeforeValidator(as_list)] = ()
     action: Literal["log"] = "log"
     dump: StrictBool = False

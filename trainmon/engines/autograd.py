@@ -31,6 +31,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def leaf_just_accumulated() -> torch.Tensor | None:
+    """Within a hook, the parameter whose gradient the running node has added to."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
 def is_transformed() -> bool:
     """Whether a tracer or a `torch.func` transform is running the model, on stand-ins for its tensors."""
     return torch._C._get_tracing_state() is not None or torch._C._are_functorch_transforms_active()

@@ -1,18 +1,29 @@
 """What only the call stack can tell, such as a call nested in another from one that follows an interrupted call."""
 
 import inspect
+from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 
-def _is_running_twice(code: CodeType, owner: object) -> bool:
-    calls, frame = 0, inspect.currentframe()
+def _owners(code: CodeType) -> Iterator[Any]:
+    """The `self` of each running call of a method, innermost first."""
+    frame = inspect.currentframe()
     while frame is not None:
-        calls += frame.f_code is code and frame.f_locals.get("self") is owner
+        if frame.f_code is code:
+            yield frame.f_locals.get("self")
         frame = frame.f_back
-    return calls > 1
+
+
+def _is_running_twice(code: CodeType, owner: object) -> bool:
+    return sum(one is owner for one in _owners(code)) > 1
+
+
+def running_modules() -> Iterator[nn.Module]:
+    return _owners(nn.Module._call_impl.__code__)
 
 
 def is_recursing(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """What an adapter tells of its engine. The defaults are those of plain PyTorch."""
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ def states_of(optimizer: Any) -> Mapping[Any, Any]:
         return {master: state for inner in optimizer.inner for master, state in inner.state.items()}
     is_sharded = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
     return (getattr(optimizer, "optim", optimizer) if is_sharded else optimizer).state
+
+
+def living_optimizers() -> list[Optimizer]:
+    """All in the process, also those that have not stepped yet. It takes as long as a full garbage collection."""
+    return [one for one in gc.get_objects() if issubclass(type(one), Optimizer) and "param_groups" in vars(one)]
 
 
 class Listener(Protocol):

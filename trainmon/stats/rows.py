@@ -19,6 +19,10 @@ class Parts(NamedTuple):
     stream: torch.Stream | None
 
 
+# Each with its table's offset.
+_Entries = list[tuple[int, Parts]]
+
+
 class Rows:
     """Rows are numbered in the order of reading. Their values may be used only after `Transfer.wait`."""
 
@@ -34,6 +38,8 @@ class Rows:
         self.unobservable: dict[int, str] = {}
         # Rows of one number each, which may be asked for once the device has finished the step.
         self.promised: dict[int, Callable[[], float]] = {}
+        # Rows that stand for a short vector of numbers, which comes to the host as it is.
+        self.vectors: list[Parts] = []
 
     def reserve(self, count: int) -> int:
         first = self.size
@@ -47,6 +53,12 @@ class Rows:
     def add_parts(self, row: int, values: torch.Tensor) -> None:
         self.on_device.append(Parts(values, [row] * len(values), streams.current(values.device)))
 
+    def carry(self, vector: torch.Tensor) -> int:
+        row = self.reserve(1)
+        self.host[row] = row_of(0.0)
+        self.vectors.append(Parts(vector.unsqueeze(0), [row], streams.current(vector.device)))
+        return row
+
 
 class Transfer:
     """The rows of a step's tables on their way to the host, in one copy per device."""
@@ -58,28 +70,36 @@ class Transfer:
         self._hosts = [table.host[: table.size] for table in tables]
         self._unstored: list[tuple[Any, ...]] = []
         self._promised: dict[int, Callable[[], float]] = {}
-        by_device: dict[torch.device, list[tuple[int, Parts]]] = {}
+        # By row; filled by `wait`.
+        self.vectors: dict[int, np.ndarray] = {}
+        by_device: dict[torch.device, tuple[_Entries, _Entries]] = {}
         for table, offset in zip(tables, self.offsets, strict=False):
-            for parts in table.on_device:
-                by_device.setdefault(parts.values.device, []).append((offset, parts))
+            for is_vector, listed in enumerate((table.on_device, table.vectors)):
+                for parts in listed:
+                    by_device.setdefault(parts.values.device, ([], []))[is_vector].append((offset, parts))
             self._unstored += [(offset + row, *counts, table.eps) for row, *counts in table.unstored]
             self.unobservable.update((offset + row, reason) for row, reason in table.unobservable.items())
             self._promised.update((offset + row, ask) for row, ask in table.promised.items())
-        self._copies = [self._start(entries) for entries in by_device.values()]
+        self._copies = [self._start(*entries) for entries in by_device.values()]
 
     @staticmethod
-    def _start(entries: list[tuple[int, Parts]]) -> tuple[np.ndarray, streams.HostCopy]:
-        owners = np.array([offset + row for offset, parts in entries for row in parts.owners])
+    def _start(entries: _Entries, vectors: _Entries) -> tuple[np.ndarray, dict[int, int], streams.HostCopy]:
+        owners = np.array([offset + row for offset, parts in entries for row in parts.owners], int)
+        lengths = {offset + parts.owners[0]: parts.values.numel() for offset, parts in vectors}
         with unintercepted():
-            filled = [parts.values[: len(parts.owners)] for _, parts in entries]
-            return owners, streams.HostCopy(filled, {parts.stream for _, parts in entries})
+            filled = [parts.values[: len(parts.owners)].flatten() for _, parts in entries + vectors]
+            return owners, lengths, streams.HostCopy(filled, {parts.stream for _, parts in entries + vectors})
 
     def wait(self) -> np.ndarray:
         """All rows, the tables one after another, in the columns of `records.STATS` that kernels measure."""
         values = np.concatenate(self._hosts)
-        for owners, copy in self._copies:
-            starts = np.flatnonzero(np.diff(owners, prepend=-1))
-            values[owners[starts]] = torch_kernel.combine(copy.wait(), starts)
+        for owners, lengths, copy in self._copies:
+            width = len(torch_kernel.PART)
+            lines, *vectors = np.split(copy.wait(), np.cumsum([len(owners) * width, *lengths.values()])[:-1])
+            self.vectors.update(zip(lengths, vectors, strict=True))
+            if len(owners):
+                starts = np.flatnonzero(np.diff(owners, prepend=-1))
+                values[owners[starts]] = torch_kernel.combine(lines.reshape(-1, width), starts)
         for row, repeats, implicit_zeros, eps in self._unstored:
             _add_unstored(values[row], repeats, implicit_zeros, eps)
         for row, ask in self._promised.items():

@@ -14,20 +14,20 @@ from trainmon.store.disk import Write
 from trainmon.store.names import escape_cell
 from trainmon.text import printable
 
-_PER_CALL_KINDS = (records.ACTV, records.ACTV_GRAD, *records.EVIDENCE_KINDS)
-_STEADY_COUNTS = ("nans", "infs", "numel")
+_STEADY_COUNTS = ("nans", "infs", "numel", *records.BIN_COLUMNS)
 _STEP = "\0"
 
 
-def columns_of(kind: str, ops: Sequence[str]) -> list[str]:
+def columns_of(layout: Layout, kind: str, ops: Sequence[str]) -> list[str]:
     if kind in records.VALUE_KINDS:
         return ["vpp_stage", "name", "step", "value", "seq"]
-    per_call, is_collective = kind in _PER_CALL_KINDS, kind == records.COLLECTIVES
+    per_call, is_collective = kind in records.PER_CALL_KINDS, kind == records.COLLECTIVES
+    has_micro_steps = layout.series[layout.rows_by_kind[kind][0]].micro_step is not None
     return [
         *("vpp_stage", "name", "step"),
-        *["micro_step"] * per_call,
-        *ops,
-        *("shape", "dtype", "infs", "numel", "seq"),
+        *["micro_step"] * (per_call or (kind == records.GRAD_UNREDUCED and has_micro_steps)),
+        *records.MEASURES.get(kind, (*ops, "shape", "dtype", "infs", "numel")),
+        "seq",
         *["call"] * (per_call or is_collective),
         *["checksum"] * (kind in records.CHECKSUM_KINDS),
         *records.CALL_LABELS * is_collective,
@@ -52,7 +52,9 @@ def _label_cells(labels: Labels) -> bytes:
 class _Template:
     """The lines of one kind. They are filled in two goes, since shapes and counts seldom change from step to step."""
 
-    def __init__(self, layout: Layout, kind: str, columns: list[str], present: np.ndarray) -> None:
+    def __init__(
+        self, layout: Layout, kind: str, columns: list[str], stats: Sequence[str], present: np.ndarray
+    ) -> None:
         self.header = (",".join(columns) + "\n").encode()
         self._rows = layout.rows_by_kind[kind]
         self._is_labelled = kind == records.COLLECTIVES
@@ -77,7 +79,7 @@ class _Template:
                 elif name in places:
                     cells.append("%s")
                     places[name].append(next(filled))
-                elif not present[row, stat := records.STATS.index(name)]:
+                elif not present[row, stat := stats.index(name)]:
                     cells.append("")
                 elif name in _STEADY_COUNTS:
                     cells.append("%d")
@@ -128,7 +130,9 @@ class CsvWriter:
     def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
         tensor_kinds = tuple(kind for kind in kinds if kind not in records.VALUE_KINDS)
         if tensor_kinds:
-            templates, cells, is_checksum = self._templates(record.layout, tensor_kinds, record.present.tobytes())
+            templates, cells, is_checksum = self._templates(
+                record.layout, tensor_kinds, record.columns, record.present.tobytes()
+            )
             texts, done = spell(record.values.take(cells), self._digits, is_checksum), 0
             for kind, template in zip(tensor_kinds, templates, strict=True):
                 yield (
@@ -137,14 +141,14 @@ class CsvWriter:
                     template.fill(record, texts[done : (done := done + len(template.measures))]),
                 )
         for kind in (kind for kind in kinds if kind in records.VALUE_KINDS):
-            yield kind, (",".join(columns_of(kind, ())) + "\n").encode(), self._values(record, kind)
+            yield kind, (",".join(columns_of(record.layout, kind, ())) + "\n").encode(), self._values(record, kind)
 
     def _make_templates(
-        self, layout: Layout, kinds: tuple[str, ...], presence: bytes
+        self, layout: Layout, kinds: tuple[str, ...], stats: tuple[str, ...], presence: bytes
     ) -> tuple[list[_Template], np.ndarray, np.ndarray]:
         """Also gives where in a record's values all their measures are, and which of those are checksums."""
         present = np.frombuffer(presence, bool).reshape(len(layout), -1)
-        templates = [_Template(layout, kind, columns_of(kind, self._ops), present) for kind in kinds]
+        templates = [_Template(layout, kind, columns_of(layout, kind, self._ops), stats, present) for kind in kinds]
         cells = np.concatenate([template.measures for template in templates])
         return templates, cells, cells % present.shape[1] == records.CHECKSUM
 

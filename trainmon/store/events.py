@@ -1,7 +1,7 @@
 """Encodes a step as one TensorBoard event, for live runs and `csv2tb` alike."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import google_crc32c
@@ -12,6 +12,7 @@ from trainmon import records
 from trainmon.records import Layout, StepRecord
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_HISTOGRAM = "histogram"
 _UNSTAGED = (*records.VALUE_KINDS, records.COLLECTIVES)
 
 # kind, name with its stage, op
@@ -37,23 +38,46 @@ def file_header(first_step: int, wall_time: float) -> bytes:
     return b"".join(_framed(event.SerializeToString()) for event in events)
 
 
+def _ops_of(kind: str, ops: Sequence[str], columns: Sequence[str]) -> Sequence[str]:
+    if kind in records.HISTOGRAM_KINDS:
+        return [_HISTOGRAM] * set(records.BIN_COLUMNS).issubset(columns)
+    if kind in records.MEASURES:
+        return [name for name in records.MEASURES[kind] if name in columns]
+    return ["value"] if kind in records.VALUE_KINDS else ops
+
+
+def _histograms(record: StepRecord, rows: Mapping[str, int]) -> bytes:
+    event = Event()
+    bins = [record.columns.index(name) for name in records.BIN_COLUMNS]
+    for tag, row in rows.items():
+        counts, ends = record.values[row, bins], record.values[row, [records.MIN, records.MAX]]
+        low, high = np.nan_to_num(ends).clip(-_FLOAT32_MAX, _FLOAT32_MAX)
+        histogram = event.summary.value.add(tag=tag).histo
+        histogram.min, histogram.max, histogram.num = low, high, counts.sum()
+        histogram.bucket_limit.extend([*np.linspace(-1, 1, records.BINS + 1), max(high, 1.0)])
+        histogram.bucket.extend(counts)
+    return bytes(event.SerializeToString())
+
+
 class _Tags:
     """The tags of a layout, and which rows merge into each."""
 
     def __init__(
         self, layout: Layout, columns: tuple[str, ...], ops: Sequence[str], with_stage: bool, choose: TagChoice | None
     ) -> None:
-        ops = [*ops, *columns[len(records.STATS) :]]
+        ops = [*ops, *(name for name in columns[len(records.STATS) :] if name not in records.BIN_COLUMNS)]
         groups: dict[tuple[str, str], list[int]] = {}
         for row, series in enumerate(layout.series):
             if (series.kind, series.name) != (records.SCALARS, records.WALL_TIME):  # too large for a float32
                 name = f"{series.vpp_stage}:{series.name}" if with_stage and series.kind not in _UNSTAGED else None
                 groups.setdefault((series.kind, name or series.name), []).append(row)
-        # Where msProbe gives this kind per micro step, each row is the sum so far.
+        # Where this kind comes per micro step, each row is the sum so far.
         groups = {key: rows[-1:] if key[0] == records.GRAD_UNREDUCED else rows for key, rows in groups.items()}
-        keys = [(kind, name, op) for kind, name in groups for op in (["value"] if kind in records.VALUE_KINDS else ops)]
+        keys = [(kind, name, op) for kind, name in groups for op in _ops_of(kind, ops, columns)]
         if choose is not None:
             keys = [key for key, is_chosen in zip(keys, choose(keys), strict=True) if is_chosen]
+        self.histograms = {"/".join(key): groups[key[:2]][-1] for key in keys if key[2] == _HISTOGRAM}
+        keys = [key for key in keys if key[2] != _HISTOGRAM]
         used = {group: index for index, group in enumerate(dict.fromkeys(key[:2] for key in keys))}
         self.tags = ["/".join(key) for key in keys]
         self.groups = np.array([used[key[:2]] for key in keys], int)
@@ -84,17 +108,22 @@ class EventEncoder:
     def encode(self, record: StepRecord, wall_time: float) -> bytes:
         """A framed record; empty if the step has nothing to show."""
         tags = self._tags(record.layout, record.columns)
-        values, present = record.values[tags.rows], record.present[tags.rows]
-        if len(tags.starts) < len(tags.rows):
-            values, present = records.pool_stats(values, present, tags.starts)
-        shown = present[tags.groups, tags.stats]
-        if not shown.any():
-            return b""
-        numbers = values[tags.groups, tags.stats][shown]
-        # TensorBoard keeps float32, where a large finite value would become a false infinity.
-        numbers = np.where(np.isinf(numbers), numbers, numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX))
-        template, offsets = tags.template(shown.tobytes())
-        data = template.copy()
-        data[offsets] = numbers.astype("<f4").view(np.uint8)
+        content = _scalars(record, tags) + (_histograms(record, tags.histograms) if tags.histograms else b"")
         # Serialised messages merge when they are joined.
-        return _framed(Event(wall_time=wall_time, step=record.step).SerializeToString() + data.tobytes())
+        return _framed(Event(wall_time=wall_time, step=record.step).SerializeToString() + content) if content else b""
+
+
+def _scalars(record: StepRecord, tags: _Tags) -> bytes:
+    values, present = record.values[tags.rows], record.present[tags.rows]
+    if len(tags.starts) < len(tags.rows):
+        values, present = records.pool_stats(values, present, tags.starts, record.columns)
+    shown = present[tags.groups, tags.stats]
+    if not shown.any():
+        return b""
+    numbers = values[tags.groups, tags.stats][shown]
+    # TensorBoard keeps float32, where a large finite value would become a false infinity.
+    numbers = np.where(np.isinf(numbers), numbers, numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX))
+    template, offsets = tags.template(shown.tobytes())
+    data = template.copy()
+    data[offsets] = numbers.astype("<f4").view(np.uint8)
+    return data.tobytes()

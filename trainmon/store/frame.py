@@ -115,8 +115,8 @@ def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank
                 **{key: [record.labels.get(one, {}).get(key) for one in series] for key in records.CALL_LABELS},
             }
             values = np.where(record.present[rows], record.values[rows], np.nan)
-            cells.update(zip(records.STATS, values.T, strict=True), value=values[:, records.MEAN])
-            frame = pd.DataFrame({column: cells[column] for column in columns_of(kind, ops)})
+            cells.update(zip(record.columns, values.T, strict=True), value=values[:, records.MEAN])
+            frame = pd.DataFrame({column: cells[column] for column in columns_of(record.layout, kind, ops)})
             frames.append(frame.assign(run=run, rank=rank, kind=kind))
     return _tidy(frames)
 

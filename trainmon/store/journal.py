@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,14 @@ class JournalWriter:
         grown = [number for number, count in enumerate(self._counts) if episodes[number].count != count]
         if not grown and spans == self._judged:
             return b""
-        self._judged = {rule: list(span) for rule, span in spans.items()}
+        earlier, self._judged = self._judged, {rule: list(span) for rule, span in spans.items()}
+        last = max((last for _, last in spans.values()), default=0)
+        # A long run writes many of these lines, so where all rules have gone on together one number stands for them.
+        have_gone_on = spans == {rule: [first, last] for rule, (first, _) in earlier.items()}
         growth = [{"number": number, **{key: getattr(episodes[number], key) for key in _GROWING}} for number in grown]
         for number in grown:
             self._counts[number] = episodes[number].count
-        return _line({"type": "judged", "rules": spans, "episodes": growth})
+        return _line({"type": "judged", **({"step": last} if have_gone_on else {"rules": spans}), "episodes": growth})
 
 
 @dataclasses.dataclass
@@ -47,6 +50,10 @@ class Journal:
     numbered: dict[int, Episode] = dataclasses.field(default_factory=dict)
     # Per rule, the first and last step that it has judged.
     judged: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+
+    def of_rules(self, is_kept: Callable[[str], bool]) -> "Journal":
+        numbered = {number: episode for number, episode in self.numbered.items() if is_kept(episode.origin.rule)}
+        return Journal(numbered, {rule: span for rule, span in self.judged.items() if is_kept(rule)})
 
 
 def read_journal(path: Path, notes: list[str]) -> Journal:
@@ -70,7 +77,8 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
             if entry["type"] == "episode":
                 episodes[entry["number"]] = _episode(entry)
             elif entry["type"] == "judged":
-                spans = {rule: (int(first), int(last)) for rule, (first, last) in entry["rules"].items()}
+                given = entry.get("rules", journal.judged)
+                spans = {rule: (int(first), int(entry.get("step", last))) for rule, (first, last) in given.items()}
                 # After a deleted folder, a line may come before its episode has been written again.
                 for growth in (growth for growth in entry["episodes"] if growth["number"] in episodes):
                     vars(episodes[growth["number"]]).update({key: int(growth[key]) for key in _GROWING})

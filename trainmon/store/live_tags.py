@@ -13,7 +13,7 @@ NAMES_PER_KIND = 100
 
 
 class LiveTags:
-    """All scalars; one statistic of up to 100 names per kind, spread over the model; and what `extra` matches."""
+    """All scalars; one statistic or all measures of up to 100 names per kind; and what `extra` matches."""
 
     def __init__(self, ops: Sequence[str], extra: Sequence[str]) -> None:
         self._op = "norm" if "norm" in ops else ops[0]
@@ -25,17 +25,21 @@ class LiveTags:
         self.description = f"all scalars, and the {self._op} of at most {NAMES_PER_KIND} names per kind"
         self.description += f", and {', '.join(extra)}" if extra else ""
 
+    def _is_shown(self, kind: str, op: str) -> bool:
+        return op == self._op or kind in records.MEASURES
+
     def __call__(self, keys: list[TagKey]) -> list[bool]:
-        waiting: dict[str, list[str]] = {}
+        waiting: dict[str, dict[str, None]] = {}
         for kind, name, op in keys:
-            if op == self._op and name not in self._admitted.setdefault(kind, set()):
-                waiting.setdefault(kind, []).append(name)
-        for kind, names in waiting.items():
+            if self._is_shown(kind, op) and name not in self._admitted.setdefault(kind, set()):
+                waiting.setdefault(kind, {})[name] = None
+        for kind, unseen in waiting.items():
+            names = list(unseen)
             room = min(len(names), NAMES_PER_KIND - len(self._admitted[kind]))
             self._admitted[kind].update(names[round(index)] for index in np.linspace(0, len(names) - 1, room))
         return [
             kind in records.VALUE_KINDS
-            or (op == self._op and name in self._admitted[kind])
+            or (self._is_shown(kind, op) and name in self._admitted[kind])
             or any(pattern.search(f"{kind}/{name}/{op}") for pattern in self._extra)
             for kind, name, op in keys
         ]

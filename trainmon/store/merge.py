@@ -14,7 +14,7 @@ from trainmon.store.sharding import Part, Sharding
 
 PER_RANK_KINDS = (
     *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, *records.EVIDENCE_KINDS),
-    *(records.COLLECTIVES, records.TIMING),
+    *(records.COLLECTIVES, records.TIMING, *records.MEASURES),
 )
 _ALL_STATS = list(range(len(records.STATS)))
 

@@ -44,8 +44,9 @@ class RunWriter:
     def configure(self, config: MonitorConfig) -> None:
         self._thinning.interval = config.record_interval
         self._formats = config.format
-        if self._columns != (columns := (config.ops, config.ndigits, config.step_count_per_record)):
-            self._columns = columns
+        columns = config.ops, config.ndigits, config.step_count_per_record
+        if self._columns != (wanted := (columns, "micro_gradients" in config.collect)):
+            self._columns = wanted
             self._thinning.forget()  # their files have the old columns
             self._csv = CsvWriter(self.folder, *columns, first_step=self._latest_step + 1)
         selection = LiveTags(config.ops, config.tensorboard_tags) if "csv" in config.format else None

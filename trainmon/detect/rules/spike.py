@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from trainmon import records
-from trainmon.detect.rule import Flags, Rule
+from trainmon.detect.rule import Flags, Rule, floating_rows
 from trainmon.records import Layout, StepRecord
 from trainmon.validation import Number, Settings
 
@@ -113,8 +113,7 @@ def _activation_rows(layout: Layout) -> np.ndarray:
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     """The rows to judge; which are losses; which are scalars; each one's leeway for a smaller batch."""
     watched = layout.mask(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
-    # Token ids and masks have no size to speak of.
-    watched &= np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
+    watched &= layout.derive(floating_rows)
     scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, *records.NORMS)]
     watched[[row for row in scalars if row >= 0]] = True
     rows = np.flatnonzero(watched)

@@ -7,17 +7,17 @@ import numpy as np
 
 from trainmon import records
 from trainmon.detect.order import Phase, phases
-from trainmon.detect.rule import Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, Rule
 from trainmon.records import Layout, StepRecord, split_slot
 
-_UNSEEN, _SEEN, _MASK = range(3)
+_UNSEEN, _SEEN, _OWN = range(3)
 
 
 class NonFinite(Rule):
-    """Flags every tensor with a NaN or an infinity, but for masks and logged infinities, such as a best loss so far.
+    """Flags every tensor with a NaN or an infinity, but for infinities that belong to the model or were logged.
 
-    An activation whose only non-finite values are -inf is a mask if that has done no harm in some step, or if it
-    is an input that has never been seen without.
+    An activation's belong to it once they have done no harm in some step. So do a weight's that were always there,
+    and the -inf of an input that has never been seen without.
     """
 
     name = "non_finite"
@@ -41,19 +41,31 @@ class NonFinite(Rule):
     }
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        is_activation, is_input, is_logged = record.layout.derive(_roles)
         slots = self.baselines.slots(record.layout)
-        history = self.baselines.table[:, 0]
-        flagged = record.non_finite() & usable & ~(is_logged & np.isinf(record.values[:, records.MEAN]))
+        flagged = record.non_finite() & usable & record.layout.derive(_tensor_rows)
         if flagged.any():
-            mask_like = flagged & is_activation & record.present[:, records.MAX]
-            mask_like &= record.values[:, records.MAX] < np.inf
-            is_harmless = not (flagged & ~mask_like & ~is_logged).any()
-            history[slots[mask_like & (is_harmless | (is_input & (history[slots] == _UNSEEN)))]] = _MASK
-            flagged &= ~(mask_like & (history[slots] == _MASK))
+            flagged &= ~self._excused(record, flagged, slots)
+        history = self.baselines.table[:, 0]
         history[slots] = np.maximum(history[slots], _SEEN)
         rows = np.flatnonzero(flagged)
-        return Flags(rows, telling_stats(record, rows), np.full(len(rows), np.nan))
+        return Flags(rows, telling_stats(record, rows), np.full(len(rows), np.nan)) if len(rows) else NOTHING
+
+    def _excused(self, record: StepRecord, flagged: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        is_activation, is_input, is_logged, is_witness, weight = record.layout.derive(_roles)
+        history, high = self.baselines.table[:, 0], record.values[:, records.MAX]
+        is_infinite = flagged & record.present[:, records.MAX] & ~np.isnan(high)
+        is_mask = is_infinite & is_activation & (high < np.inf)
+        is_old = is_infinite & (weight == np.arange(len(weight))) & (history[slots] != _SEEN)
+        # What is computed from such a weight is not finite either: its update is inf - inf.
+        is_derived = (weight >= 0) & is_old[weight] & (is_infinite | record.layout.mask(records.UPDATE))
+        if not (flagged & ~(is_infinite & is_activation) & ~is_derived & ~is_logged).any():
+            # +inf is what an overflow gives, so something must show that it did no harm.
+            is_shown = is_witness.any() and not record.scalar(records.SKIPPED)
+            history[slots[is_mask | is_old | (is_infinite & is_activation & is_shown)]] = _OWN
+        history[slots[is_mask & is_input & (history[slots] == _UNSEEN)]] = _OWN
+        is_own = history[slots] == _OWN
+        is_logged_infinity = is_logged & np.isinf(record.values[:, records.MEAN])
+        return (is_infinite & is_own) | (is_derived & is_own[weight]) | is_logged_infinity
 
     @classmethod
     def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
@@ -65,9 +77,18 @@ class NonFinite(Rule):
         return f"is {shown}" if op == "value" else f"has {op} {shown}"
 
 
-def _roles(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _tensor_rows(layout: Layout) -> np.ndarray:
+    """A signal that is not finite only repeats what its tensors say."""
+    return ~layout.mask(*records.MEASURES)
+
+
+def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
+    """Which rows are activations, inputs, logged, or would show harm; and the weight's row for those that show one."""
     is_input = np.array([split_slot(series.name)[1] == "input" for series in layout.series], bool)
-    return layout.mask(records.ACTV), is_input, phases(layout) == Phase.LOGGED
+    phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), records.PARAM_ORIGIN)
+    shows_weight = layout.mask(records.PARAM_ORIGIN, records.PARAM_UPDATED, records.UPDATE)
+    is_witness = (phase >= Phase.LOSS) & (phase <= Phase.REDUCTION)
+    return layout.mask(records.ACTV), is_input, phase == Phase.LOGGED, is_witness, np.where(shows_weight, weight, -1)
 
 
 def telling_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:

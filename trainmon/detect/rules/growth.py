@@ -1,0 +1,98 @@
+"""The `growth` rule: slow divergence. Healthy tensors grow like a low power of the step count, and this outruns it."""
+
+import math
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule, floating_rows
+from trainmon.records import Layout, Series, StepRecord, split_slot
+from trainmon.validation import Number, Settings
+
+WARM_UP = 20
+LEVEL_RATE = 0.2
+# Of one value, so that a spike does not move the level much.
+MOST_PULL = math.log(3)
+# Sizes under these are harmless, however small a tensor began.
+FLOOR, WEIGHT_FLOOR = 1.0, 0.2
+LEAST_SIZE = 16
+# Levels are logarithms. The ceiling is the highest level that growth in proportion to the step count explains.
+SEEN, LEVEL, CEILING, FIRST = range(4)
+
+
+class Growth(Rule):
+    name = "growth"
+    severity = "warning"
+    baseline_width = FIRST + 1
+    symptoms: ClassVar = {"": "has grown to {op} {value:.4g}, where its history explains up to {expected:.4g}"}
+    advice: ClassVar = {
+        "data": "The inputs themselves are growing: check their normalisation, and any state fed back into the model.",
+        "weights": "Check the sign and size of the weight decay and of any regulariser, and lower the learning rate.",
+        "": "Lower the learning rate or add weight decay, and check the signs of the loss's terms. If one module's "
+        "output grows while the loss looks fine, normalise it.",
+    }
+
+    class Args(Settings):
+        ratio: Annotated[Number, Field(gt=1)] = 5.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, stats, floor, is_output, is_error = record.layout.derive(_watched)
+        size = record.values[rows, stats]
+        valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
+        valid &= (stats == records.MEAN) | (record.values[rows, records.NUMEL] >= LEAST_SIZE) | is_output | is_error
+        if not valid.all():
+            rows, stats, floor, size, is_output, is_error = (
+                part[valid] for part in (rows, stats, floor, size, is_output, is_error)
+            )
+        slots = self.baselines.slots(record.layout)[rows]
+        state = self.baselines.table[slots]
+        _follow(state, np.log(size), floor)
+        flagged = state[:, LEVEL] > state[:, CEILING] + math.log(self.args.ratio)
+        if flagged.any() and _is_fitting_a_scale(state, is_output, is_error):
+            state[:, CEILING], flagged = np.maximum(state[:, CEILING], state[:, LEVEL]), np.zeros_like(flagged)
+        self.baselines.table[slots] = state
+        if not flagged.any():
+            return NOTHING
+        return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
+
+
+def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray) -> None:
+    seen = state[:, SEEN] = state[:, SEEN] + 1
+    state[:, LEVEL] += LEVEL_RATE * np.clip(level - state[:, LEVEL], -MOST_PULL, MOST_PULL)
+    allowed = state[:, CEILING] + np.log1p(1 / seen)
+    state[:, CEILING] = np.maximum(state[:, CEILING], np.minimum(state[:, LEVEL], allowed))
+    if len(young := np.flatnonzero(seen <= WARM_UP)):
+        is_new = young[seen[young] == 1]
+        state[is_new, LEVEL] = state[is_new, FIRST] = level[is_new]
+        # A tensor that starts from zero rises faster than the pull allows.
+        state[young, LEVEL] = np.maximum(state[young, LEVEL], np.minimum(level[young], floor[young]))
+        state[young, CEILING] = np.maximum(state[young, LEVEL], floor[young])
+
+
+def _is_fitting_a_scale(state: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
+    """Whether the model's output is growing too while its error has not, as towards large targets."""
+    is_growing = (state[is_output, LEVEL] > state[is_output, CEILING]).any()
+    errors = state[is_error, LEVEL] - state[is_error, FIRST]
+    return bool(is_growing and len(errors) and errors.max() < math.log(1.5))
+
+
+def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
+    """Rows, their statistics and floors; which are the model's output; which say how wrong that is."""
+    is_output, is_error = (
+        np.array([series.kind == kind and _is_model_output(series) for series in layout.series], bool)
+        for kind in (records.ACTV, records.ACTV_GRAD)
+    )
+    watched = (layout.mask(records.ACTV, records.PARAM_ORIGIN) | is_error) & layout.derive(floating_rows)
+    scalars = [row for name, row in layout.scalar_rows.items() if name in (records.LOSS, *records.NORMS)]
+    watched[scalars] = True
+    is_error[[row for row in scalars if layout.series[row].name == records.LOSS]] = True
+    rows = np.flatnonzero(watched)
+    stats = np.where(np.isin(rows, scalars), records.MEAN, records.RMS)
+    floor = np.log(np.where(layout.mask(records.PARAM_ORIGIN)[rows], WEIGHT_FLOOR, FLOOR))
+    return rows, stats, floor, is_output[rows], is_error[rows]
+
+
+def _is_model_output(series: Series) -> bool:
+    return split_slot(series.name) == ("", "output")

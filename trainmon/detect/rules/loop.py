@@ -1,0 +1,186 @@
+"""The rules about mistakes in the loop: `not_in_optimizer`, `no_gradient` and `stale_gradient`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from trainmon import records
+from trainmon.detect.rule import Flags, Rule
+from trainmon.loop_facts import Drought, Key, LoopFacts
+from trainmon.records import Layout, Series, StepRecord, split_slot
+from trainmon.validation import Positive, Settings
+
+
+class Suspects(NamedTuple):
+    cause: str
+    since: Mapping[Key, int]
+    # Of their gradients, where those are known.
+    norms: Mapping[Key, float]
+
+
+class LoopRule(Rule):
+    """A parameter may have no row in the step, so such a rule makes a record of its suspects, and flags them all."""
+
+    severity = "warning"
+    needs_live = "wholly"
+    is_lasting = is_mistake = True
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        self._checksums: dict[Key, float] = {}
+        self._changed: set[Key] = set()
+
+    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+        raise NotImplementedError
+
+    def subject(self, record: StepRecord) -> StepRecord | None:
+        found = record.loop and self.suspects(record, record.loop)
+        if not found or not found.since:
+            return None
+        self._found, count = found, len(found.since)
+        layout = records.shared_layout(
+            tuple(Series(records.GRAD_UNREDUCED, *key) for key in found.since), ("",) * count
+        )
+        values, present = np.zeros((count, len(records.STATS))), np.zeros((count, len(records.STATS)), bool)
+        values[:, records.NORM] = [found.norms.get(key, 0.0) for key in found.since]
+        present[:, records.NORM] = [key in found.norms for key in found.since]
+        return StepRecord(record.step, layout, values, present, [None] * count, np.arange(count))
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, since = np.flatnonzero(usable), np.array(list(self._found.since.values()))
+        nothing = np.full(len(rows), np.nan)
+        return Flags(rows, np.full(len(rows), records.NORM), nothing, self._found.cause, since[rows])
+
+    def unchanged(self, record: StepRecord, keys: Iterable[Key]) -> list[Key]:
+        """Those that nothing else updates either, as a moving average would."""
+        rows, kept = record.layout.derive(_weight_rows), []
+        for key in (key for key in keys if key not in self._changed):
+            checksum = record.values[rows[key], records.CHECKSUM] if key in rows else 0.0
+            if self._checksums.setdefault(key, checksum) == checksum:
+                kept.append(key)
+            else:
+                self._changed.add(key)
+        return kept
+
+    def forget_all_but(self, keys: Mapping[Key, object]) -> None:
+        if self._checksums:
+            self._checksums = {key: checksum for key, checksum in self._checksums.items() if key in keys}
+
+
+def _weight_rows(layout: Layout) -> dict[Key, int]:
+    return {layout.series[row][1:3]: row for row in np.flatnonzero(layout.mask(records.PARAM_ORIGIN)).tolist()}
+
+
+class NotInOptimizer(LoopRule):
+    name = "not_in_optimizer"
+    symptoms: ClassVar = {"": "is computed at every step, but no optimizer holds that parameter, so it never changes"}
+    advice: ClassVar = {
+        "": "Build the optimizer after the model is final, or add the parameter with add_param_group. If it is meant "
+        "to stay as it is, set requires_grad=False."
+    }
+
+    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+        self.forget_all_but(loop.unheld)
+        if not loop.unheld:
+            return None
+        keys = [key for key in self.unchanged(record, loop.unheld) if record.step >= loop.unheld[key] + 2]
+        return Suspects("", {key: loop.unheld[key] for key in keys}, {})
+
+
+class NoGradient(LoopRule):
+    name = "no_gradient"
+    follows = ("not_in_optimizer", "router_collapse")
+    symptoms: ClassVar = {
+        "cut": "is never computed, though its module runs and an optimizer holds the parameter",
+        "unused": "is never computed, though an optimizer holds the parameter",
+    }
+    advice: ClassVar = {
+        "cut": "Follow this module's output towards the loss, and look for a detach(), .data, .item(), no_grad or a "
+        "new tensor made from it. If it is meant to stay as it is, set requires_grad=False.",
+        "unused": "Check that the forward uses it, and not a copy or a replacement. If it is meant to stay as it is, "
+        "set requires_grad=False.",
+    }
+
+    class Args(Settings):
+        steps: Positive = 10
+
+    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+        self.forget_all_but(loop.droughts)
+        if not loop.droughts:
+            return None
+        dry = {key: loop.droughts[key] for key in self.unchanged(record, loop.droughts)}
+        dry = {key: drought for key, drought in dry.items() if self._is_too_long(drought)}
+        called = {key: drought.since for key, drought in dry.items() if drought.calls}
+        return Suspects("cut", called, {}) if called else Suspects("unused", {key: dry[key].since for key in dry}, {})
+
+    def _is_too_long(self, drought: Drought) -> bool:
+        """The less sure it is that the parameter was used, the longer the wait."""
+        if drought.is_alternative:
+            return False
+        if drought.has_had_gradient:
+            return drought.is_in_leaf and drought.calls >= 2 * self.args.steps
+        return (
+            drought.calls >= (1 if drought.is_in_leaf else 5) * self.args.steps or drought.steps >= 20 * self.args.steps
+        )
+
+
+class StaleGradient(LoopRule):
+    name = "stale_gradient"
+    # It spoils every update, so whatever else goes wrong meanwhile may come of it.
+    is_lasting = False
+    symptoms: ClassVar = {
+        "carried": "still held what the last step had used, with norm {value:.4g}, when this step's was added to it",
+        "cleared": "was cleared between the backward and the optimizer's step, which so had nothing to use",
+        "discarded": "is cleared after each micro step, so the optimizer gets only the last one's",
+    }
+    advice: ClassVar = {
+        "carried": "Call optimizer.zero_grad() once per step. With model.zero_grad(), check that the model holds all "
+        "of the optimizer's parameters.",
+        "cleared": "Call zero_grad() before the backward or after the step, not between them.",
+        "discarded": "Move zero_grad() out of the accumulation loop.",
+    }
+
+    # A loop may clear the gradients once to leave out a bad batch.
+    _last: tuple[str, int] = "", 0
+
+    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+        if carried := {key: norm for key, norm in loop.carried.items() if 0 < norm < np.inf}:
+            return Suspects("carried", dict.fromkeys(carried, record.step), carried)
+        cause, keys = "cleared", loop.cleared or _zeroed(record)
+        if not keys and loop.discarded and _has_several_batches(record):
+            cause, keys = "discarded", loop.discarded
+        if not keys or record.scalar(records.SKIPPED):
+            self._last = "", 0
+            return None
+        if self._last[0] != cause:
+            self._last = cause, record.step
+            return None
+        return Suspects(cause, dict.fromkeys(keys, self._last[1]), {})
+
+
+def _zeroed(record: StepRecord) -> list[Key]:
+    """The parameters that had gradients, if the optimizer got nothing but zeros."""
+    consumed, local = record.layout.derive(_gradient_rows)
+    if record.values[consumed, records.NORM].any():
+        return []
+    is_same_piece = record.values[local, records.NUMEL] == record.values[consumed, records.NUMEL]
+    rows = local[(local >= 0) & is_same_piece & (record.values[local, records.NORM] > 0)]
+    return [record.layout.series[row][1:3] for row in rows[np.argsort(record.seq[rows])].tolist()]
+
+
+def _gradient_rows(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    consumed = np.flatnonzero(layout.mask(records.GRAD_REDUCED))
+    return consumed, layout.rows_like(consumed, records.GRAD_UNREDUCED)
+
+
+def _has_several_batches(record: StepRecord) -> bool:
+    """Sharpness-aware steps and gradient surgery clear gradients too, and so does an attack on the input."""
+    batches: dict[str, set[float]] = {}
+    for row, series in enumerate(record.layout.series):
+        if series.kind in (records.ACTV, records.ACTV_GRAD) and split_slot(series.name) == ("", "input"):
+            if series.kind == records.ACTV_GRAD:
+                return False
+            if not series.call:
+                batches.setdefault(series.name, set()).add(record.values[row, records.NORM])
+    return any(len(norms) > 1 for norms in batches.values())

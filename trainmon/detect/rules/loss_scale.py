@@ -1,0 +1,58 @@
+"""The `loss_scale` rule: a run of skipped steps, or a scale that collapses."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rules import streaks
+from trainmon.records import StepRecord
+from trainmon.validation import Number, Positive, Settings
+
+# A scaler starts high on purpose, and has found its level once this many steps have run.
+SETTLED = 5
+# Until then, it may skip this many in a row.
+SEARCH_STEPS = 32
+# The usual scale halves in this many steps, since gradients do grow over a long run.
+HALF_LIFE = 1000
+RAN, USUAL = streaks.WIDTH, streaks.WIDTH + 1
+
+
+class LossScale(Rule):
+    name = "loss_scale"
+    severity = "warning"
+    follows = ("overflow_risk",)
+    baseline_width = USUAL + 1
+    symptoms: ClassVar = {
+        "skips": "was {value:g} when a run of skipped steps began, where at most {expected:g} in a row are usual",
+        "collapse": "has fallen to {value:g}, where about {expected:.4g} was expected",
+    }
+    advice: ClassVar = {
+        "": "The gradients overflow whatever the scale. Try bf16, or keep the loss and the normalisations in fp32. To "
+        "see where it begins, run a step with the scaler off."
+    }
+
+    class Args(Settings):
+        steps: Positive = 5
+        ratio: Annotated[Number, Field(gt=1)] = 256.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        row, skipped = record.layout.scalar_rows.get(records.LOSS_SCALE), record.scalar(records.SKIPPED)
+        if row is None or skipped is None or not usable[row]:
+            return NOTHING
+        rows, slot = np.array([row]), self.baselines.slots(record.layout)[row]
+        state, scale = self.baselines.table[slot : slot + 1], record.values[row, records.MEAN]
+        streaks.extend(state, np.array([bool(skipped)]), record.step, np.array([scale]))
+        state[0, RAN] += not skipped
+        is_settled = state[0, RAN] >= SETTLED
+        if is_settled and not skipped:
+            state[0, USUAL] = max(state[0, USUAL] * 0.5 ** (1 / HALF_LIFE), scale)
+
+        limit = self.args.steps if is_settled else max(self.args.steps, SEARCH_STEPS)
+        if skipped and (state[0, streaks.LENGTH] >= limit or scale < 1):
+            return streaks.flags_of(rows, state, np.array([True]), records.MEAN, self.args.steps - 1, "skips")
+        if skipped and scale * self.args.ratio <= state[0, USUAL]:
+            return Flags(rows, np.array([records.MEAN]), state[:, USUAL].copy(), "collapse")
+        return NOTHING

@@ -1,0 +1,56 @@
+"""The `overflow_risk` rule: a 16-bit or 8-bit tensor nears the largest value of its dtype."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Number, Settings
+
+LARGEST = {
+    "torch.float16": 65504.0,
+    "torch.bfloat16": 3.3895313892515355e38,
+    "torch.float8_e4m3fn": 448.0,
+    "torch.float8_e4m3fnuz": 240.0,
+    "torch.float8_e5m2": 57344.0,
+    "torch.float8_e5m2fnuz": 57344.0,
+}
+# An activation whose maximum is under this share of its minimum's size holds a mask's fill value.
+MASK_SHARE = 0.01
+
+
+class OverflowRisk(Rule):
+    name = "overflow_risk"
+    severity = "warning"
+    is_lasting = True
+    symptoms: ClassVar = {"": "has {op} {value:.4g}, and its dtype ends at {expected:.4g}"}
+    advice: ClassVar = {
+        "data": "Scale the inputs down, or keep them in fp32.",
+        "": "Use bf16 in place of fp16, or run that part in fp32. If its values keep growing, normalise them or lower "
+        "the learning rate.",
+    }
+
+    class Args(Settings):
+        share: Annotated[Number, Field(gt=0, le=1)] = 0.25
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, largest, is_gradient, is_activation = record.layout.derive(_watched)
+        if not len(rows):
+            return NOTHING
+        low, high, peak = (record.values[rows, stat] for stat in (records.MIN, records.MAX, records.ABSMAX))
+        near = usable[rows] & record.present[rows, records.ABSMAX] & (peak >= self.args.share * largest)
+        # A tensor that was scaled into fp8, or filled with the dtype's end, has that very value by design.
+        is_by_design = (peak > largest * (1 - 1e-6)) & ~(is_activation & (largest < LARGEST["torch.float16"]))
+        near &= np.isfinite(peak) & ~is_by_design & ~(is_activation & (high < -low * MASK_SHARE))
+        if record.scalar(records.LOSS_SCALE) is not None:  # a scaler keeps gradients near the end on purpose
+            near &= ~is_gradient
+        return Flags(rows[near], np.where(high >= -low, records.MAX, records.MIN)[near], largest[near])
+
+
+def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
+    largest = np.array([LARGEST.get(dtype, 0.0) for dtype in layout.dtypes])
+    rows = np.flatnonzero((largest > 0) & ~layout.mask(records.UPDATE, *records.EVIDENCE_KINDS, *records.MEASURES))
+    return rows, largest[rows], layout.mask(*records.GRADIENT_KINDS)[rows], layout.mask(records.ACTV)[rows]

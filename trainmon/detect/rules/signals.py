@@ -1,0 +1,106 @@
+"""The rules on attention and on routers: `logit_growth`, `entropy_collapse` and `router_collapse`."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rules import streaks
+from trainmon.records import StepRecord
+from trainmon.validation import Number, Positive, Settings
+
+# A series' first values say what is usual for it: a pretrained model may have large logits and sharp heads.
+WARM_UP = 10
+SEEN, START = streaks.WIDTH, streaks.WIDTH + 1
+
+
+class SignalRule(Rule):
+    """Flags a measure that stays beyond a limit."""
+
+    severity = "warning"
+    is_lasting = True
+    baseline_width = START + 1
+    kind: ClassVar[str]
+    measure: ClassVar[str]
+
+    def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which values are beyond their limit, and the limits. `start` is the highest of each one's first values."""
+        raise NotImplementedError
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows = record.layout.rows_by_kind.get(self.kind)
+        if rows is None or self.measure not in record.columns:
+            return NOTHING
+        column = record.columns.index(self.measure)
+        rows = rows[usable[rows] & record.present[rows, column] & np.isfinite(record.values[rows, column])]
+        slots = self.baselines.slots(record.layout)[rows]
+        state, values = self.baselines.table[slots], record.values[rows, column]
+        state[:, SEEN] += 1
+        state[:, START] = np.maximum(state[:, START], values * (state[:, SEEN] <= WARM_UP))
+        holds, limits = self.beyond(values, state[:, START])
+        streaks.extend(state, holds, record.step, values)
+        self.baselines.table[slots] = state
+        return streaks.flags_of(rows, state, state[:, streaks.LENGTH] >= self.args.steps, column, limits, "")
+
+
+class LogitGrowth(SignalRule):
+    name = "logit_growth"
+    kind, measure = records.ATTENTION, "max_logit"
+    follows = ("entropy_collapse",)
+    symptoms: ClassVar = {"": "has logits of up to {value:.4g}, where at most {expected:.4g} was expected"}
+    advice: ClassVar = {
+        "": "Normalise the queries and keys, or cap the logits. Check the scale of 1/sqrt(head size), lower the "
+        "learning rate, or add weight decay on the projections."
+    }
+    # Whatever it began with.
+    DIVERGING = 1e4
+
+    class Args(Settings):
+        limit: Annotated[Number, Field(gt=0)] = 100.0
+        ratio: Annotated[Number, Field(gt=1)] = 5.0
+        steps: Positive = 5
+
+    def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        limits = np.maximum(self.args.limit, np.minimum(self.args.ratio * start, self.DIVERGING))
+        return values > limits, limits
+
+
+class EntropyCollapse(SignalRule):
+    name = "entropy_collapse"
+    kind, measure = records.ATTENTION, "relative_entropy"
+    follows = ("logit_growth",)
+    symptoms: ClassVar = {
+        "": "has collapsed onto single keys: its entropy is {value:.1%} of an even spread's, where over {expected:.1%} "
+        "was expected"
+    }
+    advice = LogitGrowth.advice
+
+    class Args(Settings):
+        share: Annotated[Number, Field(gt=0, lt=1)] = 0.1
+        steps: Positive = 10
+
+    def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        limits = self.args.share * start
+        return values < limits, limits
+
+
+class RouterCollapse(SignalRule):
+    name = "router_collapse"
+    kind, measure = records.MOE, "load_spread"
+    symptoms: ClassVar = {
+        "": "sends nearly all tokens to the same experts: its load spreads over {value:.1%} of the others, where over "
+        "{expected:.0%} was expected"
+    }
+    advice: ClassVar = {
+        "": "Add a load-balancing loss or raise its weight, check its sign and that it reaches the backward, and lower "
+        "the router's learning rate."
+    }
+
+    class Args(Settings):
+        share: Annotated[Number, Field(gt=0, lt=1)] = 0.1
+        steps: Positive = 30
+
+    def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return values < self.args.share, np.full(len(values), self.args.share)

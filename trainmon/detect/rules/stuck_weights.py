@@ -1,0 +1,98 @@
+"""The `stuck_weights` rule: weights that have gradients and do not change."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rules import streaks
+from trainmon.detect.rules.groups import group_numbers, groups_in
+from trainmon.detect.rules.overflow import LARGEST
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Positive, Settings
+
+# A schedule has run down once the learning rate is under this share of its highest.
+RUN_DOWN = 0.1
+# Against the largest gradient: one that is rounding noise; and, against its own past, a run that has converged.
+NEGLIGIBLE, CONVERGED = 1e-4, 1e-3
+# For the whole model to count as stuck, it must stand still this many times the steps.
+WHOLE_WAIT = 5
+
+
+class StuckWeights(Rule):
+    name = "stuck_weights"
+    severity = "warning"
+    needs_live = "partly"
+    is_lasting = is_mistake = True
+    follows = ("vanishing", "dead_units", "stale_gradient", "loss_scale", "non_finite")
+    baseline_width = streaks.WIDTH
+    symptoms: ClassVar = {
+        "rounded": "is rounded away: the weight has a gradient and a learning rate of {expected:.3g}, and not one of "
+        "its elements changes",
+        "frozen": "is zero, as are all the model's, though it has gradients; the learning rate is {expected:.3g}",
+    }
+    advice: ClassVar = {
+        "rounded": "Keep the weights in fp32 and use autocast, or use an optimizer with master weights, Kahan sums or "
+        "stochastic rounding.",
+        "frozen": "Check the schedule: it may be stepped too often, or have run past its last step.",
+    }
+
+    class Args(Settings):
+        steps: Positive = 10
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        # By group, the last and the highest learning rate; and the largest gradient so far.
+        self._rates: dict[int, tuple[float, float]] = {}
+        self._highest = 0.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, before, after, gradient, is_narrow = record.layout.derive(_stuck_rows)
+        if not len(rows) or record.scalar(records.SKIPPED):
+            return NOTHING
+        rate, is_rising, is_run_down = self._follow_rates(record, len(groups_in(record).eps))
+        values, slots = record.values, self.baselines.slots(record.layout)[rows]
+        size = np.nan_to_num(values[gradient, records.RMS], posinf=0)
+        self._highest = max(self._highest, size.max())
+        is_still = (values[rows, records.NORM] == 0) & (
+            values[before, records.CHECKSUM] == values[after, records.CHECKSUM]
+        )
+        if not is_still.any():
+            self.baselines.table[slots, streaks.LENGTH] = 0
+            return NOTHING
+
+        group = group_numbers(record.layout, groups_in(record))[rows]
+        holds = usable[rows] & (size > NEGLIGIBLE * size.max()) & (size.max() > CONVERGED * self._highest)
+        is_rounded = is_narrow & ~is_run_down[group]
+        is_whole = is_still.all() and not is_rising.any()
+        holds &= is_still & ((is_rounded & ~is_rising[group]) | is_whole)
+        state = self.baselines.table[slots]
+        streaks.extend(state, holds, record.step, values[rows, records.NORM])
+        self.baselines.table[slots] = state
+        flagged = is_rounded & (state[:, streaks.LENGTH] >= self.args.steps)
+        if flagged.any():
+            return streaks.flags_of(rows, state, flagged, records.NORM, rate[group], "rounded")
+        flagged = state[:, streaks.LENGTH] >= WHOLE_WAIT * self.args.steps
+        return streaks.flags_of(rows, state, flagged, records.NORM, rate[group], "frozen")
+
+    def _follow_rates(self, record: StepRecord, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By group, and last for no group: the learning rate, whether it is warming up, whether it has run down."""
+        found = []
+        for number in range(count + 1):
+            rate = record.scalar(f"lr_{number}") or 0.0
+            last, highest = self._rates.get(number, (rate, rate))
+            self._rates[number] = rate, max(rate, highest)
+            found.append((rate, rate > last, rate <= RUN_DOWN * highest))
+        rates, is_rising, is_run_down = map(np.array, zip(*found, strict=True))
+        return rates, is_rising, is_run_down
+
+
+def _stuck_rows(layout: Layout) -> tuple[np.ndarray, ...]:
+    """The updates that come with both weights and a gradient; those rows; whether the weight is narrower than fp32."""
+    rows = np.flatnonzero(layout.mask(records.UPDATE))
+    kinds = records.PARAM_ORIGIN, records.PARAM_UPDATED, records.GRAD_REDUCED
+    table = np.stack([rows, *(layout.rows_like(rows, kind) for kind in kinds)])
+    table = table[:, (table >= 0).all(axis=0)]
+    return *table, np.array([layout.dtypes[row] in LARGEST for row in table[0].tolist()], bool)

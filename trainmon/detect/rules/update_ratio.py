@@ -1,0 +1,69 @@
+"""The `update_ratio` rule: updates that are far too large."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Number, Settings
+
+WARM_UP = 20
+LEAST_SIZE = 64
+# Of a weight's RMS. A smaller change is no harm, also where the weight is smaller still.
+LEAST_CHANGE = 0.02
+# A weight with a smaller RMS at its first step started from zero, and so changes by its own size for a while.
+NEWBORN = 1e-3
+# For a jump of the whole model's updates: the least ratio, and how fast the peak is forgotten.
+LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
+SEEN, IS_NEWBORN, PEAK = range(3)
+
+
+class UpdateRatio(Rule):
+    name = "update_ratio"
+    severity = "warning"
+    baseline_width = PEAK + 1
+    symptoms: ClassVar = {
+        "large": "is {value:.3g} times the size of the weight, where far less than {expected:.3g} was expected",
+        "jump": "jumped to {value:.3g} of the weight's size, where it had been at most {expected:.3g}",
+    }
+    advice: ClassVar = {
+        "large": "Lower the learning rate of this parameter's group, or warm it up. With SGD, clip the gradients.",
+        "jump": "Look at the learning rate at this step: a schedule may have been reset or rebuilt, or the optimizer's "
+        "state lost.",
+    }
+
+    class Args(Settings):
+        ratio: Annotated[Number, Field(gt=0)] = 1.0
+        jump: Annotated[Number, Field(gt=1)] = 5.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        weights, rows = record.layout.derive(_weights_and_updates)
+        if not len(weights):
+            return NOTHING
+        slots, size = self.baselines.slots(record.layout)[weights], record.values[weights, records.RMS]
+        state = self.baselines.table[slots]
+        state[:, IS_NEWBORN] = np.where(state[:, SEEN] == 0, size < NEWBORN, state[:, IS_NEWBORN])
+        ratio = record.values[rows, records.NORM]
+        valid = (rows >= 0) & usable[rows] & (ratio > 0) & (ratio < np.inf)
+        state[:, SEEN] += valid | (state[:, SEEN] == 0)
+        is_armed = state[:, SEEN] > WARM_UP
+        valid &= (record.values[weights, records.NUMEL] >= LEAST_SIZE) & (is_armed | (state[:, IS_NEWBORN] == 0))
+
+        large = valid & (ratio > self.args.ratio) & (ratio * size > LEAST_CHANGE)
+        jumped = valid & is_armed & (ratio > np.maximum(self.args.jump * state[:, PEAK], LEAST_JUMP))
+        # One weight's update jumps whenever a rare input comes.
+        jumped &= 2 * jumped.sum() > valid.sum()
+        peak = state[:, PEAK].copy()
+        state[:, PEAK] = np.maximum((1 - PEAK_RATE) * peak, np.where(valid & ~jumped, ratio, 0))
+        self.baselines.table[slots] = state
+        if jumped.any():
+            return Flags(rows[jumped], np.full(jumped.sum(), records.NORM), peak[jumped], "jump")
+        return Flags(rows[large], np.full(large.sum(), records.NORM), np.full(large.sum(), self.args.ratio), "large")
+
+
+def _weights_and_updates(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    weights = np.flatnonzero(layout.mask(records.PARAM_ORIGIN))
+    return weights, layout.rows_like(weights, records.UPDATE)

@@ -1,0 +1,105 @@
+"""The `vanishing` rule: weight gradients die out on their way back, or sink under Adam's eps."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon import records
+from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rules import streaks
+from trainmon.detect.rules.groups import eps_of, groups_in
+from trainmon.records import Layout, StepRecord
+from trainmon.validation import Number, Positive, Settings
+
+LEAST_SIZE = 16
+# A gradient that has grown this many times is waking up, as behind a layer that starts at zero.
+WAKING = 3
+# A run whose largest gradient has sunk this far, step by step, has converged.
+CONVERGED, TOP_RATE = 1e-3, 0.1
+LEAST = streaks.WIDTH
+
+
+class Vanishing(Rule):
+    name = "vanishing"
+    severity = "warning"
+    needs_live = "partly"
+    is_lasting = True
+    follows = ("dead_units", "no_gradient", "entropy_collapse", "router_collapse")
+    baseline_width = LEAST + 1
+    symptoms: ClassVar = {
+        "depth": "has died out on its way back: its {op} is {value:.3g}, where later layers have up to {expected:.3g}",
+        "eps": "has {op} {value:.3g}, under the optimizer's eps of {expected:.3g}, so it hardly moves its weight",
+    }
+    advice: ClassVar = {
+        "depth": "Look at what follows this layer: a saturated or dead activation, a rounding or an argmax. Add "
+        "residual connections or normalisation, or initialise for the activation in use.",
+        "eps": "Lower the optimizer's eps. If all gradients are this small, check how the loss is scaled or averaged, "
+        "and the limit of the clipping.",
+    }
+
+    class Args(Settings):
+        ratio: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
+        steps: Positive = 20
+
+    _top = _highest = 0.0
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        rows, consumed = record.layout.derive(_watched)
+        size = _size(record, rows)
+        valid = usable[rows] & (record.values[rows, records.NUMEL] >= LEAST_SIZE) & (size < np.inf)
+        if not valid.all():
+            rows, consumed, size = rows[valid], consumed[valid], size[valid]
+        if not len(rows):
+            return NOTHING
+        top, eps = size.max(), eps_of(record.layout, groups_in(record))[rows]
+        was_converged = self._follow_top(top)
+        consumed_size = np.where(consumed >= 0, _size(record, consumed), 0)
+        is_deep, is_under_eps = size <= self.args.ratio * top, (consumed_size > 0) & (consumed_size < eps)
+        slots = self.baselines.slots(record.layout)[rows]
+        if is_deep.any():
+            is_deep &= _is_cut_off(size, record.seq[rows], self.args.ratio * top)
+        if not (is_deep.any() or is_under_eps.any()):
+            self.baselines.table[slots, streaks.LENGTH] = 0
+            return NOTHING
+
+        state = self.baselines.table[slots]
+        is_new = state[:, streaks.LENGTH] == 0
+        holds = (is_deep | is_under_eps) & np.where(is_new, not was_converged, size <= WAKING * state[:, LEAST])
+        state[is_new, LEAST] = size[is_new]
+        streaks.extend(state, holds, record.step, record.values[np.where(is_deep, rows, consumed), records.RMS])
+        self.baselines.table[slots] = state
+        flagged = state[:, streaks.LENGTH] >= self.args.steps
+        if (flagged & is_deep).any():
+            return streaks.flags_of(rows, state, flagged & is_deep, records.RMS, top, "depth")
+        return streaks.flags_of(rows, state, flagged, records.RMS, eps, "eps")
+
+    def _follow_top(self, top: float) -> bool:
+        """Whether the run had converged before this step."""
+        was_converged = self._top < CONVERGED * self._highest
+        self._top = top if not self._top else self._top * np.clip(top / self._top, 0.1, 10) ** TOP_RATE
+        self._highest = max(self._highest, self._top)
+        return was_converged
+
+
+def _size(record: StepRecord, rows: np.ndarray) -> np.ndarray:
+    """The RMS of a sparse gradient says little of the rows that it has."""
+    return np.maximum(record.values[rows, records.RMS], record.values[rows, records.ABSMAX] / 10)
+
+
+def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
+    """Which gradients are small along with all that the backward reaches after them. A side branch's are not."""
+    order = np.argsort(seq)[::-1]
+    is_small = np.empty(len(size), bool)
+    is_small[order] = np.maximum.accumulate(size[order]) <= limit
+    # One small gradient alone may only have a small input.
+    is_telling = limit > 0 and (is_small.sum() > 1 or size[order[0]] == 0)
+    return is_small & is_telling
+
+
+def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Each weight's last local gradient, and the one consumed. A bias before a normalisation has none by design."""
+    rows = np.flatnonzero(layout.mask(records.GRAD_UNREDUCED))
+    rows = np.unique(layout.rows_like(rows, records.GRAD_UNREDUCED))
+    rows = rows[["bias" not in layout.series[row].name.rpartition(".")[2] for row in rows.tolist()]]
+    return rows, layout.rows_like(rows, records.GRAD_REDUCED)

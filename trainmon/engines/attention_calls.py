@@ -1,0 +1,48 @@
+"""Sees the calls that attention is made of, however the model has imported them. No module hook shows those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainmon.engines.patches import Patches
+
+_FUSED = torch._C._nn.scaled_dot_product_attention
+_SOFTMAXES = (torch.softmax, functional.softmax, torch.Tensor.softmax)
+
+# Gets the arguments of a call.
+Listener = Callable[[tuple[Any, ...], dict[str, Any]], None]
+
+
+class AttentionCalls(TorchFunctionMode):
+    def __init__(self, on_fused: Listener, on_softmax: Listener) -> None:
+        self._listeners: dict[object, Listener] = {_FUSED: on_fused, **dict.fromkeys(_SOFTMAXES, on_softmax)}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        if func is not functional.multi_head_attention_forward:
+            return self._telling(func, *args, **(kwargs or {}))
+        # A mode is off within a call that it handles, and this one makes the calls that we are after.
+        patches = Patches()
+        for name in ("scaled_dot_product_attention", "softmax"):
+            patches.wrap(functional, name, self._telling)
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            patches.remove()
+
+    def _telling(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if (listener := self._listeners.get(function)) is not None:
+            listener(args, kwargs)
+        return result
+
+    def leave(self) -> None:
+        """Takes it off the stack, also from under modes that an interrupted forward has left there."""
+        stack = torch.overrides._get_current_function_mode_stack()
+        above = [torch.overrides._pop_mode() for _ in stack[stack.index(self) :]] if self in stack else []
+        for mode in reversed(above[:-1]):
+            torch.overrides._push_mode(mode)
