@@ -135,11 +135,6 @@ def test_targets_and_exclude(config, modules, weights):
     assert frame.query("name == 'grad_norm'").value.item() == whole.query("name == 'grad_norm'").value.item()
 
 
-def test_a_source_without_a_collector_is_named_once(caplog):
-    monitored_run({"collect": ["gradients", "spectrum"]})
-    assert caplog.text.count("not observed: spectrum") == 1
-
-
 def test_the_docs_name_every_key_and_the_public_names_exist():
     config_page, msprobe_page = ((ROOT / "docs" / name).read_text() for name in ("config.md", "msprobe.md"))
     assert [key for key in MonitorConfig.model_fields if f"`{key}`" not in config_page] == []

@@ -118,7 +118,9 @@ class FineTuning(Training):
         for words in (self.topics[label] for label in labels):
             first = self.chance.randrange(len(words) - 16)
             texts.append(" ".join(words[first : first + self.chance.randint(3, 16)]))
-        return self.tokenize(texts, padding=True, truncation=True, max_length=32, return_tensors="pt"), torch.tensor(labels)
+        return self.tokenize(texts, padding=True, truncation=True, max_length=32, return_tensors="pt"), torch.tensor(
+            labels
+        )
 
     def loss(self, inputs: Any, targets: Any) -> torch.Tensor:
         return functional.cross_entropy(self.model(**inputs).logits, targets)
@@ -173,7 +175,9 @@ class SparseEmbeddings(Training):
     """Sparse embeddings of byte pairs, with SparseAdam"""
 
     def build(self) -> Any:
-        return nn.Sequential(nn.EmbeddingBag(1 << 14, 32, sparse=True), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 256))
+        return nn.Sequential(
+            nn.EmbeddingBag(1 << 14, 32, sparse=True), nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 256)
+        )
 
     def make_optimizer(self) -> Any:
         return [torch.optim.SparseAdam(self.model[0].parameters(), 1e-2), torch.optim.Adam(self.model[1:].parameters())]

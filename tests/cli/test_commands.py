@@ -104,7 +104,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(cli, command, files, path, 
         (["csv2tb", OUTPUT, "--kinds", "grad_reduce"], "did you mean 'grad_reduced'?"),
         (["csv2tb", OUTPUT, "--time-end", "today"], "'today' is not a stamp"),
         (["csv2tb", OUTPUT, "-o", "file/below"], "cannot write"),
-        (["demo", "--fault", "fire"], "invalid choice"),
+        (["demo", "--fault", "detatch"], "did you mean 'detach'?"),
         (["demo", "-o", "file/below"], "cannot make a folder"),
     ],
 )

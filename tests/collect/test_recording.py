@@ -104,7 +104,7 @@ def test_a_view_of_a_module_s_input_keeps_its_gradient_after_an_in_place_module(
 def test_distilgpt2_on_real_text():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from trainmon.demo import manual_text
+    from trainmon.demo.data import manual_text
 
     text = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(manual_text()[:3000], return_tensors="pt")
     batches = text["input_ids"][0, : 2 * 2 * 24].view(2, 2, 24)

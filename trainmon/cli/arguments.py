@@ -6,13 +6,6 @@ from typing import NoReturn
 
 from trainmon import __version__
 
-DEMO_FAULTS = {
-    "nan": "a normalisation without its eps divides zero by zero",
-    "backward": "a square root at zero spoils one module's backward",
-    "weight": "one weight is overwritten with infinity",
-    "spike": "one batch's loss is summed, not averaged",
-    "none": "a healthy run",
-}
 _PATH_HELP = "an output folder or a rank folder, trainmon's or msProbe's"
 
 
@@ -43,10 +36,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trainmon {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
 
-    demo = commands.add_parser("demo", help="train a small transformer with a fault, and show what is found")
+    demo = commands.add_parser("demo", help="train a small model with a fault, and show what is found")
     demo.set_defaults(module="demo")
-    faults = "; ".join(f"{name}: {meaning}" for name, meaning in DEMO_FAULTS.items())
-    demo.add_argument("--fault", choices=DEMO_FAULTS, default="nan", metavar="NAME", help=f"{faults} (default: nan)")
+    demo.add_argument("--fault", default="nan", metavar="NAME", help="`list` names them all (default: nan)")
     demo.add_argument("-o", "--output", default="trainmon_demo", metavar="DIR", help="default: trainmon_demo")
 
     convert = commands.add_parser("csv2tb", help="convert CSV files into TensorBoard events")

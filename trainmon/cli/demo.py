@@ -5,23 +5,34 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
-from trainmon import demo
-from trainmon.cli.arguments import DEMO_FAULTS
 from trainmon.cli.printing import command_line, print_notes, print_report
+from trainmon.demo.faults import FAULTS
+from trainmon.demo.trainings import Language, Training
 from trainmon.detect.analysis import TOP, analyse
+from trainmon.errors import InputError, suggest
+
+_CHOICES: dict[str, type[Training]] = {**{name: fault.training for name, fault in FAULTS.items()}, "none": Language}
 
 
 def run(arguments: Namespace) -> int:
-    plan = "no fault" if arguments.fault == "none" else f"at step {demo.FAULT_STEP}, {DEMO_FAULTS[arguments.fault]}"
-    print(f"Training a small transformer on Python's manual for {demo.STEPS} steps; {plan}.\n", flush=True)
+    name = arguments.fault
+    if name == "list":
+        print("\n".join(f"{choice:16} {training.__doc__}" for choice, training in _CHOICES.items()))
+        return 0
+    if name not in _CHOICES:
+        raise InputError(f"unknown fault {name!r}{suggest(name, ['list', *_CHOICES])}")
+    training = _CHOICES[name]()
+    start = f"From step {FAULTS[name].start}" if name in FAULTS else "No fault"
+    print(f"Training for {training.steps} steps. {start}: {training.__doc__}\n", flush=True)
     # The report below says all that the live messages would.
     logger, level = logging.getLogger("trainmon"), logging.getLogger("trainmon").level
     logger.setLevel(logging.CRITICAL)
     try:
-        run_id = demo.train(arguments.fault, arguments.output, tqdm(range(demo.STEPS), disable=None, leave=False))
+        steps = tqdm(range(training.steps), disable=None, leave=False)
+        monitor = training.run({"output_dir": arguments.output, "run_name": f"demo-{name}"}, steps)
     finally:
         logger.setLevel(level)
-    report = analyse(arguments.output, run_id)
+    report = analyse(arguments.output, monitor.state_dict()["run_id"])
     print_notes(report.notes)
     print_report(report, TOP)
     print("\nNext:")

@@ -22,19 +22,18 @@ class Fault(NamedTuple):
     rules: tuple[str, ...]
     place: str
     start: int
-    is_sudden: bool
 
     @property
-    def description(self) -> str:
-        return str(self.training.__doc__)
+    def is_sudden(self) -> bool:
+        return self.start == LATER
 
 
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(name: str, rules: str, place: str, start: int = 0, is_sudden: bool = True) -> Callable[[Any], Any]:
+def fault(name: str, rules: str, place: str, start: int = 0) -> Callable[[Any], Any]:
     def add(training: type[Training]) -> type[Training]:
-        FAULTS[name] = Fault(training, tuple(rules.split()), place, start, is_sudden)
+        FAULTS[name] = Fault(training, tuple(rules.split()), place, start)
         return training
 
     return add
@@ -112,12 +111,12 @@ class AdamInHalf(Shapes):
 class RawPixelsInHalf(HalfPrecision):
     """Raw 14-bit sensor values go into a model in fp16."""
 
+    rate = 1e-7
+
     def build(self) -> Any:
         model = super().build()
         model.fc0.weight.data /= 2**14
         return model
-
-    rate = 1e-7
 
     def batch(self) -> Any:
         pictures, labels = super().batch()
@@ -166,11 +165,11 @@ class SteepRoot(Shapes):
         return model
 
 
-@fault("negative-decay", "growth", "blocks.2.mlp.*", 0, False)
+@fault("negative-decay", "growth", "blocks.2.mlp.*")
 class NegativeDecay(Language):
     """A weight decay by hand has the wrong sign."""
 
-    steps = 200
+    steps = 400
 
     def update(self) -> None:
         super().update()
@@ -178,7 +177,7 @@ class NegativeDecay(Language):
             parameter.data *= 1 + 0.01
 
 
-@fault("ascent", "growth", "*", 0, False)
+@fault("ascent", "growth", "*")
 class Ascent(Shapes):
     """The loss has the wrong sign."""
 
@@ -186,9 +185,11 @@ class Ascent(Shapes):
         return -super().loss(inputs, targets)
 
 
-@fault("deep-sigmoid", "vanishing", "fc*.weight", 0, False)
+@fault("deep-sigmoid", "vanishing", "fc*.weight")
 class DeepSigmoid(Shapes):
     """Twelve sigmoid layers have no normalisation or residual connection."""
+
+    rate = 0.1
 
     def build(self) -> Any:
         return models.perceptron(12, nn.Sigmoid)
@@ -196,10 +197,8 @@ class DeepSigmoid(Shapes):
     def make_optimizer(self) -> Any:
         return torch.optim.SGD(self.model.parameters())
 
-    rate = 0.1
 
-
-@fault("tiny-loss", "vanishing", "*", 0, False)
+@fault("tiny-loss", "vanishing", "*")
 class TinyLoss(Language):
     """A mean loss is divided by the data set's size, so gradients sink under Adam's eps."""
 
@@ -207,7 +206,7 @@ class TinyLoss(Language):
         return super().loss(inputs, targets) / 1e8
 
 
-@fault("rounding", "vanishing no_gradient", "fc[01].weight", 0, False)
+@fault("rounding", "vanishing no_gradient", "fc[01].weight")
 class Rounding(Shapes):
     """An activation is quantised without a straight-through gradient."""
 
@@ -217,7 +216,7 @@ class Rounding(Shapes):
         return model
 
 
-@fault("dead-relu", "dead_units", "act1.output", 0)
+@fault("dead-relu", "dead_units", "act1.output")
 class NegativeBias(Shapes):
     """A bias meant for the head's prior goes into a hidden layer, before a ReLU."""
 
@@ -227,7 +226,7 @@ class NegativeBias(Shapes):
         return model
 
 
-@fault("dying-relu", "dead_units", "act*.output", 0, False)
+@fault("dying-relu", "dead_units", "act*.output")
 class HeavyPenalty(Shapes):
     """A penalty on activations is far too heavy, and they die."""
 
@@ -318,7 +317,7 @@ class WeightsInBfloat(Language):
         return super().build().bfloat16()
 
 
-@fault("spent-schedule", "stuck_weights", "*", 10, False)
+@fault("spent-schedule", "stuck_weights", "*", 10)
 class SpentSchedule(Shapes):
     """A schedule for ten epochs is stepped at every batch."""
 
@@ -351,7 +350,7 @@ class OverflowInBackward(HalfPrecision):
         return functional.cross_entropy(logits, targets) + spread
 
 
-@fault("logit-growth", "logit_growth entropy_collapse", "blocks.*.attention", 0, False)
+@fault("logit-growth", "logit_growth entropy_collapse", "blocks.*.attention")
 class UnscaledLogits(Language):
     """Attention multiplies by the root of the head size, where it should divide."""
 
@@ -365,7 +364,7 @@ class UnscaledLogits(Language):
         return model
 
 
-@fault("router-collapse", "router_collapse", "blocks.*.router", 0, False)
+@fault("router-collapse", "router_collapse", "blocks.*.router")
 class UnbalancingLoss(Experts):
     """The loss that should balance the experts has the wrong sign."""
 

@@ -14,6 +14,7 @@ from trainmon.monitor import TrainerMon
 
 
 class Training:
+    monitor: TrainerMon
     steps = 120
     rate = 1e-3
     warm_up = 0
@@ -68,10 +69,10 @@ class Training:
     def run(self, config: dict[str, Any], steps: Iterable[int] | None = None) -> TrainerMon:
         """Train with a monitor on, and give it closed."""
         config = {"collect": [*DEFAULT_SOURCES, *self.signals], **config}
-        with TrainerMon(config).set_monitor(self.model, self.optimizer) as monitor:
+        with TrainerMon(config).set_monitor(self.model, self.optimizer) as self.monitor:
             for self.step in range(self.steps) if steps is None else steps:
-                monitor.log(loss=self.train_step())
-        return monitor
+                self.monitor.log(loss=self.train_step())
+        return self.monitor
 
 
 class Language(Training):

@@ -160,6 +160,7 @@ class StepFindings:
             symptom = self.rule.symptom(origin.op, origin.value, origin.expected)
         else:
             symptom = template.format(op=origin.op, value=origin.value, expected=origin.expected)
+            symptom = symptom.replace(" value ", " ") if origin.op == "value" else symptom
         if self._flags.cause is None:
             return " ".join([f"{subject} {symptom}.", *_whereabouts(origin, blame)])
         others = len({self._record.layout.series[row].name for row in self._flags.rows.tolist()}) - 1

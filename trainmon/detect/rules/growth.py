@@ -12,7 +12,8 @@ from trainmon.records import Layout, Series, StepRecord, split_slot
 from trainmon.validation import Number, Settings
 
 WARM_UP = 20
-LEVEL_RATE = 0.2
+# Losses and gradients are noisier than activations and weights.
+LEVEL_RATE, NOISY_RATE = 0.2, 0.05
 # Of one value, so that a spike does not move the level much.
 MOST_PULL = math.log(3)
 # Sizes under these are harmless, however small a tensor began.
@@ -35,11 +36,11 @@ class Growth(Rule):
     }
 
     class Args(Settings):
-        ratio: Annotated[Number, Field(gt=1)] = 5.0
+        ratio: Annotated[Number, Field(gt=1)] = 4.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, stats, floor, is_output, is_error = record.layout.derive(_watched)
-        size = record.values[rows, stats]
+        size = np.abs(record.values[rows, stats])
         valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
         valid &= (stats == records.MEAN) | (record.values[rows, records.NUMEL] >= LEAST_SIZE) | is_output | is_error
         if not valid.all():
@@ -48,8 +49,11 @@ class Growth(Rule):
             )
         slots = self.baselines.slots(record.layout)[rows]
         state = self.baselines.table[slots]
-        _follow(state, np.log(size), floor)
+        is_noisy = is_error | (stats == records.MEAN)
+        _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE))
         flagged = state[:, LEVEL] > state[:, CEILING] + math.log(self.args.ratio)
+        if (record.scalar(records.LOSS) or 0) < 0:  # a likelihood sinks without end, and steepens as it does
+            flagged &= ~is_noisy
         if flagged.any() and _is_fitting_a_scale(state, is_output, is_error):
             state[:, CEILING], flagged = np.maximum(state[:, CEILING], state[:, LEVEL]), np.zeros_like(flagged)
         self.baselines.table[slots] = state
@@ -58,9 +62,9 @@ class Growth(Rule):
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
 
-def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray) -> None:
+def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray) -> None:
     seen = state[:, SEEN] = state[:, SEEN] + 1
-    state[:, LEVEL] += LEVEL_RATE * np.clip(level - state[:, LEVEL], -MOST_PULL, MOST_PULL)
+    state[:, LEVEL] += rate * np.clip(level - state[:, LEVEL], -MOST_PULL, MOST_PULL)
     allowed = state[:, CEILING] + np.log1p(1 / seen)
     state[:, CEILING] = np.maximum(state[:, CEILING], np.minimum(state[:, LEVEL], allowed))
     if len(young := np.flatnonzero(seen <= WARM_UP)):

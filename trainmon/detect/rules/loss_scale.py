@@ -35,7 +35,7 @@ class LossScale(Rule):
     }
 
     class Args(Settings):
-        steps: Positive = 5
+        steps: Positive = 4
         ratio: Annotated[Number, Field(gt=1)] = 256.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:

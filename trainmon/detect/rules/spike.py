@@ -16,8 +16,17 @@ WARM_UP = 20
 LASTING = 50
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
+# One gradient alone must clear every bar this many times, on the logarithmic scale.
+ALONE = 1.75
 # Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
 SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
+LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
+_ROLE_OF_KIND = {
+    records.ACTV: ACTIVATION,
+    records.ACTV_GRAD: ACTIVATION_GRADIENT,
+    records.GRAD_UNREDUCED: UNREDUCED,
+    records.GRAD_REDUCED: REDUCED,
+}
 
 
 class Spike(Rule):
@@ -37,31 +46,33 @@ class Spike(Rule):
 
     class Args(Settings):
         ratio: Annotated[Number, Field(gt=1)] = 5.0
+        gradient_ratio: Annotated[Number, Field(gt=1)] = 8.0
         loss_ratio: Annotated[Number, Field(gt=1)] = 1.5
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        rows, is_loss, is_scalar, leeway = record.layout.derive(_watched)
+        rows, roles, leeway = record.layout.derive(_watched)
         # Files without sizes have the norm only.
-        stats = np.where(
-            is_scalar, records.MEAN, np.where(record.present[rows, records.RMS], records.RMS, records.NORM)
-        )
+        sized = np.where(record.present[rows, records.RMS], records.RMS, records.NORM)
+        stats = np.where((roles == LOSS) | (roles == WHOLE_GRADIENT), records.MEAN, sized)
         size = record.values[rows, stats]
         valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
         level = np.log(size[valid]) - leeway[valid] * self._shrinkage(record)
-        rows, stats, is_loss = rows[valid], stats[valid], is_loss[valid]
+        rows, stats, roles = rows[valid], stats[valid], roles[valid]
         slots = self.baselines.slots(record.layout)[rows]
 
-        armed = self.baselines.table[slots, SEEN] >= WARM_UP
+        state = self.baselines.table[slots, :WINDOW]
+        armed = state[:, SEEN] >= WARM_UP
         if not armed.all():
             self._warm_up(slots[~armed], level[~armed])
-            rows, stats, is_loss, level, slots = (part[armed] for part in (rows, stats, is_loss, level, slots))
-        state = self.baselines.table[slots, :WINDOW]
-        least = np.where(is_loss, math.log(self.args.loss_ratio), math.log(self.args.ratio))
-        rise = level - state[:, LEVEL]
-        flagged = (rise > np.maximum(least, self.args.sigmas * state[:, SPREAD])) & (
-            level > state[:, PEAK] + OVER_PEAK * least
-        )
+            rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
+        least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4])[roles]
+        # How many times each value clears the highest of its bars.
+        margin = (level - state[:, LEVEL]) / np.maximum(least, self.args.sigmas * state[:, SPREAD])
+        margin = np.minimum(margin, (level - state[:, PEAK]) / (OVER_PEAK * least))
+        flagged = margin > 1
+        if flagged.any() and not _matters(margin, roles):
+            flagged[:] = False
         expected = np.exp(state[flagged, LEVEL])
         self.baselines.table[slots, :WINDOW] = _learn(state, level, flagged, least)
         return Flags(rows[flagged], stats[flagged], expected)
@@ -93,6 +104,14 @@ class Spike(Rule):
             table[full, PEAK] = np.where(window <= middle + 4 * spread, window, middle).max(axis=1)
 
 
+def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
+    """Among hundreds of gradients, some jump at every odd batch."""
+    high, every = np.bincount(roles, margin > 1, REDUCED + 1), np.bincount(roles, minlength=REDUCED + 1)
+    # An activation's gradient that moves no weight's does no harm.
+    alone = margin[roles >= UNREDUCED] if every[UNREDUCED:].any() else margin
+    return bool(high[: WHOLE_GRADIENT + 1].any() or (2 * high > every).any() or alone.max() > ALONE)
+
+
 def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.ndarray) -> np.ndarray:
     calm = ~flagged
     reach = np.maximum(3 * state[:, SPREAD], least / 2)
@@ -111,12 +130,11 @@ def _activation_rows(layout: Layout) -> np.ndarray:
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
-    """The rows to judge; which are losses; which are scalars; each one's leeway for a smaller batch."""
-    watched = layout.mask(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
-    watched &= layout.derive(floating_rows)
-    scalars = [layout.scalar_rows.get(name, -1) for name in (records.LOSS, *records.NORMS)]
-    watched[[row for row in scalars if row >= 0]] = True
-    rows = np.flatnonzero(watched)
+    """The rows to judge, their roles, and each one's leeway for a smaller batch."""
+    kinds = [layout.mask(kind) & layout.derive(floating_rows) for kind in _ROLE_OF_KIND]
+    roles = np.select(kinds, list(_ROLE_OF_KIND.values()), -1)
+    for name, row in layout.scalar_rows.items():
+        roles[row] = LOSS if name == records.LOSS else WHOLE_GRADIENT if name in records.NORMS else -1
+    rows = np.flatnonzero(roles >= 0)
     # Under a mean loss an activation's gradient grows as the batch shrinks, and averages over it grow noisier.
-    leeway = np.select([layout.mask(records.ACTV), layout.mask(records.ACTV_GRAD)], [0.0, 1.0], 0.5)
-    return rows, rows == scalars[0], np.isin(rows, scalars), leeway[rows]
+    return rows, roles[rows], np.select([roles == ACTIVATION, roles == ACTIVATION_GRADIENT], [0.0, 1.0], 0.5)[rows]

@@ -1,0 +1,76 @@
+"""Runs one training under the default rules, and says what they and the peers' made of it."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+
+import trainmon
+from scoring.healthy import HEALTHY, STEPS
+from scoring.peers import PEERS
+from trainmon.demo.faults import FAULTS
+from trainmon.detect.analysis import analyse
+
+# For a sudden fault.
+MOST_DELAY = 3
+
+
+@dataclass
+class Trial:
+    name: str
+    seed: int
+    incidents: list[trainmon.Incident]
+    # The step at whose end the user was first told of anything.
+    told: int | None
+    is_same_in_rescan: bool
+    # By peer, the step and name of each alarm.
+    alarms: dict[str, list[tuple[int, str]]]
+
+    def is_in_time(self, step: int | None) -> bool:
+        fault = FAULTS[self.name]
+        return step is not None and fault.start <= step and (step <= fault.start + MOST_DELAY or not fault.is_sudden)
+
+    def is_in_place(self, name: str) -> bool:
+        return fnmatchcase(name, FAULTS[self.name].place)
+
+    @property
+    def is_right(self) -> bool:
+        return bool(
+            self.incidents
+            and self.incidents[0].rule in FAULTS[self.name].rules
+            and self.is_in_place(self.incidents[0].name)
+            and self.is_in_time(self.incidents[0].step)
+            and self.is_in_time(self.told)
+        )
+
+    def is_peer_right(self, peer: str) -> bool:
+        """A peer need not name the rule."""
+        return any(self.is_in_time(step) and self.is_in_place(name) for step, name in self.alarms[peer][:1])
+
+
+def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
+    torch.set_num_threads(1)
+    logging.getLogger("trainmon").setLevel(logging.CRITICAL)
+    training = (FAULTS[name].training if name in FAULTS else HEALTHY[name])(seed)
+    training.steps = steps or (training.steps if name in FAULTS else STEPS)
+    told: list[int] = []
+
+    def watched_steps() -> Iterator[int]:
+        for step in range(training.steps):
+            yield step
+            if not told and training.monitor.incidents:
+                told.append(step)
+
+    with tempfile.TemporaryDirectory() as folder:
+        incidents = training.run({"output_dir": folder, "format": "csv"}, watched_steps()).incidents
+        rescanned, rows = analyse(folder, rescan=True).incidents, trainmon.load(folder)
+    alarms = {peer: list(rule(rows)[["step", "name"]].itertuples(False, None)) for peer, rule in PEERS.items()}
+    is_same = [_outline(one) for one in rescanned] == [_outline(one) for one in incidents]
+    return Trial(name, seed, incidents, told[0] if told else None, is_same, alarms)
+
+
+def _outline(incident: trainmon.Incident) -> tuple[object, ...]:
+    return incident.id, incident.last_step, incident.count, incident.module
