@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from scoring.healthy import HEALTHY, STEPS
@@ -22,13 +23,13 @@ def print_head(*cells: str) -> None:
 
 
 def print_faults(trials: list[Trial]) -> None:
-    print_head("Fault", "Seed", "From", "First incident", "Its step", "Told at", "Right", *PEERS)
+    print_head("Fault", "Seed", "From", "First incident", "Its step", "Told at", "trainmon", *PEERS)
     for trial in trials:
         first = next(([f"{one.rule} at {one.name}", one.step] for one in trial.incidents), ["none", ""])
-        verdicts = ("yes" if one else "no" for one in (trial.is_right, *map(trial.is_peer_right, PEERS)))
+        verdicts = "right" if trial.is_right else "wrong", *map(trial.verdict_on, PEERS)
         print_row(trial.name, trial.seed, FAULTS[trial.name].start, *first, trial.told, *verdicts)
-    counts = sum(one.is_right for one in trials), *(sum(one.is_peer_right(peer) for one in trials) for peer in PEERS)
-    print_row(f"Of {len(trials)}", *[""] * 5, *counts)
+    counts = (dict(Counter(trial.verdict_on(peer) for trial in trials)) for peer in PEERS)
+    print_row(f"Of {len(trials)}", *[""] * 5, sum(trial.is_right for trial in trials), *counts)
 
 
 def print_healthy(trials: list[Trial]) -> None:

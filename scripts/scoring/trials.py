@@ -46,9 +46,11 @@ class Trial:
             and self.is_in_time(self.told)
         )
 
-    def is_peer_right(self, peer: str) -> bool:
-        """A peer need not name the rule."""
-        return any(self.is_in_time(step) and self.is_in_place(name) for step, name in self.alarms[peer][:1])
+    def verdict_on(self, peer: str) -> str:
+        """A peer need not name the rule. An alarm counts if it is in time, wherever it is and whatever came before."""
+        if any(self.is_in_time(step) and self.is_in_place(name) for step, name in self.alarms[peer][:1]):
+            return "right"
+        return "alarm" if any(self.is_in_time(step) for step, _ in self.alarms[peer]) else "silent"
 
 
 def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
@@ -67,6 +69,8 @@ def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
         incidents = training.run({"output_dir": folder, "format": "csv"}, watched_steps()).incidents
         rescanned, rows = analyse(folder, rescan=True).incidents, trainmon.load(folder)
+    # The peers are spared the infinities of a healthy run's skipped steps.
+    rows = rows[~rows.step.isin(rows.step[(rows.name == "skipped") & (rows.value > 0)]) | (name in FAULTS)]
     alarms = {peer: list(rule(rows)[["step", "name"]].itertuples(False, None)) for peer, rule in PEERS.items()}
     is_same = [_outline(one) for one in rescanned] == [_outline(one) for one in incidents]
     return Trial(name, seed, incidents, told[0] if told else None, is_same, alarms)

@@ -70,7 +70,8 @@ class Training:
         """Train with a monitor on, and give it closed."""
         config = {"collect": [*DEFAULT_SOURCES, *self.signals], **config}
         with TrainerMon(config).set_monitor(self.model, self.optimizer) as self.monitor:
-            for self.step in range(self.steps) if steps is None else steps:
+            for step in range(self.steps) if steps is None else steps:
+                self.step = step
                 self.monitor.log(loss=self.train_step())
         return self.monitor
 

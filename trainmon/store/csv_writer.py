@@ -57,6 +57,7 @@ class _Template:
     ) -> None:
         self.header = (",".join(columns) + "\n").encode()
         self._rows = layout.rows_by_kind[kind]
+        self._shaped_rows = self._rows.tolist() if "shape" in columns else []
         self._is_labelled = kind == records.COLLECTIVES
         lines, counts, measures = [], [], []
         # Where each shape, seq and count comes among those of the first go.
@@ -96,7 +97,7 @@ class _Template:
         self._steady: tuple[object, bytes] = None, b""
 
     def fill(self, record: StepRecord, measures: list[bytes]) -> bytes:
-        shapes = [record.shapes[row] for row in self._rows.tolist()]
+        shapes = [record.shapes[row] for row in self._shaped_rows]
         seq, counts = record.seq[self._rows], record.values.take(self._counts)
         key = seq.tobytes(), counts.tobytes(), shapes
         if self._steady[0] != key:

@@ -38,6 +38,9 @@ class Growth(Rule):
     class Args(Settings):
         ratio: Annotated[Number, Field(gt=1)] = 4.0
 
+    # A loss that goes below zero, such as a likelihood, may sink and steepen without end.
+    _has_no_floor = False
+
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, stats, floor, is_output, is_error = record.layout.derive(_watched)
         size = np.abs(record.values[rows, stats])
@@ -52,7 +55,8 @@ class Growth(Rule):
         is_noisy = is_error | (stats == records.MEAN)
         _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE))
         flagged = state[:, LEVEL] > state[:, CEILING] + math.log(self.args.ratio)
-        if (record.scalar(records.LOSS) or 0) < 0:  # a likelihood sinks without end, and steepens as it does
+        self._has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
+        if self._has_no_floor:
             flagged &= ~is_noisy
         if flagged.any() and _is_fitting_a_scale(state, is_output, is_error):
             state[:, CEILING], flagged = np.maximum(state[:, CEILING], state[:, LEVEL]), np.zeros_like(flagged)

@@ -1,6 +1,5 @@
 """The `spike` rule: a sudden jump in the loss, a gradient or an activation. docs/rules.md gives the formula."""
 
-import math
 from typing import Annotated, ClassVar
 
 import numpy as np
