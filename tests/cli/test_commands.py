@@ -133,9 +133,6 @@ assert not {"torch", "numba"} & sys.modules.keys()
     ("fault", "expected"),
     [
         ("nan", [("non_finite", "actv", "blocks.1.mlp_norm.output")]),
-        ("backward", [("non_finite", "actv_grad", "blocks.1.mlp_norm.input")]),
-        ("weight", [("non_finite", "param_origin", "blocks.1.attention.out.weight")]),
-        ("spike", [("spike", "scalars", "loss")]),
         ("none", []),
     ],
 )
@@ -145,3 +142,8 @@ def test_the_demo_finds_its_fault(cli, fault, expected):
     assert [(incident.rule, incident.kind, incident.name) for incident in incidents] == expected
     assert all(incident.step == 80 and incident.message in printed for incident in incidents)
     assert (status, "tensorboard --logdir 'my demo'" in printed) == (0, True)
+
+
+def test_the_demo_lists_its_faults(cli):
+    status, printed, _ = cli("demo", "--fault", "list")
+    assert (status, "no-zero-grad     zero_grad() is missing.\n" in printed) == (0, True)

@@ -89,7 +89,7 @@ def test_spike_is_quiet_on_healthy_series(values):
 
 def test_spike_fires_after_a_flat_history_and_its_ratio_can_be_set():
     assert flagged_steps([1.0] * 30 + [20.0], "spike") == [30]
-    assert flagged_steps([1.0] * 30 + [20.0], "spike", ratio=25) == []
+    assert flagged_steps([1.0] * 30 + [20.0], "spike", gradient_ratio=25) == []
 
 
 def test_a_larger_batch_is_no_spike():

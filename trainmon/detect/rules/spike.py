@@ -18,7 +18,7 @@ OVER_PEAK = 0.5
 # One gradient alone must clear every bar this many times, on the logarithmic scale.
 ALONE = 1.75
 # Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
-SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
+SEEN, LEVEL, SPREAD, PEAK, LAST, BEFORE_LAST, STREAK, SIZE, WINDOW = range(9)
 LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
 _ROLE_OF_KIND = {
     records.ACTV: ACTIVATION,
@@ -65,7 +65,7 @@ class Spike(Rule):
         if not armed.all():
             self._warm_up(slots[~armed], level[~armed])
             rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
-        least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4])[roles]
+        least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4]).take(roles)
         # How many times each value clears the highest of its bars.
         margin = (level - state[:, LEVEL]) / np.maximum(least, self.args.sigmas * state[:, SPREAD])
         margin = np.minimum(margin, (level - state[:, PEAK]) / (OVER_PEAK * least))
@@ -100,7 +100,8 @@ class Spike(Rule):
             spread = 1.4826 * np.median(np.abs(window - middle), axis=1, keepdims=True)
             table[full, LEVEL] = np.median(window[:, WARM_UP // 2 :], axis=1)
             table[full, SPREAD] = spread[:, 0]
-            table[full, PEAK] = np.where(window <= middle + 4 * spread, window, middle).max(axis=1)
+            peak = np.where(window <= middle + 4 * spread, window, middle).max(axis=1, keepdims=True)
+            table[full, PEAK : BEFORE_LAST + 1] = peak
 
 
 def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
@@ -118,7 +119,9 @@ def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.
     state[:, LEVEL] += LEVEL_RATE * rise
     state[:, SPREAD] = np.sqrt(state[:, SPREAD] ** 2 + SPREAD_RATE * calm * (rise**2 - state[:, SPREAD] ** 2))
     faded = state[:, PEAK] + PEAK_RATE * (state[:, LEVEL] - state[:, PEAK])
-    state[:, PEAK] = np.where(calm, np.maximum(faded, level), state[:, PEAK])
+    # The peak lags by two values, so that a spike that builds up does not raise its own bar.
+    state[:, PEAK] = np.where(calm, np.maximum(faded, state[:, BEFORE_LAST]), state[:, PEAK])
+    state[:, BEFORE_LAST], state[:, LAST] = state[:, LAST], np.where(calm, level, state[:, LEVEL])
     state[:, STREAK] = (state[:, STREAK] + 1) * flagged
     state[state[:, STREAK] >= LASTING, :SIZE] = 0
     return state

@@ -1,0 +1,245 @@
+"""Sound loops that look like a fault, beside variants of faults that the scored runs lack."""
+
+import copy
+import math
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+import trainmon
+from tests.support import OUTPUT
+from trainmon.detect.analysis import analyse
+
+
+def net(**middle):
+    return nn.Sequential(OrderedDict(first=nn.Linear(8, 32), **middle, act=nn.ReLU(), last=nn.Linear(32, 4)))
+
+
+def loss_of(model, dtype=torch.float32):
+    x = torch.randn(32, 8, dtype=dtype)
+    return (model(x) - x[:, :4].sin()).float().square().mean()
+
+
+def sound_step(model, optimizer, step):
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    optimizer.step()
+
+
+def found(make_model=net, train_step=sound_step, steps=60, make_optimizer=torch.optim.AdamW, config=None):
+    """Rule, name and step of each incident, which a rescan must give too."""
+    torch.manual_seed(0)
+    model = make_model()
+    optimizer = make_optimizer(model.parameters())
+    with trainmon.TrainerMon({"format": "csv", **(config or {})}).set_monitor(model, optimizer) as monitor:
+        for step in range(steps):
+            train_step(model, optimizer, step)
+    assert [one.id for one in analyse(OUTPUT, rescan=True).incidents] == [one.id for one in monitor.incidents]
+    return [(one.rule, one.name, one.step) for one in monitor.incidents]
+
+
+class Apply(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+CLEARINGS = {
+    "to zero": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+    "through data": lambda model, optimizer: [p.grad.data.zero_() for p in model.parameters()],
+    "by the model": lambda model, optimizer: model.zero_grad(),
+}
+
+
+@pytest.mark.parametrize("clearing", CLEARINGS)
+def test_accumulation_with_any_way_of_clearing_is_quiet(clearing):
+    def train_step(model, optimizer, step):
+        for _ in range(3):
+            loss_of(model).backward()
+        optimizer.step()
+        CLEARINGS[clearing](model, optimizer)
+
+    assert found(train_step=train_step, steps=10) == []
+
+
+def test_gradients_that_only_one_part_keeps_are_named():
+    def train_step(model, optimizer, step):
+        (model if step < 5 else model.last).zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+
+    assert found(train_step=train_step) == [("stale_gradient", "first.bias", 5)]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("steps", "expected"), [({4}, []), (range(4, 20), [("stale_gradient", "last.bias", 4)])])
+def test_clearing_before_the_step_is_a_fault_unless_it_drops_one_batch(set_to_none, steps, expected):
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        if step in steps:
+            optimizer.zero_grad(set_to_none)
+        optimizer.step()
+
+    assert found(train_step=train_step, steps=20) == expected
+
+
+def test_a_sharpness_aware_step_is_quiet():
+    def train_step(model, optimizer, step):
+        x = torch.randn(32, 8)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+        optimizer.step()
+
+    assert found(train_step=train_step, steps=10) == []
+
+
+def test_a_rarely_used_expert_is_quiet_and_a_forgotten_layer_is_not():
+    def choose(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.experts[self.calls == 220](x)
+
+    def make():
+        return net(mix=Apply(choose, experts=nn.ModuleList(nn.Linear(32, 32) for _ in "abc"), spare=nn.Linear(2, 2)))
+
+    assert found(make, steps=230) == [("no_gradient", "mix.spare.bias", 0)]
+
+
+def test_a_teacher_that_follows_by_averaging_is_quiet():
+    def make():
+        student = net()
+        both = Apply(lambda self, x: self.student(x) + self.teacher(x).detach(), student=student)
+        both.teacher = copy.deepcopy(student)
+        return both
+
+    def train_step(model, optimizer, step):
+        sound_step(model, optimizer, step)
+        for teacher, student in zip(model.teacher.parameters(), model.student.parameters(), strict=True):
+            teacher.data.lerp_(student.data, 0.1)
+
+    assert found(make, train_step) == []
+
+
+def test_a_part_with_an_optimizer_that_the_monitor_was_not_given_is_quiet():
+    others = []
+
+    def make_optimizer(parameters):
+        parameters = list(parameters)
+        others.append(torch.optim.SGD(parameters[2:], 0.0))
+        return torch.optim.AdamW(parameters[:2])
+
+    def train_step(model, optimizer, step):
+        others[0].zero_grad()
+        sound_step(model, optimizer, step)
+
+    assert found(train_step=train_step, make_optimizer=make_optimizer, steps=10) == []
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float16).min])
+def test_a_mask_is_neither_non_finite_nor_near_an_overflow(fill):
+    def make():
+        mask = Apply(lambda self, x: x.half().masked_fill(torch.arange(32) > 20, fill))
+        return net(mask=mask, softmax=nn.Softmax(-1), widen=Apply(lambda self, x: x.float()))
+
+    assert found(make) == []
+
+
+@pytest.mark.parametrize(("dtype", "peak"), [(torch.float16, 4e4), (torch.float8_e4m3fn, 300)])
+def test_a_narrow_tensor_near_its_end_is_named(dtype, peak):
+    def make():
+        narrow = Apply(lambda self, x: (x * peak / x.detach().abs().max()).to(dtype))
+        return net(narrow=narrow, widen=Apply(lambda self, x: x.float() / peak))
+
+    assert found(make, steps=5) == [("overflow_risk", "narrow.output", 0)]
+
+
+def test_a_saturated_activation_is_named():
+    def train_step(model, optimizer, step):
+        model.first.bias.data += 30 * (step == 10)
+        sound_step(model, optimizer, step)
+
+    assert found(lambda: net(squash=nn.Sigmoid()), train_step, 19) == [("dead_units", "squash.output", 10)]
+
+
+def test_a_layer_that_starts_at_zero_under_a_warm_up_from_zero_is_quiet():
+    def make():
+        branch = nn.Sequential(nn.Linear(32, 16, bias=False), nn.Linear(16, 32, bias=False))
+        nn.init.zeros_(branch[1].weight)
+        return net(adapter=Apply(lambda self, x: x + self.branch(x), branch=branch))
+
+    def train_step(model, optimizer, step):
+        optimizer.param_groups[0]["lr"] = 1e-3 * step / 100
+        sound_step(model, optimizer, step)
+
+    assert found(make, train_step, 100) == []
+
+
+def test_a_run_that_converges_to_nothing_is_quiet():
+    x = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+
+    assert found(train_step=train_step, steps=400, make_optimizer=lambda given: torch.optim.SGD(given, 0.3)) == []
+
+
+def test_growth_that_no_step_shows_is_named():
+    def train_step(model, optimizer, step):
+        model.first.weight.data *= 1.03
+        sound_step(model, optimizer, step)
+
+    incidents = found(lambda: net(norm=nn.LayerNorm(32)), train_step, 200)
+    assert [(rule, name.partition(".")[0]) for rule, name, _ in incidents] == [("growth", "first")]
+
+
+@pytest.mark.parametrize(("is_bad", "expected"), [(lambda step: step == 20, []), (lambda step: step >= 20, [20])])
+def test_one_skipped_step_is_quiet_and_a_run_of_them_is_not(is_bad, expected):
+    scaler = torch.amp.GradScaler("cpu")
+
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (math.inf if is_bad(step) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert found(train_step=train_step, steps=30) == [("loss_scale", "loss_scale", step) for step in expected]
+
+
+def test_a_scale_that_sinks_with_no_long_run_of_skips_is_named():
+    scaler = torch.amp.GradScaler("cpu")
+
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (math.inf if step > 10 and step % 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert found(train_step=train_step, steps=32) == [("loss_scale", "loss_scale", 29)]
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(10, []), (1000, [("spike", "first.bias", 30)])])
+def test_one_gradient_alone_must_jump_far(factor, expected):
+    def train_step(model, optimizer, step):
+        with model.first.bias.register_hook(lambda gradient: gradient * (factor if step == 30 else 1)):
+            sound_step(model, optimizer, step)
+
+    assert found(train_step=train_step, steps=35) == expected
+
+
+@pytest.mark.parametrize("mute", ["no_gradient", "first", {"rule": "no_gradient", "name": "first.*"}])
+def test_a_loop_rule_can_be_muted(mute):
+    def make():
+        return net(cut=Apply(lambda self, x: x.detach()))
+
+    assert found(make, steps=15) == [("no_gradient", "first.bias", 0)]
+    assert found(make, steps=15, config={"alert": {"mute": [mute]}}) == []
