@@ -72,7 +72,8 @@ def print_incident(number: int, incident: "Incident") -> None:
 
 
 def _link(link: dict[str, Any], incident: "Incident") -> str:
-    differences = [f"{key} {link[key]}" for key in ("step", "rank") if link[key] != getattr(incident, key)]
+    differences = [link["rule"]] * (link["rule"] != incident.rule)
+    differences += [f"{key} {link[key]}" for key in ("step", "rank") if link[key] != getattr(incident, key)]
     return f"{link['kind']} {link['name']}" + (f" ({', '.join(differences)})" if differences else "")
 
 

@@ -42,7 +42,8 @@ class Droughts:
         for weight in (weight for weight in reversed(self._weights) if weight in dry and weight.is_target):
             module = weight.stage, weight.name.rpartition(".")[0]
             since, steps, count, *_ = self._current.get(weight, (step, 0, 0))
-            count += any(module in called for called in calls)
+            # A forward counts only once a backward reaches it, so with none it is taken to have run.
+            count += not touched or any(module in called for called in calls)
             passed_over = [branch[0] for branch in self._branches[weight] if branch not in taken]
             # One that runs and gets nothing has been cut off, unless its list is known to switch.
             is_alternative = any(not count or container in self._switching for container in passed_over)

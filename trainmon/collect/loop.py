@@ -1,6 +1,5 @@
 """Follows what the loop does with each parameter: who holds it, whether it gets a gradient, and who clears that."""
 
-import gc
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -14,6 +13,7 @@ from trainmon.collect.leftovers import Leftovers
 from trainmon.collect.roster import Roster, Weight
 from trainmon.engines.autograd import leaf_just_accumulated
 from trainmon.engines.engine import Stepper, groups_of, living_optimizers
+from trainmon.engines.holding import Holding
 from trainmon.loop_facts import Groups, Key, LoopFacts
 
 
@@ -51,7 +51,7 @@ class LoopCollector(Collector):
         fresh = leaf_just_accumulated()
         self._leftovers.look(self._clock.draft.table, fresh)
         if self._touched and not self._stepped:
-            self._discards += all(w.holding.local_gradient() is None for w in self._touched if w.parameter is not fresh)
+            self._discards += all(_is_cleared(weight) for weight in self._touched if weight.parameter is not fresh)
 
     def end_reduction(self, backward: Backward) -> None:
         self._touched = {**self._touched, **backward.weights} if self._touched else backward.weights
@@ -78,6 +78,8 @@ class LoopCollector(Collector):
             draft.loop = facts = LoopFacts(self._groups, cleared=_keys(self._cleared))
             if self._touched:
                 facts.unheld = self._find_unheld(draft.step)
+            # An engine may have gradients that no hook has shown.
+            if self._touched or all(isinstance(one, Optimizer) for one in self._optimizers):
                 stepped = set().union(*(self._held[one] for one in self._stepped if one in self._held))
                 facts.droughts = self._droughts.follow(draft.step, stepped, self._touched, self._ledger.calls)
             if 0 < self._discards == self._backwards - 1 and self._is_alone():
@@ -116,9 +118,13 @@ class LoopCollector(Collector):
     def _is_alone(self) -> bool:
         """A backward for another optimizer leaves gradients here that are rightly thrown away."""
         if self._has_rival is None:
-            gc.collect()
-            self._has_rival = bool(self._other_optimizers())
+            self._has_rival = any(self._roster.weights_in(_parameters(one)) for one in self._other_optimizers())
         return len(self._optimizers) == 1 and not self._has_rival
+
+
+def _is_cleared(weight: Weight) -> bool:
+    """An engine that shards gradients takes them away itself."""
+    return type(weight.holding) is Holding and weight.holding.local_gradient() is None
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -122,7 +122,9 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
             return _in_parent(record, parent, totals)
         # It came from outside the model: from the loss, or from the next pipeline stage.
         loss = record.layout.scalar_rows.get(records.LOSS)
-        return Blame(loss, "loss") if loss in flagged and loss is not None else Blame(first, "backward", inherited=True)
+        if loss is not None and loss in flagged:
+            return Blame(loss, "loss")
+        return Blame(first, "backward" if module else "beyond", inherited=True)
 
     rows, modules = _takers(record, totals), _modules(record, first)
     takers = dict(rows)

@@ -29,13 +29,14 @@ _SUBJECTS = {
     records.PARAM_ORIGIN: "{}",
     records.SCALARS: "{}",
     records.ATTENTION: "the attention in {}",
-    records.MOE: "the router {}",
+    records.MOE: "{}",
 }
 _PLACES = {
     "data": "It came in with the batch.",
     "loss": "It began in the loss.",
     "weights": "The optimizer's step had not yet run.",
     "reduction": "It began between the backward and the optimizer.",
+    "beyond": "It came from beyond the model's output: the loss, or the next pipeline stage.",
     "collective": "It came from another rank.",
     "optimizer": "It began in the optimizer's step.",
 }
@@ -162,9 +163,10 @@ class StepFindings:
             symptom = template.format(op=origin.op, value=origin.value, expected=origin.expected)
             symptom = symptom.replace(" value ", " ") if origin.op == "value" else symptom
         if self._flags.cause is None:
-            return " ".join([f"{subject} {symptom}.", *_whereabouts(origin, blame)])
+            is_placeless = self.rule.is_gradual and blame.module is None and blame.cause != "data"
+            return " ".join([f"{subject} {symptom}.", *([] if is_placeless else _whereabouts(origin, blame))])
         others = len({self._record.layout.series[row].name for row in self._flags.rows.tolist()}) - 1
-        return f"{subject} {symptom}." + f" The same goes for {others:,} more." * bool(others)
+        return f"{subject} {symptom}." + f" The same goes for {others:,} more." * bool(others) + self._flags.remark
 
     def _finding(self, row: int, places: np.ndarray) -> Finding:
         record, index = self._record, int(np.searchsorted(self._flags.rows, row))

@@ -10,6 +10,7 @@ from typing import Any
 from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
 from trainmon.detect.rule import SEVERITIES, Rule
 from trainmon.detect.settings import RULES
+from trainmon.records import ACTV
 from trainmon.text import printable
 
 
@@ -83,18 +84,21 @@ class _Group:
 
     def explains(self, episode: Episode) -> bool:
         rule, step = _rule_of(episode), episode.origin.step
-        is_consequence = any(step <= self._going_on.get(name, -1) for name in (episode.origin.rule, *rule.follows))
-        return self.level <= _level(episode) and (is_consequence or (step <= self._open_to_any and not rule.is_mistake))
+        if any(step <= self._going_on.get(name, -1) for name in (episode.origin.rule, *rule.follows)):
+            return True
+        return self.level <= _level(episode) and step <= self._open_to_any and not rule.is_mistake
 
 
 def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """An episode joins an incident that is at least as severe and can explain it. The first is the origin."""
+    """An episode joins an incident that can explain it. The first is the origin."""
     rules = list(RULES)
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
         name, rule = episode.origin.rule, _rule_of(episode)
-        # A mistake comes before its step's symptoms, but after what may explain it.
-        turn = (2 if rule.follows else 0) if rule.is_mistake else 1
+        # A mistake comes before its step's symptoms, but after what may explain it. A state that lasts says more than
+        # the jump with which it began, unless that came with the batch.
+        is_telling = rule.is_lasting or (episode.origin.kind == ACTV and episode.origin.name.startswith(".input"))
+        turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if is_telling and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
         return episode.origin.step, _level(episode), turn, episode.order, number
 
@@ -156,7 +160,7 @@ def fold(group: list[Episode]) -> Incident:
     candidates = first.candidates or [f"{origin.name} on rank {rank}" for rank in tied[:MAX_CANDIDATES] if at_once]
     return Incident(
         id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:12],
-        severity=first.severity,
+        severity=min(group, key=_level).severity,
         **_link(origin),
         module=first.module,
         candidates=list(candidates),

@@ -24,6 +24,8 @@ class Flags(NamedTuple):
     # For a fault that must last before it counts: the step at which it began in each row, and the value then.
     since: np.ndarray | None = None
     first_values: np.ndarray | None = None
+    # A sentence to end the message with.
+    remark: str = ""
 
 
 NOTHING = Flags(np.empty(0, int), np.empty(0, int), np.empty(0))
@@ -67,6 +69,8 @@ class Rule:
     needs_live: ClassVar[Literal["never", "partly", "wholly"]] = "never"
     # Whether a run can go on for good with this fault. Later faults are then its consequences only if they say so.
     is_lasting: ClassVar[bool] = False
+    # Whether it builds up over many steps, so that the phase in which it shows says nothing.
+    is_gradual: ClassVar[bool] = False
     # The rules whose faults explain this one for as long as they go on.
     follows: ClassVar[tuple[str, ...]] = ()
     # Whether only those can: it is a mistake in the set-up, which bad numbers do not bring about.

@@ -38,7 +38,7 @@ _BUILT_IN = (
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
 
 
-def rule(*, severity: str = "warning", advice: str = "") -> Callable[[Check], Check]:
+def rule(check: Check | None = None, /, *, severity: str = "warning", advice: str = "") -> Callable[..., Any]:
     """Makes a default rule of a function, under its name, for the monitors that are made from now on.
 
     It gets each observed step's rows as a DataFrame, on the worker thread, and returns a column of those that it flags.
@@ -54,7 +54,7 @@ def rule(*, severity: str = "warning", advice: str = "") -> Callable[[Check], Ch
         RULES[name] = type(name, (UsersRule,), fields)
         return check
 
-    return add
+    return add if check is None else add(check)
 
 
 def _known_rule(name: str | None) -> str | None:

@@ -98,7 +98,9 @@ class ForwardProbe(Collector):
     def end_step(self, draft: Draft, is_last: bool) -> None:
         self.end_forward()
         if not self._has_rows and self._clock.has_work:
-            self._clock.faults.not_observed(f"{self.absence} outside compiled code", self.kind)
+            self._clock.faults.not_observed(
+                f"{self.absence}, or only in compiled code, which it cannot see into", self.kind
+            )
 
     def _unhook(self) -> None:
         while self._hooks:

@@ -1,5 +1,7 @@
 """Measures each weight matrix's spectral norm and stable rank, by Lanczos steps that the host finishes."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -35,10 +37,13 @@ class SpectrumProbe(Collector):
                 count = max(1, STACK_SIZE // found[0][1].numel())
                 for first in range(0, len(found), count):
                     weights, matrices = zip(*found[first : first + count], strict=True)
-                    for weight, numbers in zip(weights, _tridiagonalise(torch.stack(matrices)), strict=True):
-                        sheet.add_measures(weight.series[records.SPECTRUM], numbers, _finish)
+                    results = _tridiagonalise(torch.cat(matrices)).unflatten(0, (len(weights), -1))
+                    finish = partial(_finish, results.shape[1])
+                    for weight, numbers in zip(weights, results.flatten(1), strict=True):
+                        sheet.add_measures(weight.series[records.SPECTRUM], numbers, finish)
 
     def _matrix_of(self, weight: Weight) -> torch.Tensor | None:
+        """As a stack: of one, or of a matrix for each expert."""
         is_wanted = self._named.matches(weight.name, weight.stage) if self._named else weight.is_target
         piece = weight.holding.weight() if is_wanted and not torch.nn.parameter.is_lazy(weight.parameter) else None
         if piece is None or len(piece[0].shape if piece[1] is None else piece[1].shape) < 2:
@@ -46,7 +51,10 @@ class SpectrumProbe(Collector):
         try:
             if piece[1] is not None and piece[1].part:
                 raise RuntimeError("this rank has only a shard of the matrix")
-            return plain(piece[0]).flatten(1) if piece[0].numel() and piece[0].ndim > 1 else None
+            if not (piece[0].numel() and piece[0].ndim > 1):
+                return None
+            is_stack = piece[0].ndim == 3 and "expert" in weight.name.lower()
+            return plain(piece[0]) if is_stack else plain(piece[0]).flatten(1)[None]
         except RuntimeError as reason:
             self._clock.faults.not_observed(str(reason), f"{records.SPECTRUM}/{weight.name}")
             return None
@@ -72,9 +80,13 @@ def _tridiagonalise(matrices: torch.Tensor) -> torch.Tensor:
     return torch.cat(numbers, dim=2)[:, 0]
 
 
-def _finish(numbers: np.ndarray) -> dict[str, float]:
+def _finish(count: int, numbers: np.ndarray) -> dict[str, float]:
     if not np.isfinite(numbers).all():
         return {"spectral_norm": np.nan, "stable_rank": np.nan}
+    return max(map(_measures, numbers.reshape(count, -1)), key=lambda found: found["spectral_norm"])
+
+
+def _measures(numbers: np.ndarray) -> dict[str, float]:
     unit, squares, alpha, beta = numbers[0], numbers[1], numbers[2::2], numbers[3:-1:2]
     largest = max(0.0, np.linalg.eigvalsh(np.diag(alpha) + np.diag(beta, -1))[-1])
     return {"spectral_norm": unit * largest**0.5, **({"stable_rank": squares / largest} if largest else {})}

@@ -1,4 +1,4 @@
-"""The `dead_units` rule: a module's output has gone almost all zero, or constant."""
+"""The `dead_units` rule: an activation has gone almost all zero, or constant."""
 
 from typing import Annotated, ClassVar
 
@@ -44,25 +44,29 @@ class DeadUnits(Rule):
         steps: Positive = 5
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        rows, sources = record.layout.derive(_watched)
+        rows, sources, is_input = record.layout.derive(_watched)
         if not len(rows):
             return NOTHING
-        values = record.values[rows]
+        values, slots = record.values[rows], self.baselines.slots(record.layout)[rows]
         valid = usable[rows] & record.present[rows, records.ZEROS] & record.present[rows, records.ABSMAX]
         valid &= (values[:, records.NUMEL] >= LEAST_SIZE) & np.isfinite(values[:, records.RMS])
-        rows, sources, values = rows[valid], sources[valid], values[valid]
-        slots = self.baselines.slots(record.layout)[rows]
+        if not valid.all():
+            rows, sources, is_input, values, slots = (one[valid] for one in (rows, sources, is_input, values, slots))
         state, zeros, peak = self.baselines.table[slots], values[:, records.ZEROS], values[:, records.ABSMAX]
         alive = (1 - zeros) * (values[:, records.RMS] < FLAT * peak)
-        holds = (alive <= 1 - self.args.share) & (alive * FALL <= state[:, BEST])
-        stillborn = np.flatnonzero(holds & (state[:, BEST] == 0))
-        holds[stillborn] = _kills_its_input(record, rows[stillborn], sources[stillborn])
-        is_zero = zeros >= self.args.share
+        holds, is_zero = alive <= 1 - self.args.share, zeros >= self.args.share
+        is_stillborn = state[:, BEST] <= 2 * (1 - self.args.share)
+        if holds.any():
+            # A top-k keeps the same share at every step.
+            is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] == 0)
+            holds &= np.where(is_stillborn, ~is_by_design, alive * FALL <= state[:, BEST])
+            doubtful = np.flatnonzero(holds & (is_stillborn | is_input))
+            holds[doubtful] = _was_killed(record, rows[doubtful], sources[doubtful], self.args.share)
         streaks.extend(state, holds, record.step, np.where(is_zero, zeros, peak))
         state[:, BEST] = np.maximum(state[:, BEST], alive)
         self.baselines.table[slots] = state
 
-        flagged = state[:, streaks.LENGTH] >= self.args.steps * np.where(state[:, BEST] > 0, 1, STILLBORN_WAIT)
+        flagged = state[:, streaks.LENGTH] >= self.args.steps * np.where(is_stillborn, STILLBORN_WAIT, 1)
         if not flagged.any():
             return NOTHING
         first = np.flatnonzero(flagged)[np.lexsort((record.seq[rows[flagged]], state[flagged, streaks.SINCE]))[0]]
@@ -71,24 +75,34 @@ class DeadUnits(Rule):
         return streaks.flags_of(rows, state, flagged & ~is_zero, records.ABSMAX, np.nan, "constant")
 
 
-def _kills_its_input(record: StepRecord, rows: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """Not so for a mask, which has no gradient, or for a layer whose weight starts at zero."""
-    (given, gradient, weight), values = sources.T, record.values
+def _was_killed(record: StepRecord, rows: np.ndarray, sources: np.ndarray, share: float) -> np.ndarray:
+    """Not so a mask, which has no gradient; what was dead before; or a layer that is about to leave zero."""
+    (given, gradient, weight, weight_gradient), values = sources.T, record.values
     varies = values[:, records.MAX] - values[:, records.MIN] > 1e-6 * values[:, records.ABSMAX]
-    has_weight = (weight < 0) | (values[weight, records.NORM] > 0)
-    return ~varies[rows] & (given >= 0) & varies[given] & (gradient >= 0) & has_weight
+    lives = varies & (values[:, records.ZEROS] < share)
+    is_waking = (weight >= 0) & (values[weight, records.NORM] == 0)
+    is_waking &= (weight_gradient < 0) | (values[weight_gradient, records.NORM] > 0)
+    return ~lives[rows] & (given >= 0) & lives[given] & (gradient >= 0) & ~is_waking
 
 
-def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """The outputs; and of each, the rows of its module's input, its own gradient and its module's weight."""
+def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The activations; of each, the rows of what it came from, its gradient, a weight and its gradient; the inputs.
+
+    An output comes from its module's input and weight. An input stands for an activation that is a function and no
+    module, and comes from the row before it.
+    """
     row_of = {series: row for row, series in enumerate(layout.series)}
-    rows, sources = [], []
+    rows, sources, is_input, before = [], [], [], [-1, -1, -1]
     for row in np.flatnonzero(layout.mask(records.ACTV) & layout.derive(floating_rows)).tolist():
         series = layout.series[row]
         module, side = split_slot(series.name)
-        if side == "output":
-            weight = Series(records.PARAM_ORIGIN, f"{module}.weight".lstrip("."), series.vpp_stage)
-            related = series._replace(name=f"{module}.input"), series._replace(kind=records.ACTV_GRAD), weight
+        weight = Series(records.PARAM_ORIGIN, f"{module}.weight".lstrip("."), series.vpp_stage)
+        related = series._replace(name=f"{module}.input"), weight, weight._replace(kind=records.GRAD_UNREDUCED)
+        given, *weights = [row_of.get(one, -1) for one in related] if side == "output" else before
+        gradient = row_of.get(series._replace(kind=records.ACTV_GRAD), -1)
+        if side == "output" or gradient >= 0:
             rows.append(row)
-            sources.append([row_of.get(one, -1) for one in related])
-    return np.array(rows, int), np.array(sources, int)
+            sources.append([given, gradient, *weights])
+            is_input.append(side != "output")
+        before = [row, -1, -1]
+    return np.array(rows, int), np.array(sources, int), np.array(is_input, bool)

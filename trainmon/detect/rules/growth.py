@@ -26,6 +26,7 @@ SEEN, LEVEL, CEILING, FIRST = range(4)
 class Growth(Rule):
     name = "growth"
     severity = "warning"
+    is_gradual = True
     baseline_width = FIRST + 1
     symptoms: ClassVar = {"": "has grown to {op} {value:.4g}, where its history explains up to {expected:.4g}"}
     advice: ClassVar = {
@@ -58,8 +59,10 @@ class Growth(Rule):
         self._has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
         if self._has_no_floor:
             flagged &= ~is_noisy
-        if flagged.any() and _is_fitting_a_scale(state, is_output, is_error):
-            state[:, CEILING], flagged = np.maximum(state[:, CEILING], state[:, LEVEL]), np.zeros_like(flagged)
+        if flagged.any() and _is_fitting_a_scale(state, record.values[rows], is_output, is_error):
+            excused = record.layout.derive(_results)[rows]
+            state[excused, CEILING] = np.maximum(state[excused, CEILING], state[excused, LEVEL])
+            flagged &= ~excused
         self.baselines.table[slots] = state
         if not flagged.any():
             return NOTHING
@@ -74,16 +77,20 @@ def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.nd
     if len(young := np.flatnonzero(seen <= WARM_UP)):
         is_new = young[seen[young] == 1]
         state[is_new, LEVEL] = state[is_new, FIRST] = level[is_new]
-        # A tensor that starts from zero rises faster than the pull allows.
-        state[young, LEVEL] = np.maximum(state[young, LEVEL], np.minimum(level[young], floor[young]))
+        # At the start, tensors rise faster than the pull allows.
+        state[young, LEVEL] += 0.5 * np.maximum(level[young] - state[young, LEVEL], 0)
         state[young, CEILING] = np.maximum(state[young, LEVEL], floor[young])
 
 
-def _is_fitting_a_scale(state: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
-    """Whether the model's output is growing too while its error has not, as towards large targets."""
-    is_growing = (state[is_output, LEVEL] > state[is_output, CEILING]).any()
-    errors = state[is_error, LEVEL] - state[is_error, FIRST]
-    return bool(is_growing and len(errors) and errors.max() < math.log(1.5))
+def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
+    """Whether the model's output grows towards large targets: its error was at first as large, and has not grown."""
+    errors, outputs = state[is_error], state[is_output]
+    if not (len(errors) and (outputs[:, LEVEL] > outputs[:, CEILING]).any()):
+        return False
+    count, rms, peak = values[is_error][:, [records.NUMEL, records.RMS, records.ABSMAX]].T
+    # A mean loss divides the gradient by the count. That of an absolute error has one size, whatever the error's.
+    reach = np.where((count > 1) & (rms > 0.9 * peak), np.inf, errors[:, FIRST] + np.log(2 * np.maximum(count, 1)))
+    return bool((errors[:, LEVEL] - errors[:, FIRST]).max() < math.log(1.5) and outputs[:, LEVEL].max() < reach.max())
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
@@ -100,6 +107,12 @@ def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     stats = np.where(np.isin(rows, scalars), records.MEAN, records.RMS)
     floor = np.log(np.where(layout.mask(records.PARAM_ORIGIN)[rows], WEIGHT_FLOOR, FLOOR))
     return rows, stats, floor, is_output[rows], is_error[rows]
+
+
+def _results(layout: Layout) -> np.ndarray:
+    """Sizes multiply from layer to layer, so these may outrun the weights and the batch."""
+    is_batch = np.array([split_slot(series.name) == ("", "input") for series in layout.series], bool)
+    return ~layout.mask(records.PARAM_ORIGIN) & ~is_batch
 
 
 def _is_model_output(series: Series) -> bool:

@@ -24,14 +24,15 @@ class LossScale(Rule):
     name = "loss_scale"
     severity = "warning"
     follows = ("overflow_risk",)
+    is_lasting = True
     baseline_width = USUAL + 1
     symptoms: ClassVar = {
         "skips": "was {value:g} when a run of skipped steps began, where at most {expected:g} in a row are usual",
         "collapse": "has fallen to {value:g}, where about {expected:.4g} was expected",
     }
     advice: ClassVar = {
-        "": "The gradients overflow whatever the scale. Try bf16, or keep the loss and the normalisations in fp32. To "
-        "see where it begins, run a step with the scaler off."
+        "": "The gradients overflow whatever the scale. Try bf16, or keep the loss and the normalisations in fp32. "
+        "Where the first one overflows, look for a root, log or division near zero."
     }
 
     class Args(Settings):
@@ -52,7 +53,19 @@ class LossScale(Rule):
 
         limit = self.args.steps if is_settled else max(self.args.steps, SEARCH_STEPS)
         if skipped and (state[0, streaks.LENGTH] >= limit or scale < 1):
-            return streaks.flags_of(rows, state, np.array([True]), records.MEAN, self.args.steps - 1, "skips")
+            flags = streaks.flags_of(rows, state, np.array([True]), records.MEAN, self.args.steps - 1, "skips")
+            return flags._replace(remark=_first_overflow(record))
         if skipped and scale * self.args.ratio <= state[0, USUAL]:
-            return Flags(rows, np.array([records.MEAN]), state[:, USUAL].copy(), "collapse")
+            return Flags(
+                rows, np.array([records.MEAN]), state[:, USUAL].copy(), "collapse", remark=_first_overflow(record)
+            )
         return NOTHING
+
+
+def _first_overflow(record: StepRecord) -> str:
+    rows = np.flatnonzero(record.non_finite() & record.layout.mask(records.ACTV_GRAD, records.GRAD_UNREDUCED))
+    if not len(rows):
+        return ""
+    name = record.layout.series[rows[record.seq[rows].argmin()]].name
+    name = f"the model's {name[1:]}" if name.startswith(".") else name
+    return f" At step {record.step} the first gradient to overflow was that of {name}."

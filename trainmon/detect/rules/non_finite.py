@@ -23,6 +23,7 @@ class NonFinite(Rule):
     name = "non_finite"
     severity = "critical"
     patience = 0
+    follows = ("loss_scale",)
     advice: ClassVar = {
         "data": "Check this step's batch and its preprocessing: the values were bad before the model saw them.",
         "forward": "Look there for a division by zero, a log or root of a negative, an exp that overflows, "
@@ -30,6 +31,7 @@ class NonFinite(Rule):
         "loss": "Check the targets and the loss function: a log of zero, or a mean over a batch with no valid label.",
         "backward": "Look there for a root, norm or power at zero, or a torch.where that hides a non-finite branch; "
         "torch.autograd.detect_anomaly() on this step names the operator.",
+        "beyond": "Check the targets and the loss function: a log of zero, a root at zero, or a mean over nothing.",
         "reduction": "Check what touches gradients between backward and the optimizer: reduction, clipping, "
         "unscaling, and ranks that are not monitored.",
         "weights": "Check what changes weights outside the optimizer: initialisation, a loaded checkpoint, "
@@ -84,7 +86,8 @@ def _tensor_rows(layout: Layout) -> np.ndarray:
 
 def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
     """Which rows are activations, inputs, logged, or would show harm; and the weight's row for those that show one."""
-    is_input = np.array([split_slot(series.name)[1] == "input" for series in layout.series], bool)
+    # A model's only input is no mask.
+    is_input = np.array([split_slot(one.name)[1] == "input" and one.name != ".input" for one in layout.series], bool)
     phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), records.PARAM_ORIGIN)
     shows_weight = layout.mask(records.PARAM_ORIGIN, records.PARAM_UPDATED, records.UPDATE)
     is_witness = (phase >= Phase.LOSS) & (phase <= Phase.REDUCTION)

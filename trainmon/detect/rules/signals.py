@@ -72,17 +72,19 @@ class EntropyCollapse(SignalRule):
     kind, measure = records.ATTENTION, "relative_entropy"
     follows = ("logit_growth",)
     symptoms: ClassVar = {
-        "": "has collapsed onto single keys: its entropy is {value:.1%} of an even spread's, where over {expected:.1%} "
-        "was expected"
+        "": "has collapsed onto single keys: its entropy is {value:.2%} of an even spread's, where over "
+        "{expected:.2%} was expected"
     }
     advice = LogitGrowth.advice
+    # Whatever it began with.
+    COLLAPSED = 0.01
 
     class Args(Settings):
         share: Annotated[Number, Field(gt=0, lt=1)] = 0.1
         steps: Positive = 10
 
     def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        limits = self.args.share * start
+        limits = np.maximum(self.args.share * start, self.COLLAPSED)
         return values < limits, limits
 
 
@@ -90,8 +92,8 @@ class RouterCollapse(SignalRule):
     name = "router_collapse"
     kind, measure = records.MOE, "load_spread"
     symptoms: ClassVar = {
-        "": "sends nearly all tokens to the same experts: its load spreads over {value:.1%} of the others, where over "
-        "{expected:.0%} was expected"
+        "": "routes nearly all tokens to the same experts: its load_spread is {value:.3f}, where over {expected:.3g} "
+        "was expected and 1 is even"
     }
     advice: ClassVar = {
         "": "Add a load-balancing loss or raise its weight, check its sign and that it reaches the backward, and lower "

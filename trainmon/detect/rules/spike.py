@@ -7,6 +7,7 @@ from pydantic import Field
 
 from trainmon import records
 from trainmon.detect.rule import Flags, Rule, floating_rows
+from trainmon.detect.rules.overflow import MASK_SHARE
 from trainmon.records import Layout, StepRecord
 from trainmon.validation import Number, Settings
 
@@ -17,6 +18,8 @@ LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
 # One gradient alone must clear every bar this many times, on the logarithmic scale.
 ALONE = 1.75
+# Masks fill in -1e4 or less, give or take the score.
+MASK_FILL = -5e3
 # Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
 SEEN, LEVEL, SPREAD, PEAK, LAST, BEFORE_LAST, STREAK, SIZE, WINDOW = range(9)
 LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
@@ -40,7 +43,8 @@ class Spike(Rule):
         "with a lower learning rate.",
         "backward": "Look at this step's batch, and clip gradients if you do not yet. If spikes return, lower the "
         "learning rate or lengthen the warm-up.",
-        "reduction": "Compare the ranks' grad_unreduced at this step, and check the clipping and loss scaling.",
+        "": "Look at this step's batch and labels, and check the clipping and the loss scaling. With several ranks, "
+        "compare their grad_unreduced.",
     }
 
     class Args(Settings):
@@ -56,6 +60,9 @@ class Spike(Rule):
         stats = np.where((roles == LOSS) | (roles == WHOLE_GRADIENT), records.MEAN, sized)
         size = record.values[rows, stats]
         valid = usable[rows] & record.present[rows, stats] & (size > 0) & (size < np.inf)
+        low = record.values[rows, records.MIN]
+        if (is_masked := low <= MASK_FILL).any():
+            valid &= ~(is_masked & (roles == ACTIVATION) & (record.values[rows, records.MAX] < -low * MASK_SHARE))
         level = np.log(size[valid]) - leeway[valid] * self._shrinkage(record)
         rows, stats, roles = rows[valid], stats[valid], roles[valid]
         slots = self.baselines.slots(record.layout)[rows]
@@ -82,7 +89,8 @@ class Spike(Rule):
         rows = rows[record.present[rows, records.NUMEL] & (record.values[rows, records.NUMEL] > 0)]
         if not len(rows):
             return 0.0
-        slots, size = self.baselines.slots(record.layout)[rows], np.log(record.values[rows, records.NUMEL])
+        slots = self.baselines.slots(record.layout)[rows]
+        size = np.log(record.values[rows, records.NUMEL] * record.layout.derive(_micro_steps))
         usual = self.baselines.table[slots, SIZE]
         usual = np.where(usual > 0, usual, size)
         self.baselines.table[slots, SIZE] = usual + LEVEL_RATE * (size - usual)
@@ -108,8 +116,9 @@ def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
     """Among hundreds of gradients, some jump at every odd batch."""
     high, every = np.bincount(roles, margin > 1, REDUCED + 1), np.bincount(roles, minlength=REDUCED + 1)
     # An activation's gradient that moves no weight's does no harm.
-    alone = margin[roles >= UNREDUCED] if every[UNREDUCED:].any() else margin
-    return bool(high[: WHOLE_GRADIENT + 1].any() or (2 * high > every).any() or alone.max() > ALONE)
+    first = UNREDUCED if every[UNREDUCED:].any() else 0
+    is_broad, is_steep = (2 * high > every)[first:].any(), margin[roles >= first].max() > ALONE
+    return bool(high[: WHOLE_GRADIENT + 1].any() or is_broad or is_steep)
 
 
 def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.ndarray) -> np.ndarray:
@@ -125,6 +134,10 @@ def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.
     state[:, STREAK] = (state[:, STREAK] + 1) * flagged
     state[state[:, STREAK] >= LASTING, :SIZE] = 0
     return state
+
+
+def _micro_steps(layout: Layout) -> int:
+    return 1 + max(series.micro_step or 0 for series in layout.series)
 
 
 def _activation_rows(layout: Layout) -> np.ndarray:

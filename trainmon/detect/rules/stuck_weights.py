@@ -36,7 +36,8 @@ class StuckWeights(Rule):
     advice: ClassVar = {
         "rounded": "Keep the weights in fp32 and use autocast, or use an optimizer with master weights, Kahan sums or "
         "stochastic rounding.",
-        "frozen": "Check the schedule: it may be stepped too often, or have run past its last step.",
+        "frozen": "Check the learning rate, and its schedule: that may be stepped too often or too seldom, or have run "
+        "past its last step.",
     }
 
     class Args(Settings):

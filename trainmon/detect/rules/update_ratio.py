@@ -18,13 +18,14 @@ LEAST_CHANGE = 0.02
 NEWBORN = 1e-3
 # For a jump of the whole model's updates: the least ratio, and how fast the peak is forgotten.
 LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
-SEEN, IS_NEWBORN, PEAK = range(3)
+# HELD is a large ratio that waits for the next step to show whether it did harm.
+SEEN, IS_NEWBORN, PEAK, HELD = range(4)
 
 
 class UpdateRatio(Rule):
     name = "update_ratio"
     severity = "warning"
-    baseline_width = PEAK + 1
+    baseline_width = HELD + 1
     symptoms: ClassVar = {
         "large": "is {value:.3g} times the size of the weight, where far less than {expected:.3g} was expected",
         "jump": "jumped to {value:.3g} of the weight's size, where it had been at most {expected:.3g}",
@@ -39,8 +40,11 @@ class UpdateRatio(Rule):
         ratio: Annotated[Number, Field(gt=0)] = 1.0
         jump: Annotated[Number, Field(gt=1)] = 5.0
 
+    # The last step, and its loss or else its gradient norm.
+    _last = 0, np.nan
+
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        weights, rows = record.layout.derive(_weights_and_updates)
+        weights, rows, is_adams = record.layout.derive(_weights_and_updates)
         if not len(weights):
             return NOTHING
         slots, size = self.baselines.slots(record.layout)[weights], record.values[weights, records.RMS]
@@ -58,12 +62,21 @@ class UpdateRatio(Rule):
         jumped &= 2 * jumped.sum() > valid.sum()
         peak = state[:, PEAK].copy()
         state[:, PEAK] = np.maximum((1 - PEAK_RATE) * peak, np.where(valid & ~jumped, ratio, 0))
+        # Plain descent may rightly reach a far optimum in one step. Adam's steps know nothing of the distance.
+        held, state[:, HELD] = state[:, HELD].copy(), np.where(large & ~is_adams & ~jumped, ratio, 0)
         self.baselines.table[slots] = state
+        errors = (error for name in (records.LOSS, *records.NORMS) if (error := record.scalar(name)) is not None)
+        (last_step, last_error), self._last = self._last, (record.step, next(errors, np.nan))
         if jumped.any():
             return Flags(rows[jumped], np.full(jumped.sum(), records.NORM), peak[jumped], "jump")
-        return Flags(rows[large], np.full(large.sum(), records.NORM), np.full(large.sum(), self.args.ratio), "large")
+        was_harmful = (held > 0) & (rows >= 0) & (not self._last[1] < last_error)
+        chosen = was_harmful | (large & is_adams)
+        if not (count := chosen.sum()):
+            return NOTHING
+        since, first = np.where(was_harmful, last_step, record.step)[chosen], np.where(was_harmful, held, ratio)[chosen]
+        return Flags(rows[chosen], np.full(count, records.NORM), np.full(count, self.args.ratio), "large", since, first)
 
 
-def _weights_and_updates(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _weights_and_updates(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     weights = np.flatnonzero(layout.mask(records.PARAM_ORIGIN))
-    return weights, layout.rows_like(weights, records.UPDATE)
+    return weights, layout.rows_like(weights, records.UPDATE), layout.rows_like(weights, "exp_avg_sq") >= 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from trainmon import records
-from trainmon.detect.rule import Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, Rule
 from trainmon.records import Layout, StepRecord
 
 if TYPE_CHECKING:
@@ -28,10 +28,13 @@ class UsersRule(Rule):
         cells = {**record.layout.derive(_keys), "step": record.step, **dict(zip(record.columns, values.T, strict=True))}
         frame = pd.DataFrame({**cells, "value": np.where(is_scalar, values[:, records.MEAN], np.nan)})
         found = type(self).check(frame)
+        if found is None:
+            return NOTHING
+        found = found["norm"] if isinstance(found, pd.DataFrame) and "norm" in found else found
         if not (isinstance(found, pd.Series) and found.index.isin(frame.index).all() and found.index.is_unique):
             raise TypeError(f"it must return a column of the rows that it flags, not {type(found).__name__}")
-        if found.dtype == bool:
-            found = found[found].rename(None)
+        if pd.api.types.is_bool_dtype(found):
+            found = found[found.fillna(False).astype(bool)]
         rows = np.sort(found.index.to_numpy(int))
         rows = rows[usable[rows]]
         stat = record.columns.index(found.name) if found.name in record.columns else records.NORM
