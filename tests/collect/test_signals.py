@@ -249,6 +249,15 @@ def test_spectral_norm_and_stable_rank_within_a_percent(case):
     assert found == pytest.approx((1, (values / values[0]).square().sum().item()), rel=0.01)
 
 
+def test_of_stacked_experts_the_largest_matrix_stands():
+    model = nn.ParameterDict({"experts": torch.randn(3, 20, 10) * torch.tensor([1.0, 3, 2])[:, None, None]})
+    optimizer, values = torch.optim.SGD(model.parameters()), torch.linalg.svdvals(model["experts"][1].detach().double())
+    with trainmon.TrainerMon({"collect": ["spectrum"]}).set_monitor(model, optimizer) as monitor:
+        optimizer.step()
+        expected = {"spectral_norm": values[0].item(), "stable_rank": (values / values[0]).square().sum().item()}
+        assert_measures(rows_of(monitor.latest(), "spectrum")["experts"], expected, 0.01)
+
+
 @pytest.mark.parametrize(
     "config", [{"collect": "micro_gradients"}, {"wg_distribution": True, "monitor_mbs_grad": True}]
 )

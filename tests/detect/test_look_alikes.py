@@ -243,3 +243,94 @@ def test_a_loop_rule_can_be_muted(mute):
 
     assert found(make, steps=15) == [("no_gradient", "first.bias", 0)]
     assert found(make, steps=15, config={"alert": {"mute": [mute]}}) == []
+
+
+@pytest.mark.parametrize("step", [0, 25])
+@pytest.mark.parametrize(("part", "name"), [(lambda: {"relu": nn.ReLU()}, "relu.output"), (dict, "last.input")])
+def test_dead_units_are_named_in_a_module_or_behind_a_function(step, part, name):
+    def make():
+        def forward(self, x):
+            return self.last(getattr(self, "relu", torch.relu)(self.first(x)))
+
+        return Apply(forward, first=nn.Linear(8, 32), last=nn.Linear(32, 4), **part())
+
+    def train_step(model, optimizer, now):
+        model.first.bias.data -= 20 * (now == step)
+        sound_step(model, optimizer, now)
+
+    assert found(make, train_step, 40) == [("dead_units", name, step)]
+
+
+def test_weights_that_all_start_at_zero_are_named_and_a_top_k_is_quiet():
+    def make_zero():
+        model = net()
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)
+        return model
+
+    def make_sparse():
+        top = Apply(lambda self, x: x * (x == x.amax(-1, True)))
+        return net(wide=nn.Linear(32, 128), top=top, narrow=nn.Linear(128, 32))
+
+    assert found(make_zero, steps=25) == [("dead_units", "first.output", 0)]
+    assert found(make_sparse, steps=25) == []
+
+
+def test_a_loss_that_is_cut_off_from_the_model_is_named():
+    def train_step(model, optimizer, step):
+        loss_of(model).detach().requires_grad_().backward()
+        optimizer.step()
+
+    assert found(train_step=train_step, steps=12) == [("no_gradient", "last.bias", 0)]
+
+
+def test_a_short_last_accumulation_and_a_rare_mask_are_no_spikes():
+    def make():
+        mask = Apply(lambda self, x: x.masked_fill((torch.arange(32) > 30) & self.is_on, -1e9))
+        return net(mask=mask, tanh=nn.Tanh())
+
+    def train_step(model, optimizer, step):
+        model.mask.is_on, count = step == 25, 1 if step == 28 else 10
+        optimizer.zero_grad()
+        for _ in range(count):
+            (loss_of(model) / count).backward()
+        optimizer.step()
+
+    assert found(make, train_step, 30) == []
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(0.4, []), (4.0, [("update_ratio", "weight", 0)])])
+def test_a_large_step_of_plain_descent_counts_if_it_does_harm(rate, expected):
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        x = torch.randn(256, 8)
+        (model(x) - 5 * x).square().sum(1).mean().backward()
+        optimizer.step()
+
+    assert found(lambda: nn.Linear(8, 8), train_step, 5, lambda given: torch.optim.SGD(given, rate)) == expected
+
+
+def test_growth_is_named_under_a_loss_whose_gradient_is_bounded():
+    def train_step(model, optimizer, step):
+        optimizer.zero_grad()
+        x = torch.randn(32, 8)
+        nn.functional.cross_entropy(model(x * 1.05**step), x[:, :4].argmax(1)).backward()
+        optimizer.step()
+
+    assert [incident[:2] for incident in found(train_step=train_step, steps=120)] == [("growth", ".input")]
+
+
+def test_skipped_steps_stay_one_incident_when_the_scale_has_run_out():
+    scaler, model = torch.amp.GradScaler("cpu", 64.0), net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with trainmon.TrainerMon().set_monitor(model, optimizer) as monitor:
+        for step in range(30):
+            if step == 10:
+                model.first.weight.register_hook(lambda gradient: gradient * math.inf)
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    (incident,) = monitor.incidents
+    assert (incident.rule, incident.step, incident.severity) == ("loss_scale", 10, "critical")
+    assert incident.message.endswith("the first gradient to overflow was that of first.weight.")

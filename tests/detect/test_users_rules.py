@@ -48,6 +48,23 @@ def test_the_column_that_it_returns_is_the_one_reported():
     assert (incident.op, incident.value) == ("max", pytest.approx(rows["max"].item()))
 
 
+@pytest.mark.parametrize(
+    ("check", "expected"),
+    [
+        (lambda rows: (rows.micro_step == 1) & (rows["max"] > 1000), []),
+        (lambda rows: None, []),
+        (lambda rows: rows[rows.name == "loss"], ["loss"]),
+        (lambda rows: (rows.micro_step == 0) & (rows.name == ".input"), [".input"]),
+    ],
+)
+def test_masks_with_gaps_frames_and_none_will_do(check, expected):
+    @trainmon.rule
+    def mine(rows):
+        return check(rows)
+
+    assert [incident.name for incident in monitored_run(steps=1).incidents] == expected
+
+
 @pytest.mark.parametrize("alert", [{"mute": ["loud_loss"]}, {"rules": ["spike"]}])
 def test_it_can_be_muted_or_left_out(alert):
     add_rule()

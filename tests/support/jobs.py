@@ -18,12 +18,17 @@ from tests.support.models import Spoil, with_nan
 from tests.support.reference import assert_statistics, statistics
 from trainmon.config import DEFAULT_SOURCES
 from trainmon.detect.analysis import analyse
+from trainmon.detect.settings import default_rules
 
 STEPS, COMPARED_STEPS, MICRO_STEPS, BATCH, CLIP = 7, 3, 2, 16, 0.1
 # A large eps keeps Adam from magnifying the rounding of a sum over ranks.
 ADAM = {"lr": 1e-2, "eps": 1e-3}
 # Ranks that share a core do straggle.
-EVERYTHING = {"collect": [*DEFAULT_SOURCES, "collectives", "timing"], "ops": ALL_OPS, "alert": {"mute": "straggler"}}
+RULES = [
+    {"rule_name": "straggler", "args": {"seconds": 3600}} if one.rule_name == "straggler" else one.rule_name
+    for one in default_rules()
+]
+EVERYTHING = {"collect": [*DEFAULT_SOURCES, "collectives", "timing"], "ops": ALL_OPS, "alert": {"rules": RULES}}
 MERGED_KINDS = ("param_origin", "param_updated", "grad_reduced", "exp_avg", "exp_avg_sq")
 DEFAULT_KINDS = {*MERGED_KINDS, "actv", "actv_grad", "grad_unreduced", "update", "scalars"}
 

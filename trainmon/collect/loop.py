@@ -102,6 +102,8 @@ class LoopCollector(Collector):
 
     def _find_unheld(self, step: int) -> dict[Key, int]:
         unheld = self._touched.keys() - self._all_held - self._held_elsewhere
+        # A frozen one gets gradients where it shares a flat parameter with others.
+        unheld = {weight for weight in unheld if weight.parameter.requires_grad}
         if unheld - self._unheld.keys():
             for optimizer in self._other_optimizers():
                 self._held_elsewhere.update(self._roster.weights_in(_parameters(optimizer)))

@@ -55,17 +55,19 @@ class Growth(Rule):
         state = self.baselines.table[slots]
         is_noisy = is_error | (stats == records.MEAN)
         _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE))
-        flagged = state[:, LEVEL] > state[:, CEILING] + math.log(self.args.ratio)
+        excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
         self._has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
         if self._has_no_floor:
-            flagged &= ~is_noisy
-        if flagged.any() and _is_fitting_a_scale(state, record.values[rows], is_output, is_error):
+            excess[is_noisy] = 0
+        if (excess > 1).any() and _is_fitting_a_scale(state, record.values[rows], is_output, is_error):
             excused = record.layout.derive(_results)[rows]
             state[excused, CEILING] = np.maximum(state[excused, CEILING], state[excused, LEVEL])
-            flagged &= ~excused
+            excess[excused] = 0
         self.baselines.table[slots] = state
-        if not flagged.any():
+        if not (excess > 1).any():
             return NOTHING
+        # Growth adds up from layer to layer, so where it begins there is less of it.
+        flagged = excess > 0.5
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
 
