@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from scoring.healthy import HEALTHY, STEPS
 from scoring.peers import PEERS
-from scoring.trials import Trial, run_trial
+from scoring.trials import Trial, prepare_process, run_trial
 from trainmon.demo.faults import FAULTS
 
 
@@ -57,7 +57,9 @@ def main() -> None:
     if unknown := set(arguments.runs) - {*FAULTS, *HEALTHY}:
         parser.error(f"no run {unknown.pop()!r}")
     jobs = [(name, seed) for name in arguments.runs or [*HEALTHY, *FAULTS] for seed in arguments.seeds]
-    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn"), prepare_process
+    ) as pool:
         trials = list(pool.map(run_trial, *zip(*jobs, strict=True)))
     if faulty := [trial for trial in trials if trial.name in FAULTS]:
         print_faults(faulty)

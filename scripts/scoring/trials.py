@@ -53,9 +53,12 @@ class Trial:
         return "alarm" if any(self.is_in_time(step) for step, _ in self.alarms[peer]) else "silent"
 
 
-def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
+def prepare_process() -> None:
     torch.set_num_threads(1)
     logging.getLogger("trainmon").setLevel(logging.CRITICAL)
+
+
+def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
     training = (FAULTS[name].training if name in FAULTS else HEALTHY[name])(seed)
     training.steps = steps or (training.steps if name in FAULTS else STEPS)
     told: list[int] = []

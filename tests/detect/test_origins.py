@@ -199,6 +199,6 @@ def test_a_nan_that_outlasts_the_loss_scale_is_reported():
             scaler.scale(model(torch.ones(2, 4)).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
-    skips, incident = monitor.incidents
-    assert (skips.rule, skips.step) == ("loss_scale", 0)
-    assert (incident.step, incident.name, incident.last_step) == (3, "last.input", 5)
+    (incident,) = monitor.incidents
+    assert (incident.rule, incident.severity, incident.step, incident.last_step) == ("loss_scale", "critical", 0, 5)
+    assert [incident.chain[-1][key] for key in ("rule", "step", "name")] == ["non_finite", 3, "last.input"]

@@ -58,7 +58,7 @@ class DeadUnits(Rule):
         is_stillborn = state[:, BEST] <= 2 * (1 - self.args.share)
         if holds.any():
             # A top-k keeps the same share at every step.
-            is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] == 0)
+            is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] <= 1)
             holds &= np.where(is_stillborn, ~is_by_design, alive * FALL <= state[:, BEST])
             doubtful = np.flatnonzero(holds & (is_stillborn | is_input))
             holds[doubtful] = _was_killed(record, rows[doubtful], sources[doubtful], self.args.share)

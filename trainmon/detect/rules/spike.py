@@ -72,7 +72,7 @@ class Spike(Rule):
         if not armed.all():
             self._warm_up(slots[~armed], level[~armed])
             rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
-        least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4]).take(roles)
+        least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4])[np.asarray(roles, int)]
         # How many times each value clears the highest of its bars.
         margin = (level - state[:, LEVEL]) / np.maximum(least, self.args.sigmas * state[:, SPREAD])
         margin = np.minimum(margin, (level - state[:, PEAK]) / (OVER_PEAK * least))
