@@ -44,6 +44,7 @@ class GradientWatcher:
     def __init__(self, clock: Clock, on_reached: Callable[[Forward, Backward], None]) -> None:
         self._clock = clock
         self._on_reached = on_reached
+        self._without_parts: object = None
         # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
         self._record = clock.faults.guard("activation gradients", _record)
         self._arrive = clock.faults.guard("activations", self._on_gradients)
@@ -61,26 +62,35 @@ class GradientWatcher:
             forward.leaf_hooks.append(tensor.register_hook(hook))
             return watch
         watch.node_number, watch.index = autograd.node_number(node), tensor.output_nr
+        base = autograd.covered_base(tensor)
+        source = None if base is None else base.grad_fn
+        if base is not None and source is not None:
+            watch.base_index, watch.base_serves = base.output_nr, autograd.node_number(source) >= call.first_node
+            if watch.base_serves and call.site.is_linear:  # nothing else can use its product, so one hook does
+                node, source = source, None
         node.register_prehook(MethodType(self._arrive, watch))
         # A view that is later changed in place loses its node. Its base then gets the same gradient, which is
         # surely the view's own if the base was made within this call.
-        base = autograd.covered_base(tensor)
-        if base is not None and (node := base.grad_fn) is not None:
-            watch.base_index, watch.base_serves = base.output_nr, autograd.node_number(node) >= call.first_node
-            node.register_prehook(MethodType(self._arrive_at_base, watch))
+        if source is not None:
+            source.register_prehook(MethodType(self._arrive_at_base, watch))
         return watch
 
     def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
         """Where a module's input has other uses too, also read what the module adds to its gradient."""
+        # A steady run builds the same graph at each step, and walking it is dear.
+        outline = autograd.next_node_number() - oldest, [max(watch.node_number - oldest, -1) for watch in watches]
+        if outline == self._without_parts:
+            return
+        self._without_parts = outline
         by_edge = {(watch.node_number, watch.index): watch for watch in watches if watch.slots}
         for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
-            # A residual sum hands its gradient on as it is, so it cannot be the cause.
-            nodes = [use for use in uses if not autograd.is_sum(use[0])] if len(uses) > 1 else []
-            if len(nodes) < 2:
+            if len(uses) < 2:
                 continue
-            takers = [_taker(by_edge[edge], node) for node, _ in nodes]
-            for (node, index), taker in zip(nodes, takers, strict=True) if len(set(takers)) > 1 else ():
+            # A residual sum hands its gradient on as it is, so it cannot be the cause.
+            parts = [(node, index, _taker(by_edge[edge], node)) for node, index in uses if not autograd.is_sum(node)]
+            for node, index, taker in parts if len({taker for *_, taker in parts}) > 1 else ():
                 if taker is not None:
+                    self._without_parts = None
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))
 
     def _on_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:

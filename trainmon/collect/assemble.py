@@ -13,7 +13,7 @@ from trainmon.collect.draft import CARRIED, NORM_PART, NORM_SHARE, OWN_SCALAR, S
 from trainmon.faults import Faults
 from trainmon.loop_facts import LoopFacts
 from trainmon.records import Layout, Series, StepRecord
-from trainmon.stats.rows import Transfer
+from trainmon.stats.rows import Transfer, row_of
 
 _POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART, records.COLLECTIVES)
 _NORMS = {NORM_PART: records.GRAD_NORM, NORM_SHARE: records.GRAD_NORM_PART}
@@ -48,7 +48,7 @@ class Assembly:
             dtypes += sheet.dtypes
         offsets = np.repeat([self._offsets[sheet.table] for sheet in self._sheets], [len(s.rows) for s in self._sheets])
         table_rows = np.fromiter(rows, np.int64, len(rows)) + offsets
-        measured = self._transfer.wait()[table_rows]
+        measured = self._transfer.wait().take(table_rows, axis=0)
 
         order = np.argsort(np.fromiter(moments, np.int64, len(moments)), kind="stable")
         order = order[self._observed(series, table_rows, measured)[order]]
@@ -56,8 +56,7 @@ class Assembly:
             return None
         # Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none.
         plan = _plan_for(series, dtypes, order)
-        spoilt = ~np.isfinite(measured[:, : records.NANS]).all(axis=1)
-        idle = tuple(kind for kind, subjects in plan.evidence.items() if not spoilt[subjects].any())
+        idle = tuple(kind for kind, own in plan.evidence.items() if np.isfinite(measured[own, : records.NANS]).all())
         for index in plan.carried:
             if self._loop is not None:
                 self._loop.note_carried(series[index][1:3], float(measured[index, records.NORM]))
@@ -136,13 +135,14 @@ class _Plan:
                 members[key].append(index)
         groups = list(members.values())
         self.last = np.array([group[-1] for group in groups], int)
+        self._last_listed = self.last.tolist()
         names = ("" if key.kind in records.VALUE_KINDS else str(dtypes[group[-1]]) for key, group in members.items())
         self._layout = records.shared_layout(tuple(members), tuple(names))
 
-        self._pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1]
+        self._norms = {row: np.array(group) for row, group in enumerate(groups) if series[group[-1]].kind in _NORMS}
+        self._pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1 and row not in self._norms]
         self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
         self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
-        self._norm_rows = [row for row, group in enumerate(groups) if series[group[-1]].kind in _NORMS]
 
         rows = self._layout.rows_by_kind
         # For each kind of evidence, its own entries and those that it would explain.
@@ -161,19 +161,23 @@ class _Plan:
         return self._without[kinds] if kinds else self
 
     def apply(self, step: int, measured: np.ndarray, shapes: list[Any]) -> StepRecord:
-        values = _widened(measured[self.last])
+        values = _widened(measured.take(self.last, axis=0))
         if self._pooled_rows:
             pooled = _widened(measured[self._pooled_entries])
             values[self._pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self._pooled_starts)
-        values[self._norm_rows, records.MEAN] = values[self._norm_rows, records.NORM]
+        for row, entries in self._norms.items():
+            parts = measured[entries, records.NORM].tolist()
+            # hypot(inf, nan) is inf, where torch's norm is NaN.
+            values[row, : records.MEASURED] = row_of(math.nan if math.isnan(sum(parts)) else math.hypot(*parts))
         skipped = self._layout.scalar_rows.get(records.SKIPPED)
         if skipped is not None:
             values[skipped, records.MEAN] = math.ceil(min(1.0, values[skipped, records.MEAN]))
 
         present = self._layout.derive(_measured_stats).copy()
-        present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
+        if not values[:, records.NUMEL].all():
+            present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
         records.derive_stats(values, present)
-        kept_shapes = [shapes[index] for index in self.last.tolist()]
+        kept_shapes = list(map(shapes.__getitem__, self._last_listed))
         return StepRecord(step, self._layout, values, present, kept_shapes, np.arange(len(values)))
 
 

@@ -3,6 +3,8 @@
 import weakref
 from typing import Any
 
+from torch import nn
+
 from trainmon import records
 from trainmon.collect.draft import ModuleKey, Sheet, moments
 from trainmon.collect.roster import Member
@@ -27,6 +29,7 @@ class Site:
         self.key: ModuleKey = (member.stage, member.name)
         self._kinds = [kind for kind, source in _SOURCES.items() if member.is_target and source in config.collect]
         self.is_recorded = bool(self._kinds)
+        self.is_linear = getattr(member.module.forward, "__func__", None) is nn.Linear.forward
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
         self._slots = [slots for target, slots in chosen if Pattern(target).matches(member.name, member.stage)]
         self._series: dict[tuple[str, str, int], Series | None] = {}

@@ -174,7 +174,9 @@ class GradientCollector(Collector):
             self._take_as_final()
         reduced = Sheet(self._clock.draft.table)
         self._consumed[key] = [*self._settle(list(gradients)), reduced]
-        kept = {weight: piece for weight, piece in gradients.items() if self._is_recorded(weight, piece[1])}
+        kept = {weight: piece for weight, piece in gradients.items() if weight.is_target}
+        if has_peers():
+            kept = {weight: piece for weight, piece in kept.items() if self._is_recorded(weight, piece[1])}
         pieces.add_pieces(reduced, self._spread, records.GRAD_REDUCED, kept, scale_left_in_gradients(optimizer))
         self._clock.draft.sheets += self._consumed[key]
 

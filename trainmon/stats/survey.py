@@ -16,6 +16,8 @@ from trainmon.stats.views import PLAIN_TYPES, is_dense, sample_plan
 
 # The address of freed or absent memory is null plus the tensor's offset, and no offset is this large.
 _SURELY_REAL = 1 << 42
+# Asking a tensor for its device makes a new object.
+_CPU = torch.device("cpu")
 
 LOADERS = {"cpu": cpu.load_kernel, "cuda": gpu.load_kernel}
 
@@ -35,7 +37,7 @@ def locate(tensor: torch.Tensor) -> tuple[Kernel, int, int, int] | None:
         address = tensor.data_ptr()
         if (address < _SURELY_REAL and address <= 8 * tensor.storage_offset()) or tensor.is_neg():
             return None
-        found = kernel_for(tensor.device, tensor.dtype)
+        found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
         if found is not None and (tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())):
             return found[0], address, tensor.numel(), found[1]
     except RuntimeError:  # sparse, oneDNN and transformed tensors have no address, and nested ones no strides

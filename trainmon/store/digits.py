@@ -32,11 +32,12 @@ def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
     rounded = values.copy()
     if is_usual.any():
         index = np.where(is_usual, exponents, 0).astype(int) + _LARGEST_EXPONENT
-        inverse, head, tail = (column[index] for column in _last_places(digits))
+        inverse, head, tail = _last_places(digits).take(index, axis=1)
         with np.errstate(all="ignore"):
             whole = np.rint(values * inverse)
             rounded = whole * head + whole * tail
-    rounded[~is_usual] = [float(f"{value:.{digits}g}") for value in values[~is_usual].tolist()]
+    if not is_usual.all():
+        rounded[~is_usual] = [float(f"{value:.{digits}g}") for value in values[~is_usual].tolist()]
     return rounded
 
 

@@ -21,7 +21,9 @@ ALONE = 1.75
 # Masks fill in -1e4 or less, give or take the score.
 MASK_FILL = -5e3
 # Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
-SEEN, LEVEL, SPREAD, PEAK, LAST, BEFORE_LAST, STREAK, SIZE, WINDOW = range(9)
+SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
+# After the warm-up, two of its columns hold the latest values.
+LAST, BEFORE_LAST = WINDOW, WINDOW + 1
 LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
 _ROLE_OF_KIND = {
     records.ACTV: ACTIVATION,
@@ -67,7 +69,7 @@ class Spike(Rule):
         rows, stats, roles = rows[valid], stats[valid], roles[valid]
         slots = self.baselines.slots(record.layout)[rows]
 
-        state = self.baselines.table[slots, :WINDOW]
+        state = self.baselines.table[slots, : BEFORE_LAST + 1]
         armed = state[:, SEEN] >= WARM_UP
         if not armed.all():
             self._warm_up(slots[~armed], level[~armed])
@@ -80,7 +82,7 @@ class Spike(Rule):
         if flagged.any() and not _matters(margin, roles):
             flagged[:] = False
         expected = np.exp(state[flagged, LEVEL])
-        self.baselines.table[slots, :WINDOW] = _learn(state, level, flagged, least)
+        self.baselines.table[slots, : BEFORE_LAST + 1] = _learn(state, level, flagged, least)
         return Flags(rows[flagged], stats[flagged], expected)
 
     def _shrinkage(self, record: StepRecord) -> float:
@@ -109,7 +111,7 @@ class Spike(Rule):
             table[full, LEVEL] = np.median(window[:, WARM_UP // 2 :], axis=1)
             table[full, SPREAD] = spread[:, 0]
             peak = np.where(window <= middle + 4 * spread, window, middle).max(axis=1, keepdims=True)
-            table[full, PEAK : BEFORE_LAST + 1] = peak
+            table[full[:, None], [PEAK, LAST, BEFORE_LAST]] = peak
 
 
 def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
