@@ -6,11 +6,11 @@ import platform
 
 import torch
 
-from benchmark import commands, kernels, memory, overhead
+from benchmark import commands, kernels, memory, overhead, tab
 
 CPU_SECTIONS = (
     *(overhead.deep, overhead.wide, overhead.unobserved, overhead.scaling, kernels.cpu_kernel, memory.memory),
-    *(commands.csv2tb, commands.large_run, commands.many_ranks, commands.start_up),
+    *(commands.csv2tb, commands.large_run, commands.many_ranks, commands.start_up, tab.tab),
 )
 CUDA_SECTIONS = (kernels.gpu_kernel, overhead.billion)
 

@@ -7,9 +7,12 @@ import numpy as np
 
 from trainmon import launch, records
 from trainmon.config import MonitorConfig
+from trainmon.detect.judge import Judge
 from trainmon.engines.distributed import Topology
 from trainmon.records import Layout, Series, StepRecord
 from trainmon.store.csv_writer import CsvWriter
+from trainmon.store.journal import JournalWriter
+from trainmon.store.names import JOURNAL_FILE
 
 _KINDS = (
     *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED),
@@ -38,8 +41,13 @@ def _record(step: int, layout: Layout, rank: int) -> StepRecord:
     return StepRecord(step, layout, values, np.ones(values.shape, bool), [_SHAPE] * len(layout), np.arange(len(layout)))
 
 
-def generate(output: Path, ranks: int, steps: int, series: int, flipped_at: int | None = None) -> None:
-    """From step `flipped_at` on, the last rank's last weight differs from the others' in its checksum."""
+def generate(
+    output: Path, ranks: int, steps: int, series: int, flipped_at: int | None = None, nan_at: int | None = None
+) -> None:
+    """From step `flipped_at` on, the last rank's last weight differs from the others' in its checksum.
+
+    With `nan_at`, the first rank has a NaN at that step, and all have stored findings as a live run leaves them.
+    """
     config, layout = MonitorConfig(), _layout(series)
     agreed = launch.agree_on_launch(config)
     for rank in range(ranks):
@@ -49,9 +57,17 @@ def generate(output: Path, ranks: int, steps: int, series: int, flipped_at: int 
         folder = launch.make_folder(output, facts)
         (folder / "run.json").write_text(json.dumps(facts))
         writer = CsvWriter(folder, config.ops, config.ndigits, config.step_count_per_record, 0)
+        judge = Judge(rank, 0)
+        judge.configure(config.alert.rules, [])
         for step in range(steps):
             record = _record(step, layout, rank)
             record.values[-1, records.CHECKSUM] += flipped_at is not None and step >= flipped_at and rank == ranks - 1
+            if (rank, step) == (0, nan_at):
+                record.values[3, : records.STD + 1] = np.nan
+                judge.judge(record)
             for write in writer.writes(record, _KINDS):
                 with write.path.open("ab") as file:
                     file.write(write.data if file.tell() else write.header + write.data)
+        if nan_at is not None:
+            journal, spans = JournalWriter(), {rule.name: [0, steps - 1] for rule in judge.rules}
+            (folder / JOURNAL_FILE).write_bytes(journal.started(judge.episodes) + journal.judged(judge.episodes, spans))

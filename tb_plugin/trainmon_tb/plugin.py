@@ -1,52 +1,67 @@
-"""The TRAINMON tab's routes. An import error here would stop TensorBoard, so the analysis is imported on use."""
+"""The TRAINMON tab. An import error here would stop TensorBoard, so all of trainmon is imported on first use."""
 
+import threading
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from tensorboard.backend.http_util import Respond
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request
 
+_ROUTES = ("runs", "incidents", "report", "timeline", "series", "heatmap", "chain", "facts", "convert")
+_TYPES = {"js": "text/javascript", "css": "text/css"}
+
 
 class TrainmonPlugin(base_plugin.TBPlugin):
     plugin_name = "trainmon"
 
     def __init__(self, context: Any) -> None:
-        self._logdir = Path(context.logdir).expanduser() if context.logdir else None
+        self._logdir = context.logdir or ""
+        self._spec = getattr(getattr(context, "flags", None), "logdir_spec", None) or ""
+        self._routes: Any = None
+        self._lock = threading.Lock()
 
     def is_active(self) -> bool:
         """Called at every reload, so it looks at names only."""
-        from trainmon.store.names import RANK_FOLDER
-
         try:
-            folders = [self._logdir, *self._logdir.iterdir()] if self._logdir else []
-        except OSError:
+            from trainmon_tb.logdirs import output_folders, roots_of
+
+            return any(next(output_folders(root), None) for root in roots_of(self._logdir, self._spec))
+        except Exception:
             return False
-        return any(RANK_FOLDER.fullmatch(folder.name) for folder in folders)
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/static/index.js", tab_name="trainmon")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        return {
-            "/static/index.js": Request.application(self._script),
-            "/incidents": Request.application(self._incidents),
-        }
+        files = {f"/{path}": _serving(file) for path, file in _files(resources.files("trainmon_tb") / "static")}
+        return {**files, **{f"/{name}": self._answering(name) for name in _ROUTES}}
 
-    def _script(self, request: Request) -> Any:
-        script = resources.files("trainmon_tb").joinpath("static/index.js").read_bytes()
-        return Respond(request, script, "text/javascript")
+    def _answering(self, name: str) -> Any:
+        def answer(request: Request) -> Any:
+            try:
+                with self._lock:
+                    if self._routes is None:
+                        from trainmon_tb.logdirs import roots_of
+                        from trainmon_tb.routes import Routes
 
-    def _incidents(self, request: Request) -> Any:
-        """What `trainmon anomaly-analyse --json` prints. `run` is a run's id or name."""
-        from trainmon.detect.analysis import analyse
-        from trainmon.errors import InputError
+                        self._routes = Routes(roots_of(self._logdir, self._spec))
+            except ImportError as error:
+                return Respond(request, {"error": f"trainmon cannot be loaded: {error}"}, "application/json", code=500)
+            return self._routes.answer(name, request)
 
-        try:
-            if self._logdir is None:
-                raise InputError("trainmon needs TensorBoard to be started with --logdir")
-            content, status = analyse(self._logdir, request.args.get("run")).to_dict(), 200
-        except (InputError, OSError) as error:
-            content, status = {"error": str(error)}, 400
-        return Respond(request, content, "application/json", code=status)
+        return Request.application(answer)
+
+
+def _files(folder: Any, prefix: str = "static") -> list[tuple[str, Any]]:
+    """Each has a route of its own, so no request ever names a path."""
+    found = []
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        path = f"{prefix}/{entry.name}"
+        found += _files(entry, path) if entry.is_dir() else [(path, entry)]
+    return found
+
+
+def _serving(file: Any) -> Any:
+    kind = _TYPES.get(file.name.rpartition(".")[2], "text/plain")
+    return Request.application(lambda request: Respond(request, file.read_bytes(), kind))

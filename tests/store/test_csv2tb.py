@@ -74,7 +74,7 @@ def test_both_of_tensorboard_s_loaders_read_live_and_converted_events(load_fast,
         monitor.flush()
         cli("csv2tb", OUTPUT)
         runs = rank_folder().name, converted_folder().relative_to(OUTPUT).as_posix()
-        with tensorboard(OUTPUT, load_fast) as server:
+        with tensorboard(["--logdir", OUTPUT, "--load_fast", load_fast]) as server:
             for run in runs:
                 assert len(server.points(run, "grad_reduced/fc1.weight/norm", lambda points: len(points) == 3)) == 3
             train_step(model, optimizer, math.nan)

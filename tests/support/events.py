@@ -47,12 +47,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def tensorboard(logdir, load_fast):
-    options = ["--logdir", str(logdir), "--host", "127.0.0.1", "--port", "0", "--reload_interval", "1"]
-    command = [sys.executable, "-m", "tensorboard.main", *options, "--load_fast", load_fast]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+def tensorboard(options, environment=None):
+    options = [*map(str, options), "--host", "127.0.0.1", "--port", "0", "--reload_interval", "1"]
+    command = [sys.executable, "-m", "tensorboard.main", *options]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    ) as process:
         try:
-            found = next(match for line in process.stdout if (match := re.search(r"http://127.0.0.1:\d+/", line)))
+            found = next(match for line in process.stdout if (match := re.search(r"http://127.0.0.1:\d+/\S*", line)))
             yield Server(found[0])
         finally:
             process.terminate()

@@ -77,10 +77,12 @@ def analyse(
     rescan: bool = False,
     steps: Sequence[range] = (),
     panels: dict[str, Panel] | None = None,
+    stored_only: bool = False,
 ) -> Report:
     """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one.
 
     To follow a live run, give the same `panels` each time: the rules across ranks then judge only what is new.
+    `stored_only` is for a first look, which opens no CSV file.
     """
     report = Report(output_folder(path))
     runs = find_runs(report.folder, report.notes)
@@ -89,12 +91,15 @@ def analyse(
         chosen = (begun or runs)[-1] if run is None else choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
-        episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, panels, report)
+        if stored_only:
+            episodes = _from_journals(chosen, report)
+        else:
+            episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, panels, report)
         report.is_closed = all(folder.is_closed or not folder.facts for folder in chosen.attempts[-1].folders)
         # msProbe empties its findings at every start, so they are its newest run's.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
             episodes += _beside_csv(chosen, report)
-        if report.steps is None:
+        if report.steps is None and not stored_only:
             raise InputError(report.notes[0] if report.notes else f"run {chosen.label} has recorded no step yet")
     else:
         episodes = _from_findings_alone(run, rescan, report)
@@ -127,6 +132,18 @@ def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
                     rule.baselines = baselines.setdefault(rule.name, rule.baselines)
                 episodes += _from_folder(folder, stop, judge, reader.read, rescan, report)
                 _note_facts(folder, report)
+    return episodes
+
+
+def _from_journals(run: Run, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    for folder, stop in (stretch for rank in run.ranks for stretch in run.stretches(rank)):
+        journal = _stored_journal(folder, False, report.notes)
+        for first, last in journal.judged.values():
+            report.cover(first, min(last, stop - 1))
+        report.rules.update(journal.judged)
+        episodes += current_episodes(journal.numbered.values(), stop)
+        _note_facts(folder, report)
     return episodes
 
 

@@ -20,7 +20,7 @@ from trainmon.store.gather import Gatherer
 from trainmon.store.merge import PER_RANK_KINDS, Merger, told_apart
 from trainmon.store.progress import file_progress
 from trainmon.store.reader import RecordReader, Selection, check_kinds
-from trainmon.store.runs import CsvFile, RankFolder, Run, output_folder, require_runs
+from trainmon.store.runs import CsvFile, RankFolder, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
 
 DEFAULT_FOLDER = "csv2tb"
@@ -125,21 +125,27 @@ def convert(
     time_start: str | None = None,
     time_end: str | None = None,
     jobs: int | None = None,
+    run: str | None = None,
+    on_progress: Callable[[int], object] = lambda total: None,
 ) -> Conversion:
-    """Convert every run under `path` that has a launch between the two stamps. Ranks are converted in parallel."""
+    """Convert one run under `path`, or all with a launch between the two stamps. Ranks are converted in parallel."""
     source = output_folder(path)
     result = Conversion(source / DEFAULT_FOLDER if output is None else Path(output).expanduser())
     runs = require_runs(source, result.notes)
+    runs = runs if run is None else [choose_run(runs, run)]
     check_kinds(kinds, runs)
     if time_start or time_end:
         runs = _started_within(runs, time_start, time_end)
-    every = [job for run in runs for job in _jobs(run, result.output, kinds)]
+    every = [job for one in runs for job in _jobs(one, result.output, kinds)]
     result.up_to_date = [job.folder for job in every if job.is_up_to_date]
     due = [job for job in every if job.files and not job.is_up_to_date]
-    with (
-        file_progress("csv2tb", sum(len(job.files) for job in due)) as on_file,
-        ThreadPoolExecutor(jobs or min(8, os.cpu_count() or 1)) as pool,
-    ):
+    total = sum(len(job.files) for job in due)
+    with file_progress("csv2tb", total) as advance, ThreadPoolExecutor(jobs or min(8, os.cpu_count() or 1)) as pool:
+
+        def on_file(file: CsvFile) -> None:
+            advance(file)
+            on_progress(total)
+
         try:
             written = list(pool.map(lambda job: job.convert(on_file), due))
         except OSError as error:

@@ -70,6 +70,14 @@ def read_rows(path: Path, kind: str, notes: list[str]) -> Rows | None:
     """None, with a note, for a file that cannot be read."""
     try:
         data = path.read_bytes()
+    except OSError as error:
+        notes.append(f"{path}: skipped: {error.strerror}")
+        return None
+    return parse_rows(data, path, kind, notes)
+
+
+def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> Rows | None:
+    try:
         if data and is_untouched(data) and not data.endswith(b"\n"):
             notes.append(f"{path}: skipped its last line, which has no line end and may be torn")
             data = data[: data.rfind(b"\n") + 1]
@@ -78,8 +86,8 @@ def read_rows(path: Path, kind: str, notes: list[str]) -> Rows | None:
         table = _read_strictly(data)
         if table is None:
             table = read_loosely(data, lambda note: notes.append(f"{path}: {note}"))
-    except (OSError, ValueError) as error:
-        notes.append(f"{path}: skipped: {getattr(error, 'strerror', None) or error}")
+    except ValueError as error:
+        notes.append(f"{path}: skipped: {error}")
         return None
     return _columns(table, kind)
 

@@ -51,12 +51,15 @@ def _earliest(folder: RankFolder, file: CsvFile) -> int:
     return file.first - (not folder.facts and file.kind in msprobe.LAGGING_KINDS)
 
 
+def in_our_terms(folder: RankFolder, rows: Rows) -> Rows:
+    return rows if folder.facts or "seq" in rows.keys else msprobe.normalise(rows)
+
+
 def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: list[str]) -> Rows | None:
     rows = read_rows(file.path, file.kind, notes)
     if rows is None:
         return None
-    if not folder.facts and "seq" not in rows.keys:
-        rows = msprobe.normalise(rows)
+    rows = in_our_terms(folder, rows)
     wanted = (rows.keys["step"] >= selection.start) & (rows.keys["step"] < selection.stop)
     return rows if wanted.all() else rows.take(np.flatnonzero(wanted))
 

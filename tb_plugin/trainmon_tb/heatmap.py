@@ -1,0 +1,68 @@
+"""Pools a cube onto two of its axes. Each cell shows the worst value that falls into it, and says which that is."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainmon_tb import deviations
+from trainmon_tb.cube import Cube, Span, badness
+
+AXES = ("rank", "layer", "step")
+SCALES = ("value", "log", "history", "peers")
+MISSING, FINITE, INFINITE, NOT_A_NUMBER, NOT_COMPARABLE = range(5)
+
+
+class View(NamedTuple):
+    x: str
+    y: str
+    scale: str
+    span: Span
+    search: str
+    # Places among the layers that the search leaves.
+    layers: slice
+    rank: int | None
+    width: int
+    height: int
+
+
+def heat_map(cube: Cube, view: View) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The axes; and by row and column the score, the value, the worst one's place in the axes, and the state."""
+    words = view.search.lower().split()
+    rows = [row for row, label in enumerate(cube.labels) if all(word in label.lower() for word in words)][view.layers]
+    cube = cube if len(rows) == len(cube.labels) else cube.of_layers(rows)
+    plane = None if view.rank is None else cube.plane_of(view.rank)
+    ranks, steps = slice(None) if plane is None else slice(plane, plane + 1), cube.columns_within(view.span)
+    values, present = cube.values[ranks, :, steps], cube.present[ranks, :, steps]
+    axes = {"rank": cube.ranks[ranks], "layer": cube.labels, "step": cube.steps[steps].tolist()}
+    if not values.size:
+        return {"axes": axes, "x_edges": [0], "y_edges": [0]}, []
+
+    scores = values
+    if view.scale == "history":
+        scores = deviations.from_history(cube.values[ranks], cube.present[ranks])[..., steps]
+    elif view.scale == "peers":
+        scores = deviations.from_peers(cube.values[..., steps], cube.present[..., steps])[ranks]
+    is_finite = np.isfinite(values)
+    worth = (badness(np.where(is_finite, np.nan_to_num(scores), values)).astype(np.int64) + 1) * present
+    # With its place in the low bits, the largest key says both how bad a cell is and where that is.
+    keys = worth << 31 | np.arange(values.size).reshape(values.shape)
+    y, x = AXES.index(view.y), AXES.index(view.x)
+    keys = keys.max(axis=3 - x - y)
+    keys = keys if y < x else keys.T
+    y_edges, x_edges = _edges(keys.shape[0], view.height), _edges(keys.shape[1], view.width)
+    keys = np.maximum.reduceat(np.maximum.reduceat(keys, x_edges[:-1], axis=1), y_edges[:-1], axis=0)
+    places = (keys & (1 << 31) - 1).ravel()
+    worst = np.unravel_index(places, values.shape)
+    value, score = values[worst], scores[worst]
+    states = np.select(
+        [~present[worst], np.isnan(value), np.isinf(value), np.isnan(score)],
+        [MISSING, NOT_A_NUMBER, INFINITE, NOT_COMPARABLE],
+        FINITE,
+    )
+    about = {"axes": axes, "x_edges": x_edges.tolist(), "y_edges": y_edges.tolist()}
+    return about, [score.astype("<f4"), value.astype("<f4"), places.astype("<i4"), states.astype(np.uint8)]
+
+
+def _edges(count: int, most: int) -> np.ndarray:
+    cells = min(count, most)
+    return np.arange(cells + 1) * count // cells

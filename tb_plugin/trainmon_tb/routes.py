@@ -1,0 +1,190 @@
+"""Checks each request's parameters, and hands them to the plain functions that answer it."""
+
+import json
+import math
+import struct
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tensorboard.backend.http_util import Respond
+from werkzeug.wrappers import Request
+
+from trainmon.detect.analysis import TOP, analyse
+from trainmon.detect.incidents import strict_json
+from trainmon.errors import InputError, TrainmonError, suggest
+from trainmon.store.reader import check_kinds
+from trainmon_tb import heatmap, series
+from trainmon_tb.catalogue import Catalogue
+from trainmon_tb.chain import chain_of
+from trainmon_tb.cube import Span
+from trainmon_tb.logdirs import output_folders
+from trainmon_tb.study import Study
+
+MOST_CELLS_ALONG = 2000
+_MOST_BODY_BYTES = 1 << 16
+
+
+class Refusal(TrainmonError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Routes:
+    def __init__(self, roots: list[Path]) -> None:
+        self._catalogue = Catalogue(roots)
+
+    def answer(self, name: str, request: Request) -> Any:
+        try:
+            if request.method not in ("GET", "HEAD", *["POST"] * (name == "convert")):
+                raise Refusal(405, f"{request.method} is not allowed here")
+            content, status = getattr(self, name)(request), 200
+        except (TrainmonError, OSError) as error:
+            content, status = {"error": str(error)}, getattr(error, "status", 400)
+        if isinstance(content, bytes):
+            return Respond(request, content, "application/octet-stream")
+        return Respond(request, json.dumps(strict_json(content)), "application/json", code=status)
+
+    def _study(self, request: Request, is_fresh: bool = False) -> Study:
+        return self._catalogue.choose(request.args.get("run"), is_fresh)
+
+    def runs(self, request: Request) -> Any:
+        runs = [
+            {"id": one.key, "label": one.run.label, "name": one.run.name, "folder": str(one.folder)}
+            for one in self._catalogue.look()
+        ]
+        return {"runs": runs, "logdirs": list(map(str, self._catalogue.roots)), "notes": self._catalogue.notes}
+
+    def incidents(self, request: Request) -> Any:
+        """What `trainmon anomaly-analyse --json` prints."""
+        top, roots = _number(request, "k", TOP, least=1), self._catalogue.roots
+        if len(roots) == 1 and not any(output_folders(roots[0])):  # msProbe's findings may be there alone
+            return analyse(roots[0], request.args.get("run")).to_dict(top)
+        study = self._study(request, True)
+        return analyse(study.folder, study.run.id).to_dict(top)
+
+    def report(self, request: Request) -> Any:
+        """The incidents so far, and how far the work in the background has come. It starts on what is new."""
+        study = self._study(request, True)
+        study.refresh()
+        return study.summary()
+
+    def timeline(self, request: Request) -> Any:
+        study = self._study(request)
+        return series.timeline(study.cubes, study.index.ops(), _span(request))
+
+    def series(self, request: Request) -> Any:
+        kind, op, name = (_text(request, key) for key in ("kind", "op", "name"))
+        return series.series(self._study(request).cubes, kind, op, name, _rank(request), _span(request))
+
+    def heatmap(self, request: Request) -> bytes:
+        """The length of a JSON header, that, and the arrays of `heat_map`."""
+        x, y = _choice(request, "x", heatmap.AXES, "step"), _choice(request, "y", heatmap.AXES, "layer")
+        if x == y:
+            raise InputError(f"x and y: both are {x!r}")
+        scale, search = _choice(request, "scale", heatmap.SCALES, "log"), request.args.get("search", "")
+        layers = slice(_number(request, "first_layer", 0), _number(request, "last_layer", 1 << 40) + 1)
+        size = (min(_number(request, key, 400, least=1), MOST_CELLS_ALONG) for key in ("width", "height"))
+        view = heatmap.View(x, y, scale, _span(request), search, layers, _rank(request), *size)
+        cube = self._study(request).cubes.get(_text(request, "kind"), _text(request, "op"), view.span)
+        about, arrays = heatmap.heat_map(cube, view)
+        header = json.dumps(about).encode()
+        header += b" " * (-len(header) % 4)
+        return b"".join([struct.pack("<I", len(header)), header, *(array.tobytes() for array in arrays)])
+
+    def chain(self, request: Request) -> Any:
+        study, wanted = self._study(request), _text(request, "incident")
+        incident = next((one for one in study.report().incidents if one.id == wanted), None)
+        if incident is None:
+            raise InputError(f"incident: the run has no {wanted!r}")
+        return chain_of(incident, study.run, study.index, study.cubes)
+
+    def facts(self, request: Request) -> Any:
+        study = self._study(request)
+        shown = ("attempt", "start_time", "first_step", "versions", "topology", "config", "grad_unreduced_covers")
+        attempts = [
+            {
+                **{key: attempt.lead.facts[key] for key in shown if key in attempt.lead.facts},
+                "id": attempt.lead.id,
+                "ranks": [folder.rank for folder in attempt.folders],
+                "is_closed": all(folder.is_closed for folder in attempt.folders),
+                "dropped": {str(f.rank): f.facts["dropped"] for f in attempt.folders if f.facts.get("dropped")},
+            }
+            for attempt in study.run.attempts
+        ]
+        return {"folder": str(study.folder), "label": study.run.label, "attempts": attempts}
+
+    def convert(self, request: Request) -> Any:
+        """POST starts a conversion; GET says how the last one is doing."""
+        if request.method == "POST":
+            _require_same_origin(request)
+            run, kinds = _order(request)
+            study = self._catalogue.choose(run, True)
+            check_kinds(kinds, [study.run])
+            if not study.start_conversion(kinds):
+                raise Refusal(409, "this run is being converted already")
+        else:
+            study = self._study(request)
+        state, result = study.converting.state(), study.conversion
+        if result is None:
+            return state
+        runs = (folder.relative_to(study.folder).as_posix() for folder in (*result.converted, *result.up_to_date))
+        return {**state, "runs": sorted(runs), "up_to_date": len(result.up_to_date), "notes": result.notes}
+
+
+def _require_same_origin(request: Request) -> None:
+    """TensorBoard checks nothing, so any page could post here. Behind a proxy, only the first header tells."""
+    site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin", "")
+    try:
+        is_own = site == "same-origin" if site else urlsplit(origin).netloc == request.host
+    except ValueError:
+        is_own = False
+    if not is_own:
+        raise Refusal(403, "a conversion needs a POST from TensorBoard's own page")
+
+
+def _order(request: Request) -> tuple[str | None, list[str] | None]:
+    try:
+        body = json.loads(request.stream.read(_MOST_BODY_BYTES)) if request.is_json else None
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise InputError('the body must be JSON, as in {"run": "1a2b3c4d", "kinds": ["actv"]}')
+    run, kinds = body.get("run"), body.get("kinds")
+    if not isinstance(run, str | None):
+        raise InputError("run: must be a run's id")
+    if kinds is not None and not (isinstance(kinds, list) and kinds and all(isinstance(one, str) for one in kinds)):
+        raise InputError("kinds: must be a list of one or more kinds")
+    return run, kinds
+
+
+def _text(request: Request, key: str) -> str:
+    if key not in request.args:
+        raise InputError(f"{key}: is missing")
+    return request.args[key]
+
+
+def _choice(request: Request, key: str, choices: Collection[str], default: str) -> str:
+    if (text := request.args.get(key, default)) not in choices:
+        raise InputError(f"{key}: unknown value {text!r}{suggest(text, choices)}")
+    return text
+
+
+def _number(request: Request, key: str, default: Any, least: int = 0) -> Any:
+    text = request.args.get(key, "")
+    if text and not (text.isdecimal() and len(text) < 19 and int(text) >= least):
+        raise InputError(f"{key}: {text!r} is not a whole number of {least} or more")
+    return int(text) if text else default
+
+
+def _rank(request: Request) -> int | None:
+    return _number(request, "rank", None)
+
+
+def _span(request: Request) -> Span:
+    first, last = _number(request, "first", 0), _number(request, "last", math.inf)
+    if last < first:
+        raise InputError(f"last: step {last} is before the first, {first}")
+    return first, last

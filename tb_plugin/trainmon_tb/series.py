@@ -1,0 +1,98 @@
+"""Lines for charts. Thinning keeps each stretch's lowest and highest point, so a one-step spike stays."""
+
+from typing import Any
+
+import numpy as np
+
+from trainmon import records
+from trainmon.errors import InputError, suggest
+from trainmon_tb import deviations
+from trainmon_tb.cube import Cube, Cubes, Span, badness
+
+STRETCHES = 500
+# With more ranks than this beside the chosen one, their lowest, median and highest stand for them.
+MOST_OTHERS = 7
+
+
+def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span: Span) -> dict[str, Any]:
+    """With no rank, the worst of all ranks at each step."""
+    cube = cubes.get(kind, op, span, label)
+    if label not in cube.labels:
+        raise InputError(f"name: {kind} has no {label!r}{suggest(label, cubes.layers(kind)[1])}")
+    cube = cube.of_layers([cube.labels.index(label)])
+    values, present = cube.values[:, 0], cube.present[:, 0]
+    if rank is None:
+        return _line(cube, *_worst(values, present), {}, span)
+    plane, gapped = cube.plane_of(rank), np.where(present & np.isfinite(values), values, np.nan)
+    peers = [other for other in np.flatnonzero(present.any(axis=1)).tolist() if other != plane]
+    others = {f"rank {cube.ranks[other]}": gapped[other] for other in peers}
+    if len(peers) > MOST_OTHERS:
+        ordered = np.sort(gapped[peers].T)
+        shares = {"lowest": 0.0, "median": 0.5, "highest": 1.0}
+        others = {
+            f"{word} of {len(peers)} others": deviations.quantile(ordered, share) for word, share in shares.items()
+        }
+    return _line(cube, values[plane], present[plane], others, span)
+
+
+def timeline(cubes: Cubes, ops: dict[str, list[str]], span: Span) -> dict[str, Any]:
+    """The loss and the gradient norm, or None for one that the run lacks."""
+    scalars = cubes.layers(records.SCALARS)[1] if records.SCALARS in ops else []
+    found: dict[str, Any] = {
+        name: series(cubes, records.SCALARS, "value", name, None, span) if name in scalars else None
+        for name in (records.LOSS, records.GRAD_NORM)
+    }
+    gradients = [kind for kind in (records.GRAD_UNREDUCED, records.GRAD_REDUCED) if "norm" in ops.get(kind, ())]
+    if records.GRAD_NORM_PART in scalars:
+        cube = cubes.get(records.SCALARS, "value", span, records.GRAD_NORM_PART)
+        cube = cube.of_layers([cube.labels.index(records.GRAD_NORM_PART)])
+        found[records.GRAD_NORM] = _line(
+            cube, _norm(cube.values, (0, 1)), np.logical_and.reduce(cube.present[:, 0]), {}, span
+        )
+    elif found[records.GRAD_NORM] is None and gradients:
+        cube = cubes.get(gradients[0], "norm", span)
+        line = _line(cube, *_worst(_norm(cube.values, (1,)), np.logical_or.reduce(cube.present, 1)), {}, span)
+        found[records.GRAD_NORM] = {**line, "made_from": gradients[0]}
+    return found
+
+
+def _norm(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return np.sqrt(np.square(values, dtype=float).sum(axis=axes))
+
+
+def _worst(values: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if not len(values):
+        return np.empty(0), np.empty(0, bool)
+    planes = ((badness(values).astype(np.int64) + 1) * present).argmax(axis=0)
+    return np.take_along_axis(values, planes[None], 0)[0], np.logical_or.reduce(present)
+
+
+def _line(cube: Cube, values: np.ndarray, present: np.ndarray, others: dict[str, Any], span: Span) -> dict[str, Any]:
+    within = np.arange(len(cube.steps))[cube.columns_within(span)]
+    within = within[present[within] | np.any([~np.isnan(line[within]) for line in others.values()], axis=0)]
+    is_finite = np.isfinite(values)
+    own, spoilt = np.where(present & is_finite, values, np.nan), np.where(present & ~is_finite, 1.0, np.nan)
+    at = within[_extremes([line[within] for line in (own, spoilt, *others.values())])]
+    low, high = deviations.band(own, at)
+    marked = at[present[at] & ~is_finite[at]]
+    return {
+        "steps": cube.steps[at].tolist(),
+        **{key: _listed(line) for key, line in (("values", own[at]), ("low", low), ("high", high))},
+        "others": {label: _listed(line[at]) for label, line in others.items()},
+        "nans": cube.steps[marked[np.isnan(values[marked])]].tolist(),
+        "infs": cube.steps[marked[np.isinf(values[marked])]].tolist(),
+    }
+
+
+def _extremes(lines: list[np.ndarray]) -> np.ndarray:
+    count = len(lines[0])
+    if count <= 2 * STRETCHES:
+        return np.arange(count)
+    length = -(-count // STRETCHES)
+    stretches = np.pad(lines, ((0, 0), (0, -count % length)), constant_values=np.nan).reshape(len(lines), -1, length)
+    places = [np.nan_to_num(sign * stretches, nan=-np.inf).argmax(-1) for sign in (1, -1)]
+    return np.unique([0, count - 1, *(np.array(places) + length * np.arange(stretches.shape[1])).ravel()])
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.7g}") if np.isfinite(value) else None for value in values.tolist()]

@@ -1,0 +1,98 @@
+// Draws a heat map's cells and axes on a canvas.
+import { ramp, themeColour } from "../colours.js";
+import { tensorName, whole } from "../text.js";
+import { FINITE, INFINITE, isDeviation, NOT_A_NUMBER, NOT_COMPARABLE } from "./heat_cells.js";
+
+const FONT = "11px system-ui, sans-serif";
+const LINE = 13;
+const LONGEST_LABEL = 44;
+const LEAST_GLYPH = 8;
+
+export const rampOf = (scale, theme) => (isDeviation(scale) ? theme : "rising");
+
+function labelsOf(cells, side) {
+  const [axis, edges] = [cells[side], cells[`${side}_edges`]];
+  const text = { step: whole, rank: (rank) => `rank ${rank}`, layer: tensorName }[axis];
+  const cut = (label) => (label.length > LONGEST_LABEL ? `…${label.slice(1 - LONGEST_LABEL)}` : label);
+  return edges.slice(0, -1).map((edge) => cut(text(cells.axes[axis][edge])));
+}
+
+/** Where the cells go in a canvas of that width. */
+export function frameOf(cells, width) {
+  const pen = Object.assign(document.createElement("canvas").getContext("2d"), { font: FONT });
+  const [xLabels, yLabels] = [labelsOf(cells, "x"), labelsOf(cells, "y")];
+  const widest = (labels) => Math.ceil(Math.max(...labels.map((label) => pen.measureText(label).width)));
+  const isSlanted = cells.x === "layer";
+  const left = Math.max(widest(yLabels) + 14, isSlanted ? 0.72 * widest(xLabels) : 0);
+  // Tall enough to name every row, for as long as that fits a screen or so.
+  const room = Math.max(400, window.innerHeight - 460);
+  const rowHeight = Math.min(36, Math.max(cells.rows * LINE <= 1.4 * room ? LINE : 3, Math.floor(room / cells.rows)));
+  const columnWidth = Math.min(160, (width - left - 16) / cells.columns);
+  const bottom = isSlanted ? 0.72 * widest(xLabels) + 20 : 24;
+  const frame = { left, top: 4, rowHeight, columnWidth, width, xLabels, yLabels, isSlanted };
+  return { ...frame, height: 4 + rowHeight * cells.rows + bottom, xRoom: isSlanted ? 18 : widest(xLabels) + 28 };
+}
+
+function hatching(pen) {
+  const tile = Object.assign(document.createElement("canvas"), { width: 6, height: 6 }).getContext("2d");
+  tile.strokeStyle = themeColour("faint");
+  tile.stroke(new Path2D("M0 6L6 0"));
+  return pen.createPattern(tile.canvas, "repeat");
+}
+
+export function paint(canvas, cells, frame, scale, theme, spot) {
+  const { left, top, rowHeight, columnWidth } = frame;
+  const unit = window.devicePixelRatio;
+  Object.assign(canvas, { width: frame.width * unit, height: frame.height * unit });
+  const pen = canvas.getContext("2d");
+  pen.scale(unit, unit);
+  const edge = (column) => Math.round(left + column * columnWidth);
+  pen.fillStyle = hatching(pen);
+  pen.fillRect(edge(0), top, edge(cells.columns) - edge(0), rowHeight * cells.rows);
+
+  const colours = ramp(rampOf(cells.scale, theme)).map((channels) => `rgb(${channels})`);
+  const marks = { [INFINITE]: "inf", [NOT_A_NUMBER]: "nan", [NOT_COMPARABLE]: "faint" };
+  const markColours = Object.fromEntries(Object.entries(marks).map(([state, name]) => [state, themeColour(name)]));
+  const glyphs = { [INFINITE]: "∞", [NOT_A_NUMBER]: "×" };
+  const [hasGlyphs, ink] = [Math.min(rowHeight, columnWidth) >= LEAST_GLYPH, themeColour("card")];
+  Object.assign(pen, { font: FONT, textAlign: "center", textBaseline: "middle" });
+  cells.states.forEach((state, index) => {
+    const colour = state === FINITE ? colours[Math.round(255 * scale.share(cells.scores[index]))] : markColours[state];
+    if (!colour) return;
+    const [column, y] = [index % cells.columns, top + rowHeight * Math.floor(index / cells.columns)];
+    pen.fillStyle = colour;
+    pen.fillRect(edge(column), y, edge(column + 1) - edge(column), rowHeight);
+    // Colour alone would not tell these from the ramp for every eye.
+    pen.fillStyle = ink;
+    if (glyphs[state] && hasGlyphs) pen.fillText(glyphs[state], edge(column) + columnWidth / 2, y + rowHeight / 2 + 1);
+    else if (state === NOT_A_NUMBER)
+      pen.fillRect(edge(column) + Math.floor(columnWidth / 2), y + Math.floor(rowHeight / 2), 1, 1);
+  });
+  paintAxes(pen, cells, frame, spot);
+}
+
+function paintAxes(pen, cells, { left, top, rowHeight, columnWidth, xLabels, yLabels, isSlanted, xRoom }, spot) {
+  const [yStride, xStride] = [Math.ceil(LINE / rowHeight), Math.ceil(xRoom / columnWidth)];
+  const [quiet, text] = [themeColour("quiet"), themeColour("text")];
+  pen.textAlign = "right";
+  yLabels.forEach((label, row) => {
+    // The incident's own row is always among those named.
+    if ((row - (spot?.row ?? 0)) % yStride) return;
+    Object.assign(
+      pen,
+      row === spot?.row ? { fillStyle: text, font: `bold ${FONT}` } : { fillStyle: quiet, font: FONT },
+    );
+    pen.fillText(label, left - 6, top + rowHeight * (row + 0.5) + 1, left - 6);
+  });
+  const roundStride = [1, 2, 5, 10, 20, 50, 100].find((stride) => stride >= xStride) ?? xStride;
+  Object.assign(pen, { fillStyle: quiet, font: FONT, textAlign: isSlanted ? "right" : "center" });
+  xLabels.forEach((label, column) => {
+    if (column % roundStride) return;
+    pen.save();
+    pen.translate(left + columnWidth * (column + 0.5), top + rowHeight * cells.rows + 12);
+    pen.fillRect(0, -12, 1, 4);
+    if (isSlanted) pen.rotate(-Math.PI / 4);
+    pen.fillText(label, 0, 0);
+    pen.restore();
+  });
+}

@@ -1,0 +1,166 @@
+"""The installed wheel, under a real TensorBoard, in headless Chromium, on a real run of two ranks."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import OUTPUT, ROOT
+from tests.support.events import tensorboard
+from tests.support.models import mixer_net, monitored_run, train_step
+from trainmon import TrainerMon
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)
+
+QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-quic"]
+MARKUP = "=<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """An environment in which trainmon is the wheel's."""
+    folder = tmp_path_factory.mktemp("wheel")
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
+    shutil.copytree(ROOT, folder / "project", ignore=left_out)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder / "site"]
+    subprocess.run([*install, folder / "project"], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    script = "import trainmon_tb; print(trainmon_tb.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=folder).startswith(
+        bytes(folder)
+    )
+    return environment
+
+
+@pytest.fixture
+def page():
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    assert program, "these tests need chromium on the PATH, or its path in CHROMIUM"
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
+        page.set_viewport_size({"width": 1280, "height": 900})
+        page.set_default_timeout(60_000)
+        errors = []
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on(
+            "console", lambda message: message.type == "error" and errors.append(f"{message.text} {message.location}")
+        )
+        page.on("dialog", lambda dialog: errors.append("markup from a file ran"))
+        yield page
+    # Under a path prefix, TensorBoard misses its own fonts.
+    assert [error for error in errors if "/font-roboto/" not in error] == []
+
+
+_training = {}
+
+
+def train_on(rank, steps):
+    """Goes on from where the last call stopped. At step 30 one module of rank 1 makes a NaN."""
+    if not _training:
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(mixer_net())
+        optimizer = torch.optim.AdamW(model.parameters())
+        _training.update(model=model, optimizer=optimizer, monitor=TrainerMon().set_monitor(model, optimizer))
+        torch.manual_seed(rank + 1)
+    for step in steps:
+        _training["model"].module.last.fault = "forward" if (step, rank) == (30, 1) else None
+        _training["monitor"].log(loss=train_step(_training["model"], _training["optimizer"]))
+    _training["monitor"].flush()
+
+
+def stop_training(rank):
+    _training["monitor"].close()
+    _training.clear()
+
+
+def download(page, button):
+    with page.expect_download() as started:
+        button.click()
+    return Path(started.value.path()).read_bytes()
+
+
+def tab_of(page):
+    return page.frame_locator("iframe[src*='trainmon']")
+
+
+@pytest.mark.parametrize("options", [["--load_fast", "true"], ["--load_fast", "false", "--path_prefix", "/a/b"]])
+def test_from_the_verdict_to_the_layer_and_into_the_stock_dashboards(options, two, installed, page):
+    two(train_on, range(25))
+    with tensorboard(["--logdir", OUTPUT, *options], installed) as server:
+        page.goto(f"{server.url}#trainmon")
+        tab = tab_of(page)
+        expect(tab.get_by_role("heading", level=1)).to_have_text("No incidents: this run looks healthy")
+        expect(tab.locator("dl")).to_contain_text("replica_mismatch")
+
+        two(train_on, range(25, 35))
+        two(stop_training)
+        page.locator("button.reload-button").click()
+        expect(tab.get_by_role("heading", level=1)).to_have_text(re.compile("last.output, at step 30 on rank 1"))
+        expect(tab.locator(".verdict")).to_contain_text("Steps 0 to 34 on 2 ranks")
+        tab.get_by_role("button", name=re.compile("critical non_finite")).click()
+        expect(tab.locator(".chain .good").last).to_contain_text("last.input")
+        expect(tab.locator(".incident .legend")).to_contain_text("rank 0")
+
+        tab.get_by_role("button", name="Show among all layers").click()
+        tab.get_by_role("application").press("ArrowRight")
+        tab.get_by_role("application").press("ArrowLeft")
+        expect(tab.locator("output")).to_contain_text("last.output, step 30, rank 1: rms NaN")
+        tab.get_by_role("application").press("ArrowUp")
+        tab.get_by_role("application").press("Enter")
+        expect(tab.get_by_label("Lines").locator(".legend")).to_contain_text("last.input")
+        assert download(page, tab.get_by_label("Save the heat map as PNG")).startswith(b"\x89PNG")
+
+        page.reload()
+        expect(tab.get_by_label("Lines").locator(".legend")).to_contain_text("last.input")
+        tab.get_by_role("button", name="Convert", exact=True).click()
+        tab.get_by_role("button", name=re.compile(r"Convert \d+ kinds")).click()
+        run = tab.get_by_role("status").locator("li", has_text="rank1").inner_text()
+        assert len(server.points(run, "actv/first.output/max", lambda points: len(points) == 35)) == 35
+
+
+def test_two_runs_by_logdir_spec_with_names_that_look_like_markup(installed, page):
+    def make_named():
+        model = torch.nn.Sequential()
+        model.add_module(MARKUP, mixer_net())
+        return model
+
+    def spoil(step, model):
+        model[0].first.fault = "forward" if step == 3 else None
+
+    monitored_run({"output_dir": "good", "run_name": "good"}, 6, None, make_named)
+    monitored_run({"output_dir": "bad"}, 6, spoil, make_named)
+    with tensorboard(["--logdir_spec", "a:good,b:bad"], installed) as server:
+        page.emulate_media(color_scheme="dark")
+        page.goto(f"{server.url}#trainmon")
+        tab = tab_of(page)
+        expect(tab.get_by_role("heading", level=1)).to_contain_text(f"{MARKUP}.first.output")
+        expect(tab.locator("html")).to_have_class("dark")
+        tab.get_by_label("Overlay").select_option(index=1)
+        expect(tab.locator(".incident .legend")).to_contain_text("good")
+        expect(tab.get_by_label("Timeline").locator(".legend").first).to_contain_text("good")
+
+        exported = json.loads(download(page, tab.get_by_role("button", name="JSON")))
+        assert exported["incidents"] == server.get("data/plugin/trainmon/incidents")["incidents"]
+        (row,) = csv.DictReader(download(page, tab.get_by_role("button", name="CSV")).decode().splitlines())
+        assert (row["name"], row["step"]) == (f"'{MARKUP}.first.output", "3")
+        assert download(page, tab.get_by_label("Save Loss as PNG")).startswith(b"\x89PNG")
+
+        tab.get_by_label("To step").fill("2")
+        tab.get_by_label("To step").press("Enter")
+        expect(tab.get_by_label("Ranked incidents")).to_contain_text("No incident passes")
+        tab.get_by_role("button", name="Run facts").click()
+        expect(tab.locator("main")).to_contain_text(torch.__version__)
+
+        for folder in ("good", "bad"):
+            shutil.move(folder, f"moved {folder}")
+        tab.get_by_role("button", name="Refresh").click()
+        expect(tab.get_by_role("heading", level=1)).to_have_text("No monitor output here yet")
