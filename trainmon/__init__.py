@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from trainmon.act.replay import Replay, replay
     from trainmon.compat.convert import csv2tensorboard_by_step
     from trainmon.config import MonitorConfig
     from trainmon.detect.incidents import Incident
     from trainmon.detect.settings import rule
-    from trainmon.errors import ConfigError, InputError, TrainmonError
+    from trainmon.errors import ConfigError, InputError, TrainingAnomaly, TrainmonError
     from trainmon.monitor import TrainerMon
     from trainmon.store.frame import load
 
@@ -19,10 +20,13 @@ __all__ = [
     "Incident",
     "InputError",
     "MonitorConfig",
+    "Replay",
     "TrainerMon",
+    "TrainingAnomaly",
     "TrainmonError",
     "csv2tensorboard_by_step",
     "load",
+    "replay",
     "rule",
 ]
 
@@ -32,10 +36,13 @@ _HOMES = {
     "Incident": "detect.incidents",
     "InputError": "errors",
     "MonitorConfig": "config",
+    "Replay": "act.replay",
     "TrainerMon": "monitor",
+    "TrainingAnomaly": "errors",
     "TrainmonError": "errors",
     "csv2tensorboard_by_step": "compat.convert",
     "load": "store.frame",
+    "replay": "act.replay",
     "rule": "detect.settings",
 }
 

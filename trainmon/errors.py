@@ -1,7 +1,12 @@
-"""The errors that trainmon raises on bad input. Each message is one line that names the cause."""
+"""The errors that trainmon raises. Each message is one line that names the cause."""
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainmon.detect.incidents import Incident
 
 
 class TrainmonError(Exception):
@@ -14,6 +19,18 @@ class ConfigError(TrainmonError, ValueError):
 
 class InputError(TrainmonError, ValueError):
     """A path, file or filter that cannot be read as monitor output."""
+
+
+class TrainingAnomaly(TrainmonError, RuntimeError):
+    """Raised by the action `stop`, in place of an optimizer step that is not finite."""
+
+    def __init__(self, incident: "Incident", bundle: Path | None = None) -> None:
+        super().__init__(incident, bundle)
+        self.incident, self.bundle = incident, bundle
+
+    def __str__(self) -> str:
+        captured = f" The step is captured in {self.bundle}." if self.bundle else ""
+        return f"{self.incident} Try: {self.incident.advice} The optimizer has not run.{captured}"
 
 
 def suggest(word: str, known: Iterable[str], count: int = 1) -> str:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from trainmon.errors import TrainingAnomaly
+
 logger = logging.getLogger("trainmon")
 
 MAX_NOTES = 1000
@@ -37,7 +39,7 @@ class Faults:
         return guarded
 
     def report(self, part: str, error: Exception) -> None:
-        if self.strict:
+        if self.strict or isinstance(error, TrainingAnomaly):
             raise error
         is_news = part not in self.failed
         self.failed.add(part)

@@ -99,6 +99,12 @@ class TrainerMon:
             session.faults.guard("log()", session.collection.scalars.log)(values)
 
     @torch.compiler.disable
+    def keep(self, /, **values: Any) -> None:
+        """Add to this step's bundle, should it be captured, what never passes through the model: labels, say."""
+        if session := self._running:
+            session.faults.guard("keep()", session.gate.capture.keep)(values)
+
+    @torch.compiler.disable
     def step(self) -> None:
         """End the step by hand. Right after an optimizer has ended one, it does nothing."""
         if session := self._running:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmon import launch
+from trainmon.act.gate import Gate
 from trainmon.collect.assemble import Assembly
 from trainmon.collect.clock import Clock
 from trainmon.collect.collection import Collection, check_targets
@@ -22,6 +23,7 @@ from trainmon.engines.stack import Stack
 from trainmon.errors import ConfigError
 from trainmon.faults import Faults
 from trainmon.records import StepRecord
+from trainmon.setup_facts import describe_setup
 from trainmon.store.run_writer import RunWriter
 from trainmon.worker import Worker
 
@@ -58,7 +60,7 @@ class Session:
         self._watch = watch
         # Absolute, since a script may change its working directory.
         self._output_dir = config.output_dir.expanduser().absolute()
-        self._stack = stack
+        self.stack = stack
         self._callbacks = callbacks
         self._pending: Roster | None = None
         self._steps_since_spent = 0
@@ -71,12 +73,14 @@ class Session:
         self.clock = Clock(config, first_step, self.faults, self._deliver)
         self.clock.on_boundary = self._on_boundary
         self.collection = Collection(self.clock, stack)
+        self.gate = Gate(self, self._output_dir)
+        self.collection.attempts.check = self.gate.check
         self._apply(roster)
         _sessions.add(self)
 
     def _describe_attempt(self, first_step: int) -> None:
         agreed = launch.agree_on_launch(self.config)
-        self.facts = launch.describe(agreed, self._stack.topology, self._stack.roots[-1][0] + 1, first_step)
+        self.facts = launch.describe(agreed, self.stack.topology, self.stack.roots[-1][0] + 1, first_step)
         self.folder: Path | None = None
         self._writer: RunWriter | None = None
         lineage = launch.find_lineage(self.config, self.facts)
@@ -84,22 +88,22 @@ class Session:
             launch.continue_from(self.facts, lineage)
 
     def _new_worker(self) -> Worker:
-        return Worker(Judge(self._stack.topology.rank, self._stack.topology.pp_stage, self.faults.report), self.faults)
+        return Worker(Judge(self.stack.topology.rank, self.stack.topology.pp_stage, self.faults.report), self.faults)
 
     def _is_paused(self, config: MonitorConfig) -> bool:
-        return is_switched_off(config) or self._stack.topology.rank not in (
-            config.module_ranks or [self._stack.topology.rank]
+        return is_switched_off(config) or self.stack.topology.rank not in (
+            config.module_ranks or [self.stack.topology.rank]
         )
 
     def _check(self, config: MonitorConfig) -> Roster:
         """Raise ConfigError if `config` does not fit this job. Makes the folder when one is first needed."""
-        if min(config.module_ranks, default=0) >= self._stack.topology.world_size:
+        if min(config.module_ranks, default=0) >= self.stack.topology.world_size:
             raise ConfigError(
-                f"config: module_ranks: names none of this job's {self._stack.topology.world_size} rank(s)"
+                f"config: module_ranks: names none of this job's {self.stack.topology.world_size} rank(s)"
             )
         if config.watch_config and self._watch is None:
             raise ConfigError("config: watch_config needs a config that was given as the path of a file")
-        roster = Roster(self._stack, config)
+        roster = Roster(self.stack, config)
         check_targets(roster)
         if self.folder is None and "api" not in config.format and not self._is_paused(config):
             self.folder = launch.make_folder(self._output_dir, self.facts)
@@ -107,12 +111,15 @@ class Session:
 
     def _apply(self, roster: Roster) -> None:
         self._pending, self._steps_since_spent = None, 0
+        if "setup" not in self.facts and self.folder is not None:
+            self.facts["setup"] = self.faults.guard("describing the set-up", describe_setup)(roster) or {}
         if self._writer is None and self.folder is not None:
             self._writer = RunWriter(self.folder, self.facts, self.faults)
         self.clock.release()
         self.clock.reconfigure(self.config, self._is_paused(self.config))
         self.worker.configure(self.config, self._writer)
         self.collection.attach(roster, self.facts, self.folder)
+        self.gate.configure()
 
     def reconfigure(self, config: MonitorConfig) -> None:
         """Checked now; in force from the next step that has not begun."""
@@ -125,7 +132,7 @@ class Session:
         in_round = is_dynamic() and self.config.msprobe.dynamic_on
         self._steps_since_spent += bool(in_round and self.clock.is_spent)
         # Another rank may have seen the round's start one step later.
-        if self._steps_since_spent == 1 + (self._stack.topology.world_size > 1):
+        if self._steps_since_spent == 1 + (self.stack.topology.world_size > 1):
             watch.switch_off()
         try:
             edited = watch.poll()
@@ -138,7 +145,7 @@ class Session:
     def _deliver(self, draft: Draft) -> None:
         try:
             self.collection.spread.publish(self.facts)
-            self.worker.judge.pp_stage = self._stack.topology.pp_stage
+            self.worker.judge.pp_stage = self.stack.topology.pp_stage
             assembly = Assembly(draft.step, draft.sheets, self.faults, draft.loop)
         except Exception as error:
             self.faults.report("the record of some steps", error)
@@ -214,6 +221,7 @@ class Session:
             self.faults.guard("the unfinished step", self.clock.end_step)(True)
             self.clock.release()
         finally:
+            self.gate.capture.set_active(False)
             self.collection.detach()
             self.worker.close()
         self._run_callbacks()

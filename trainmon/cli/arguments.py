@@ -20,6 +20,23 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to a million")
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([1-9]\d{0,9})([KMG]?)", text.upper())
+    size = int(found[1]) << 10 * " KMG".index(found[2] or " ") if found else 0
+    if not 0 < size <= 4 << 30:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size of up to 4G, as in 4096, 64K or 16M")
+    return size
+
+
 def _steps(text: str) -> list[range]:
     """`3`, `3,5`, `10-20`, or msProbe's `[3, 5]`."""
     spans = []
@@ -70,4 +87,26 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SEVERITY",
         help="exit 1 if an incident is at least this severe: critical, warning or info",
     )
+
+    compare = commands.add_parser("compare", help="find where two runs, or two checkpoints, part")
+    compare.set_defaults(module="compare")
+    compare.add_argument("a", metavar="A", help="an output folder, trainmon's or msProbe's; or a checkpoint file")
+    compare.add_argument("b", metavar="B", help="another")
+    compare.add_argument("--rtol", type=_amount, default=1e-4, help="the relative gap that counts (default: 1e-4)")
+    compare.add_argument(
+        "--map", action="append", default=[], metavar="OLD=NEW", help="rename a module of A's; repeatable"
+    )
+    compare.add_argument("--run-a", metavar="ID", help="a run in A, by id or name (default: the newest)")
+    compare.add_argument("--run-b", metavar="ID", help="the same for B")
+    compare.add_argument("--json", action="store_true", help="print JSON")
+
+    probe = commands.add_parser(
+        "probe", help="test that links between accelerators, or torchrun's ranks, keep data intact"
+    )
+    probe.set_defaults(module="probe")
+    sizes = [4 << 10, 1 << 20, 64 << 20]
+    probe.add_argument("--sizes", type=_size, nargs="+", default=sizes, metavar="BYTES", help="default: 4K 1M 64M")
+    probe.add_argument("--repeats", type=_positive, default=3, metavar="N", help="of each size (default: 3)")
+    probe.add_argument("--timeout", type=_amount, default=60.0, metavar="SECONDS", help="per transfer (default: 60)")
+    probe.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,16 @@ def print_notes(notes: list[str]) -> None:
         print(f"note: {printable(note)}", file=sys.stderr)
     if len(notes) > NOTES_SHOWN:
         print(f"note: and {counted(len(notes) - NOTES_SHOWN, 'more note')}", file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Nothing if there are no rows."""
+    lines = [
+        [f"{cell:.3g}" if isinstance(cell, float) else printable(str(cell)) for cell in row] for row in (header, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if rows else ():
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def print_report(report: "Report", top: int) -> None:

@@ -42,6 +42,8 @@ class Attempts:
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._since_scaler_update: set[int] = set()
         clock.looks_ahead = len(optimizers) != 1
+        # Gets an optimizer that is about to change the weights, and a function that ends the step without that.
+        self.check: Callable[[Stepper, Callable[[], None]], None] = lambda *_: None
         self._handles: dict[Stepper, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[Stepper, int] = {}
@@ -73,7 +75,7 @@ class Attempts:
         if isinstance(optimizer, Driver):
             patches = Patches()
             patches.wrap(optimizer.outer, "step", partial(self._drive, optimizer))
-            consume = self._outside_graphs(lambda inner, *_: self._clock.tell("consume_gradients", inner))
+            consume = self._outside_graphs(lambda inner, *_: self._consume(inner))
             self._handles[optimizer] = [patches, *(inner.register_step_pre_hook(consume) for inner in optimizer.inner)]
             return
         self._handles[optimizer] = [
@@ -118,15 +120,23 @@ class Attempts:
             return args, {**kwargs, "closure": self._watching(kwargs["closure"], optimizer)}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._watching(args[1], optimizer), *args[2:]), kwargs
-        self._clock.tell("consume_gradients", optimizer)
+        self._consume(optimizer)
         return None
 
+    def _consume(self, optimizer: Optimizer) -> None:
+        self._clock.tell("consume_gradients", optimizer)
+        self.check(optimizer, self._abandon)
+
+    def _abandon(self) -> None:
+        self._depth.clear()
+        self._clock.end_step()
+
     def _watching(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        tell = self._outside_graphs(self._clock.tell)
+        consume = self._outside_graphs(self._consume)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            tell("consume_gradients", optimizer)
+            consume(optimizer)
             return loss
 
         return watched

@@ -40,9 +40,9 @@ class Collection:
         self._clock = clock
         self._stack = stack
         self.spread = Spread(stack)
-        self._attempts = Attempts(clock, stack.optimizers, lambda: self._roster)
+        self.attempts = Attempts(clock, stack.optimizers, lambda: self.roster)
         clock.engine_scale = stack.backward_scale
-        clock.faults.guard("the engine's adapter", stack.attach)(Signals(clock, self.spread, lambda: self._roster))
+        clock.faults.guard("the engine's adapter", stack.attach)(Signals(clock, self.spread, lambda: self.roster))
         self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
         never_compile(clock.faults.guard("", print).__code__)
@@ -51,7 +51,7 @@ class Collection:
         """Collect as the clock's config says, in place of what was collected so far. Between steps only."""
         self._detach_collectors()
         clock = self._clock
-        self._roster = roster
+        self.roster = roster
         self._ledger = Ledger(clock, self.spread)
         self.scalars = ScalarCollector(clock, self._ledger, self._stack.optimizers)
         if not clock.is_paused:
@@ -59,7 +59,7 @@ class Collection:
 
     def _collectors(self, facts: dict[str, Any], folder: Path | None) -> list[Collector]:
         """In the order of their rows within an event. Modules come first, since they refresh the roster."""
-        clock, config, roster, spread = self._clock, self._clock.config, self._roster, self.spread
+        clock, config, roster, spread = self._clock, self._clock.config, self.roster, self.spread
         for message in roster.unmatched():
             clock.faults.not_observed(f"{message} (on this rank)", "a pattern")
         probes = [probe(clock, roster) for probe in (AttentionProbe, MoeProbe) if probe.kind in config.collect]
@@ -90,7 +90,7 @@ class Collection:
 
     def detach(self) -> None:
         self._clock.halt()
-        self._attempts.detach()
+        self.attempts.detach()
         self._stack.detach()
         self._compiler_settings.restore()
         self._detach_collectors()

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_
 from trainmon.compat.rules import AnomalyNan, AnomalyTurbulence
 from trainmon.detect.across.outliers import RankOutlier
 from trainmon.detect.across.replicas import ReplicaMismatch
+from trainmon.detect.across.setups import SetupMismatch
 from trainmon.detect.across.stops import RankStopped
 from trainmon.detect.across.stragglers import Straggler
 from trainmon.detect.across.transfers import CollectiveMismatch
@@ -26,13 +27,13 @@ from trainmon.detect.rules.update_ratio import UpdateRatio
 from trainmon.detect.rules.users import Check, UsersRule
 from trainmon.detect.rules.vanishing import Vanishing
 from trainmon.errors import ConfigError, suggest
-from trainmon.validation import Name, Settings, as_list, validated
+from trainmon.validation import Name, Positive, Settings, as_list, validated
 
 _MSPROBES = (AnomalyNan, AnomalyTurbulence)
 _BUILT_IN = (
     *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient, OverflowRisk, Spike, Growth, DeadUnits),
     *(Vanishing, UpdateRatio, StuckWeights, LossScale, LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
-    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped),
+    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped, SetupMismatch),
 )
 # Of findings at one place, that of the earlier rule is the origin. Users' rules are added.
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
@@ -112,7 +113,9 @@ def default_rules() -> tuple[RuleSetting, ...]:
 class AlertConfig(Settings):
     rules: Annotated[tuple[RuleSetting, ...], BeforeValidator(as_list)] = Field(default_factory=default_rules)
     mute: Annotated[tuple[Mute, ...], BeforeValidator(as_list)] = ()
-    action: Literal["log"] = "log"
+    action: Annotated[tuple[Literal["log", "stop", "capture", "breakpoint"], ...], BeforeValidator(as_list)] = ("log",)
+    captures: Positive = 3
+    capture_mb: Positive = 2048
     dump: StrictBool = False
 
     @field_validator("rules")

@@ -31,9 +31,14 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def running_node() -> Any:
+    """None outside a backward."""
+    return torch._C._current_autograd_node()
+
+
 def leaf_just_accumulated() -> torch.Tensor | None:
     """Within a hook, the parameter whose gradient the running node has added to."""
-    return getattr(torch._C._current_autograd_node(), "variable", None)
+    return getattr(running_node(), "variable", None)
 
 
 def is_transformed() -> bool:

@@ -55,6 +55,9 @@ class ModuleHooks:
             if len(table) > 1 and self._key in table and next(reversed(table)) >= 0:
                 table.move_to_end(self._key)
 
+    def move_first(self) -> None:
+        self._tables[0].move_to_end(self._key, last=False)
+
     def set_active(self, is_active: bool) -> None:
         """Even a hook that does nothing puts a module's calls on torch's slow path."""
         for table, hook in zip(self._tables, self._hooks, strict=False):

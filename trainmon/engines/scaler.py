@@ -113,3 +113,9 @@ def scale_left_in_gradients(optimizer: Any) -> torch.Tensor | None:
     """A fused optimizer gets its gradients still scaled, with the scale beside them."""
     scale = getattr(optimizer, "grad_scale", None)
     return scale if isinstance(scale, torch.Tensor) else None
+
+
+def will_skip(optimizer: Any) -> bool:
+    """A fused optimizer runs whatever the scaler found, and skips by itself. This waits for the device."""
+    found = getattr(optimizer, "found_inf", None)
+    return isinstance(found, torch.Tensor) and bool(found.any())

@@ -26,7 +26,7 @@ Root = tuple[int, str, nn.Module]
 
 class Stack:
     def __init__(self, model: Any, optimizer: Any, topology: Topology, may_have_main_grad: bool) -> None:
-        self.roots = _find_roots(model)
+        self.roots = find_roots(model)
         self._may_have_main_grad = may_have_main_grad
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         given = [unwrapped_optimizer(one) for one in given]
@@ -120,7 +120,7 @@ class Stack:
         self._patches.remove()
 
 
-def _find_roots(model: Any) -> list[Root]:
+def find_roots(model: Any) -> list[Root]:
     roots: list[Root]
     if isinstance(model, Mapping):
         roots = [(0, str(key), module) for key, module in model.items()]

@@ -49,3 +49,12 @@ def walk(module: nn.Module, name: str, visited: set[nn.Module]) -> Iterator[tupl
         return
     for key, child in module.named_children():
         yield from walk(child, f"{name}.{key}" if name else key, visited)
+
+
+def own_modules(roots: list[tuple[int, str, nn.Module]]) -> list[tuple[str, nn.Module]]:
+    """All but wrappers, by name, with the virtual stage in front where there are several."""
+    visited: set[nn.Module] = set()
+    found = [(stage, *one) for stage, prefix, root in roots for one in walk(root, prefix, visited)]
+    return [
+        (f"{stage}:" * bool(roots[-1][0]) + name, module) for stage, name, module, is_wrapper in found if not is_wrapper
+    ]

@@ -17,7 +17,7 @@ from trainmon.store.csv_writer import columns_of
 from trainmon.store.gather import Gatherer
 from trainmon.store.merge import PER_RANK_KINDS, Merger
 from trainmon.store.reader import Selection, check_kinds, read_file
-from trainmon.store.runs import Attempt, choose_run, output_folder, require_runs
+from trainmon.store.runs import Attempt, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
 
 logger = logging.getLogger("trainmon")
@@ -60,26 +60,37 @@ def load(
     notes: list[str] = []
     runs = require_runs(output_folder(os.fspath(path)), notes)
     runs = runs if run is None else [choose_run(runs, run)]
-    wanted_ranks, wanted_steps, wanted_kinds = _listed(ranks), _listed(steps), _listed(kinds)
-    check_kinds(wanted_kinds, runs)
+    check_kinds(_listed(kinds), runs)
     try:
-        patterns = Patterns(_listed(names) or ())
+        patterns = None if names is None else Patterns(_listed(names))
     except ValueError as error:
         raise InputError(f"names: {error}") from None
-    start, stop = _bounds(wanted_steps)
-
-    frames = []
-    for found in runs:
-        for number, attempt in enumerate(found.attempts):
-            selection = Selection(start, stop if abandoned else min(stop, attempt.abandoned_from), wanted_kinds)
-            for rows, owner in _read(attempt, selection, wanted_ranks, merge, notes):
-                if rows := _filtered(rows, patterns if names is not None else None, wanted_steps):
-                    frame = _frame(rows).assign(run=found.id, attempt=number, **owner)
-                    frames.append(frame.assign(abandoned=frame["step"] >= attempt.abandoned_from))
-    if notes and not frames:
+    frame = frame_of(runs, notes, _listed(ranks), _listed(kinds), patterns, _listed(steps), abandoned, merge)
+    if notes and frame.empty:
         raise InputError(notes[0])
     for note in dict.fromkeys(notes):
         logger.warning("trainmon: %s", note)
+    return frame
+
+
+def frame_of(
+    runs: list[Run],
+    notes: list[str],
+    ranks: Any = None,
+    kinds: Any = None,
+    patterns: Patterns | None = None,
+    steps: Any = None,
+    abandoned: bool = False,
+    merge: bool = False,
+) -> pd.DataFrame:
+    (start, stop), frames = _bounds(steps), []
+    for found in runs:
+        for number, attempt in enumerate(found.attempts):
+            selection = Selection(start, stop if abandoned else min(stop, attempt.abandoned_from), kinds)
+            for rows, owner in _read(attempt, selection, ranks, merge, notes):
+                if rows := _filtered(rows, patterns, steps):
+                    frame = _frame(rows).assign(run=found.id, attempt=number, **owner)
+                    frames.append(frame.assign(abandoned=frame["step"] >= attempt.abandoned_from))
     frame = _tidy(frames)
     return frame if abandoned else frame.drop(columns=["attempt", "abandoned"], errors="ignore")
 

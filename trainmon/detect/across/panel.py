@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from trainmon.detect.across.comparison import Comparison, Ranks
+from trainmon.detect.across.setups import SetupMismatch
 from trainmon.detect.across.stops import RankStopped, is_writing
 from trainmon.detect.episodes import Episode
 from trainmon.detect.settings import Mute, RuleSetting
@@ -45,6 +46,8 @@ class Panel:
         self._gatherer.notes, self._gatherer.on_file = notes, on_file
         sharding = Sharding(folders, notes)
         for rule in self.rules:
+            if isinstance(rule, SetupMismatch):
+                rule.judge_setups(sharding, self._is_audible)
             for window in windows(folders, Selection(self._done, stop, rule.kinds)):
                 with np.errstate(all="ignore"):
                     rule.compare(Ranks(sharding, self._gatherer, window, self._is_audible))

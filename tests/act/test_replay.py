@@ -1,0 +1,129 @@
+"""A captured step, rerun on a fresh model."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import trainmon
+
+
+class Middle(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def net(function):
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), Middle(function), nn.Linear(8, 3))
+
+
+def loss_fn(output, labels):
+    return functional.cross_entropy(output, labels)
+
+
+def captured(function, spoil=lambda model, x, labels: None, autocast=False):
+    """The bundle of the first bad step."""
+    torch.manual_seed(0)
+    model = net(function)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor = trainmon.TrainerMon({"alert": {"action": ["capture", "stop"]}}).set_monitor(model, optimizer)
+    with monitor, pytest.raises(trainmon.TrainingAnomaly) as raised:
+        for _ in range(200):
+            x, labels = torch.randn(1, 4), torch.randint(3, (1,))
+            spoil(model, x, labels)
+            monitor.keep(labels=labels)
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16, autocast):
+                loss = loss_fn(model(x), labels)
+            loss.backward()
+            monitor.log(loss=loss)
+            optimizer.step()
+    return raised.value.bundle
+
+
+def divide_by_what_dropout_left(x):
+    harmless = torch.where(x > 0, x.detach().log(), 0)
+    return harmless + x / x.abs()
+
+
+def root_at_zero(x):
+    y = x + 1 - 1
+    return y.abs().sqrt()
+
+
+def softmax_of_nothing(x):
+    return x.masked_fill(x > -100, -math.inf).softmax(-1)
+
+
+def exponent_in_place(x):
+    return (x + 100).exp_()
+
+
+@pytest.mark.parametrize(
+    ("function", "phase", "operator", "line"),
+    [
+        (divide_by_what_dropout_left, "forward", "aten.div.Tensor", "x / x.abs()"),
+        (root_at_zero, "backward", "aten.div.Tensor", "y.abs().sqrt()"),
+        (softmax_of_nothing, "forward", "aten._softmax.default", ".softmax(-1)"),
+        (exponent_in_place, "forward", "aten.exp_.default", ".exp_()"),
+    ],
+)
+def test_the_first_harmful_operator_is_named_with_its_line_and_inputs(function, phase, operator, line):
+    bundle = captured(function)
+    model = net(function).eval()
+    state = torch.get_rng_state()
+    result = trainmon.replay(bundle, model, loss_fn)
+    assert (result.phase, result.operator, result.module, result.is_clean) == (phase, operator, "2", False)
+    assert result.source.startswith(__file__) and result.source.endswith(line)
+    assert (result.source in str(result), f"in {function.__name__}" in result.stack) == (True, True)
+    assert torch.equal(torch.get_rng_state(), state)
+    saved = torch.load(result.inputs_path, weights_only=True)
+    assert result.inputs[0]["nans"] == 0
+    packet, overload = operator.split(".")[1:]
+    assert not getattr(getattr(torch.ops.aten, packet), overload)(*saved["args"], **saved["kwargs"]).isfinite().all()
+    assert [line.split("ms")[1].split()[0] for line in result.trace.splitlines()] == [
+        "(model):",
+        "0:",
+        "1:",
+        "2:",
+        "3:",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "phase", "operator", "module"),
+    [
+        (lambda model, x, labels: x.fill_(math.nan), "batch", "['args'][0]", None),
+        (lambda model, x, labels: model[3].bias.data.fill_(math.inf), "weights", "3.bias", None),
+        (lambda model, x, labels: labels.fill_(-100), "forward", "aten.nll_loss_forward.default", None),
+        (lambda model, x, labels: x.mul_(1e6), "forward", "aten._to_copy.default", "0"),
+    ],
+)
+def test_a_bad_batch_weight_loss_or_cast_is_told_as_such(spoil, phase, operator, module):
+    result = trainmon.replay(captured(torch.relu, spoil, autocast=True), net(torch.relu), loss_fn)
+    assert (result.phase, result.operator, result.module) == (phase, operator, module)
+
+
+def test_a_step_that_is_clean_this_time_says_so():
+    bundle = captured(lambda x: x * math.nan)
+    result = trainmon.replay(bundle, net(torch.relu), loss_fn)
+    assert (result.is_clean, "points at hardware" in str(result)) == (True, True)
+    assert "only the forward ran" in str(trainmon.replay(bundle, net(torch.relu)))
+
+
+def test_a_wrong_file_or_model_is_refused():
+    bundle = captured(softmax_of_nothing)
+    with pytest.raises(trainmon.InputError, match=r"has 0\.weight of shape"):
+        trainmon.replay(bundle, nn.Sequential(nn.Linear(2, 2)))
+    for content in (b"", b"text", bundle.read_bytes()[:-40]):
+        bundle.write_bytes(content)
+        with pytest.raises(trainmon.InputError, match="is not a bundle"):
+            trainmon.replay(bundle, net(torch.relu))
+    with pytest.raises(trainmon.InputError, match="No such file"):
+        trainmon.replay("absent.pt", net(torch.relu))

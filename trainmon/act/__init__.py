@@ -1,0 +1,1 @@
+"""What `alert.action` does about a bad step, and the replay of a captured one."""

@@ -1,0 +1,159 @@
+"""Keeps what a step was given, until it is known whether the step was bad, and saves that as a bundle."""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainmon.act.surroundings import surroundings_of
+from trainmon.collect.clock import Clock
+from trainmon.collect.roster import Roster
+from trainmon.detect.incidents import Incident
+from trainmon.engines import autograd, compiler
+from trainmon.engines.dtensor import is_dtensor, local_of
+from trainmon.engines.module_hooks import ModuleHooks
+from trainmon.engines.stack import Stack
+from trainmon.engines.wrappers import own_modules
+
+logger = logging.getLogger("trainmon")
+
+BUNDLE_VERSION = 1
+_MOST_DEPTH = 8
+
+
+class Capture:
+    def __init__(self, stack: Stack, clock: Clock) -> None:
+        self._stack, self._clock = stack, clock
+        self._hooks: list[ModuleHooks] = []
+        self._begin(-1)
+
+    def _begin(self, step: int) -> None:
+        self._step, self._size = step, 0
+        self._calls: list[dict[str, Any]] = []
+        self._kept: dict[str, list[Any]] = {}
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._notes: dict[str, None] = {}
+
+    def set_active(self, is_active: bool) -> None:
+        if is_active and not self._hooks:
+            self._hooks = [self._hook(number, root) for number, (*_, root) in enumerate(self._stack.roots)]
+        elif not is_active:
+            while self._hooks:
+                self._hooks.pop().remove()
+            self._begin(-1)
+
+    def _hook(self, number: int, root: nn.Module) -> ModuleHooks:
+        on_call = self._clock.faults.guard("capturing", partial(self._on_call, number))
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not autograd.in_backward():
+                on_call(args, kwargs)
+
+        compiler.never_compile(before.__code__)
+        hooks = ModuleHooks(root, before, lambda *_: None)
+        hooks.move_first()  # the user's own hooks will run again in a replay
+        return hooks
+
+    def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
+        if self._step != self._clock.step:
+            self._begin(self._clock.step)
+        modules = own_modules(self._stack.roots)
+        if not self._calls:  # a forward changes running statistics
+            own = (
+                (f"{name}.{key}".lstrip(".").replace(":.", ":"), one)
+                for name, m in modules
+                for key, one in m.named_buffers(recurse=False)
+            )
+            self._buffers = {name: self._copy(buffer) for name, buffer in own}
+        evaluating = [name for name, module in modules if not module.training]
+        given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}
+        self._calls.append({**given, **surroundings_of(self._stack.roots[number][2])})
+
+    def keep(self, values: Mapping[str, Any]) -> None:
+        if self._hooks:
+            if self._step != self._clock.step:
+                self._begin(self._clock.step)
+            for name, value in values.items():
+                self._kept.setdefault(name, []).append(self._copy(value))
+
+    def _fits(self, size: int) -> bool:
+        is_within = self._size + size <= self._clock.config.alert.capture_mb * 2**20
+        self._size += size * is_within
+        return is_within
+
+    def _copy(self, value: Any, depth: int = 0) -> Any:
+        """In the types that `weights_only` loads. What has none becomes None, with a note."""
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            value = torch.from_numpy(np.array(value)) if value.ndim else value.item()
+        if isinstance(value, torch.Tensor):
+            tensor = local_of(value)
+            if self._fits(tensor.numel() * tensor.element_size()):
+                with autograd.unintercepted():
+                    return tensor.detach().as_subclass(torch.Tensor).clone().requires_grad_(value.requires_grad)
+            self._notes["some of the step's tensors are left out, as they are over alert.capture_mb"] = None
+        elif value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size):
+            return value
+        elif isinstance(value, Mapping) and depth < _MOST_DEPTH:
+            return {self._copy(key): self._copy(item, depth + 1) for key, item in value.items()}
+        elif isinstance(value, list | tuple) and depth < _MOST_DEPTH:
+            return (list if isinstance(value, list) else tuple)(self._copy(item, depth + 1) for item in value)
+        else:
+            self._notes[f"a value of type {type(value).__name__} cannot be stored safely, and is None here"] = None
+        return None
+
+    def _weights(self, roster: Roster, may_gather: bool) -> dict[str, torch.Tensor]:
+        """All ranks decide alike, since gathering is a collective."""
+        has_shards = any(weight.holding.is_split for weight in roster.weights)
+        if has_shards and not (
+            may_gather and all(is_dtensor(w.parameter) for w in roster.weights if w.holding.is_split)
+        ):
+            self._notes["the weights are left out, as this rank has only shards of them"] = None
+            return {}
+        size = sum(weight.parameter.numel() * weight.parameter.element_size() for weight in roster.weights)
+        if size > self._clock.config.alert.capture_mb * 2**20:
+            self._notes["the weights are left out, as they are over alert.capture_mb"] = None
+            return {}
+        several = any(weight.stage for weight in roster.weights)
+        found: dict[str, Any] = {f"{w.stage}:" * several + w.name: w.parameter.detach() for w in roster.weights}
+        return {
+            name: (one.full_tensor() if is_dtensor(one) else one).to("cpu", copy=True) for name, one in found.items()
+        }
+
+    def save(self, path: Path, incident: Incident, roster: Roster, may_gather: bool) -> Path:
+        if self._step != self._clock.step:
+            self._begin(self._clock.step)
+        if not self._calls:
+            self._notes["there is no batch: the model that the monitor was given was not itself called"] = None
+        weights = {**self._weights(roster, may_gather), **self._buffers}
+        bundle = {
+            "trainmon_bundle": BUNDLE_VERSION,
+            "step": self._step,
+            "rank": self._stack.topology.rank,
+            "incident": incident.to_dict(),
+            "calls": self._calls,
+            "kept": self._kept,
+            "weights": {name: tensor for name, tensor in weights.items() if tensor is not None},
+            "notes": list(self._notes),
+        }
+        save_atomically(bundle, path)
+        logger.warning(
+            "trainmon: step %d is captured in %s%s", self._step, path, "".join(f"; {n}" for n in self._notes)
+        )
+        return path
+
+
+def save_atomically(content: object, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            torch.save(content, file)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,204 @@
+"""Reruns a captured step operator by operator, to find the one that made it bad."""
+
+import contextlib
+import os
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+from trainmon.act.capture import BUNDLE_VERSION, save_atomically
+from trainmon.act.surroundings import autocast_as, generators_as
+from trainmon.act.tracing import Origin, Tracer
+from trainmon.engines.stack import find_roots
+from trainmon.engines.wrappers import own_modules
+from trainmon.errors import InputError
+
+_GIVEN = {"batch": "came in with the batch", "weights": "was in the weights before this step"}
+
+
+@dataclass
+class Replay:
+    """What a replay found. docs/actions.md describes each field."""
+
+    step: int
+    phase: str | None = None
+    operator: str | None = None
+    node: str | None = None
+    module: str | None = None
+    source: str | None = None
+    stack: str = ""
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    inputs_path: Path | None = None
+    trace: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_clean(self) -> bool:
+        return self.phase is None
+
+    def __str__(self) -> str:
+        if self.phase is None:
+            doubt = (
+                "What the notes name may be why."
+                if self.notes
+                else "That points at hardware, non-determinism or another rank."
+            )
+            lines = [f"Step {self.step} is clean this time. {doubt}"]
+        elif self.phase in _GIVEN:
+            lines = [f"Step {self.step}: the non-finite value {_GIVEN[self.phase]}, in {self.operator}."]
+        else:
+            within = "the loss" if self.module is None else self.module or "the model"
+            node = f" ({self.node})" * bool(self.node)
+            lines = [
+                f"Step {self.step}: {self.operator} made a non-finite value, in the {self.phase} of {within}{node}."
+            ]
+        lines += [f"Source: {self.source}"] * bool(self.source)
+        lines += [f"Input {one['place']}: {_spelt(one)}" for one in self.inputs]
+        lines += [f"Its inputs are in {self.inputs_path}"] * bool(self.inputs_path)
+        lines += [f"Call stack, innermost last:\n{self.stack.rstrip()}"] * bool(self.stack)
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., torch.Tensor] | None = None) -> Replay:
+    """Load the captured weights into `model`, and rerun the step. `loss_fn` gets an output and what was kept."""
+    path, roots = Path(bundle), find_roots(model)
+    content, modules = _load(path), own_modules(roots)
+    result, tracer = Replay(content["step"], notes=list(content["notes"])), Tracer()
+    if len(roots) <= max((call["root"] for call in content["calls"]), default=len(roots)):
+        raise InputError(
+            f"{path}: {'needs the models that the monitor was given' if content['calls'] else 'holds no batch'}"
+        )
+    for name, tensor in _restore(path, content["weights"], modules).items():
+        tracer.note_given("weights", name, tensor)
+    origin = None
+    with _timing(modules, tracer, result), torch.enable_grad():
+        for number, call in enumerate(content["calls"]):
+            for name, module in modules:
+                module.training = name not in call["evaluating"]
+            # The nth value kept under a name goes with the nth forward.
+            kept = {name: values[min(number, len(values) - 1)] for name, values in content["kept"].items()}
+            origin = origin or _rerun(roots[call["root"]][2], call, kept, loss_fn, tracer, result.notes)
+    if origin is not None:
+        _describe(origin, result, path)
+    return result
+
+
+def _load(path: Path) -> dict[str, Any]:
+    content = None
+    damage = pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError
+    try:
+        with path.open("rb") as file, contextlib.suppress(*damage):
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if not (isinstance(content, dict) and isinstance(content.get("trainmon_bundle"), int)):
+        raise InputError(f"{path}: is not a bundle that alert.action `capture` saved")
+    if content["trainmon_bundle"] > BUNDLE_VERSION:
+        raise InputError(f"{path}: has version {content['trainmon_bundle']}; upgrade trainmon to replay it")
+    return content
+
+
+def _restore(path: Path, weights: Mapping[str, torch.Tensor], modules: list[tuple[str, nn.Module]]) -> dict[str, Any]:
+    own = {
+        f"{name}.{key}".lstrip(".").replace(":.", ":"): tensor
+        for name, module in modules
+        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    }
+    for name, tensor in weights.items():
+        if name not in own or own[name].shape != tensor.shape:
+            raise InputError(f"{path}: has {name} of shape {list(tensor.shape)}, and this model has not")
+    for name, tensor in weights.items():
+        own[name].data = tensor.to(own[name].device)
+    for tensor in own.values():
+        tensor.grad = None
+    return own
+
+
+def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer, notes: list[str]) -> Origin | None:
+    device = next((parameter.device for parameter in model.parameters()), "cpu")
+    given = {"args": call["args"], "kwargs": call["kwargs"], "kept": kept}
+    given = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), given)
+    for place, tensor in tree_flatten_with_path(given)[0]:
+        tracer.note_given("batch", keystr(place), tensor)
+    with generators_as(call, model), tracer:
+        with autocast_as(call, model):
+            output = model(*given["args"], **given["kwargs"])
+            loss = _own_loss(output) if loss_fn is None else loss_fn(output, **given["kept"])
+        if isinstance(loss, torch.Tensor) and loss.requires_grad:
+            loss.sum().backward()
+        elif (note := "there was no loss, so only the forward ran; pass loss_fn") not in notes:
+            notes.append(note)
+    results = tree_leaves(output) if loss is None else [loss, *(parameter.grad for parameter in model.parameters())]
+    origin = tracer.origin_of(results)
+    return None if origin is None or (origin.is_meant and loss is None) else origin
+
+
+def _own_loss(output: Any) -> Any:
+    if isinstance(output, torch.Tensor):
+        return output if output.ndim == 0 else None
+    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+
+
+@contextlib.contextmanager
+def _timing(modules: list[tuple[str, nn.Module]], tracer: Tracer, result: Replay) -> Iterator[None]:
+    """Tells the tracer which module runs, and fills in the trace."""
+    lines: list[str] = []
+    begun: list[tuple[int, float]] = []
+
+    def enter(name: str, module: nn.Module) -> None:
+        begun.append((len(lines), time.perf_counter() - tracer.own_seconds))
+        lines.append(f"{'  ' * len(tracer.modules)}{name or '(model)'}: {type(module).__name__}")
+        tracer.modules.append(name)
+
+    def leave(*_: Any) -> None:
+        place, start = begun.pop()
+        tracer.modules.pop()
+        lines[place] = f"{1e3 * (time.perf_counter() - tracer.own_seconds - start):10.3f} ms  {lines[place]}"
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in (one for one in modules if not isinstance(one[1], torch.jit.ScriptModule)):
+            hooks.enter_context(module.register_forward_pre_hook(lambda own, _, n=name: enter(n, own), prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+    result.trace = "\n".join(lines)
+
+
+def _describe(origin: Origin, result: Replay, bundle: Path) -> None:
+    result.phase, result.operator, result.node = origin.phase, origin.name, origin.node
+    result.module, result.stack = origin.site.module, "".join(traceback.format_list(origin.site.stack))
+    for frame in origin.site.stack[-1:]:
+        result.source = f"{frame.filename}:{frame.lineno}: {frame.line}"
+    if origin.inputs is None:
+        return
+    args, kwargs = origin.inputs
+    result.inputs = [{"place": place, **_statistics(value)} for place, value in (*enumerate(args), *kwargs.items())]
+    try:
+        path = bundle.with_suffix(".operator.pt")
+        save_atomically({"operator": origin.name, "args": list(args), "kwargs": kwargs}, path)
+        result.inputs_path = path
+    except OSError as error:
+        result.notes.append(f"its inputs could not be saved: {error.strerror}")
+
+
+def _statistics(value: Any) -> dict[str, Any]:
+    if not isinstance(value, torch.Tensor):
+        return {"value": [_statistics(one) for one in value] if isinstance(value, list) else value}
+    found: dict[str, Any] = {"shape": list(value.shape), "dtype": str(value.dtype)}
+    numbers = (value.abs() if value.is_complex() else value).to_dense().cpu().double()
+    if (finite := numbers[numbers.isfinite()]).numel():
+        found.update(min=finite.min().item(), max=finite.max().item(), mean=finite.mean().item())
+    counts = {"zeros": numbers == 0, "nans": numbers.isnan(), "infs": numbers.isinf()}
+    return {**found, **{name: int(chosen.sum()) for name, chosen in counts.items()}}
+
+
+def _spelt(facts: dict[str, Any]) -> str:
+    shown = ((key, f"{value:.4g}" if isinstance(value, float) else value) for key, value in facts.items())
+    return ", ".join(f"{key} {value}" for key, value in shown if key != "place")

@@ -1,0 +1,1 @@
+"""`trainmon compare`: two runs, or two checkpoints."""

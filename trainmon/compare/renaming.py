@@ -1,0 +1,31 @@
+"""Maps the first side's names onto the second's."""
+
+import re
+from collections.abc import Sequence
+
+from trainmon.errors import InputError
+
+
+class Renaming:
+    """A rule is `OLD=NEW`, for a name with its children, or `re:PATTERN=REPLACEMENT`. All apply in turn."""
+
+    def __init__(self, rules: Sequence[str] = ()) -> None:
+        self._rules = []
+        for rule in rules:
+            old, mark, new = rule.rpartition("=")
+            if not (mark and old):
+                raise InputError(f"--map: {rule!r} is not of the form OLD=NEW")
+            try:
+                is_pattern = old.startswith("re:")
+                pattern = re.compile(
+                    old[3:] if is_pattern else rf"^{re.escape(old)}(?:{'(?=[.]|$)' if new else '[.]'})"
+                )
+                self._rules.append((pattern, new if is_pattern else new.replace("\\", r"\\")))
+                pattern.sub(self._rules[-1][1], "")
+            except (re.error, IndexError) as error:
+                raise InputError(f"--map: {rule!r}: {error}") from None
+
+    def __call__(self, name: str) -> str:
+        for pattern, replacement in self._rules:
+            name = pattern.sub(replacement, name)
+        return name

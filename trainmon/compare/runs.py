@@ -1,0 +1,174 @@
+"""Finds the first tensor, in the order of execution, whose statistics part between two runs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmon import records
+from trainmon.compare.renaming import Renaming
+from trainmon.compare.setups import differences, flat_setup
+from trainmon.compat.rows import execution_order
+from trainmon.detect import order
+from trainmon.errors import InputError
+from trainmon.records import Layout, Series, StepRecord
+from trainmon.store.frame import frame_of
+from trainmon.store.merge import PER_RANK_KINDS
+from trainmon.store.progress import file_progress
+from trainmon.store.runs import Run, choose_run, output_folder, require_runs
+
+WINDOW = 100
+GROWTH_LINES = 12
+# Against the largest of its kind in the step. A smaller gradient may be rounding noise alone.
+NOISE = 1e-3
+_KEY = ["step", "kind", "name", "micro_step", "call", "owner", "stage"]
+_SIZES = ("value", "norm", "rms", "std", "absmax")
+_PLACES = ("min", "max", "mean")
+_COUNTS = ("numel", "nans", "infs")
+_LEFT_OUT = (records.UPDATE, records.COLLECTIVES, records.TIMING, *records.EVIDENCE_KINDS, *records.MEASURES)
+_OF_WEIGHTS = (records.PARAM_ORIGIN, records.PARAM_UPDATED, records.GRAD_REDUCED)
+# msProbe rounds to six decimal places by default.
+_MSPROBES_ROUNDING = 1e-6
+
+
+def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, rtol: float) -> dict[str, Any]:
+    """What `trainmon compare --json` prints."""
+    notes: list[str] = []
+    runs = [_run_at(path, name, notes) for path, name in zip(paths, wanted, strict=True)]
+    facts = [run.attempts[-1].lead.facts for run in runs]
+    setups = [
+        {"ranks": len(run.ranks), **flat_setup(own, mapping)}
+        for run, own, mapping in zip(runs, facts, (rename, Renaming()), strict=True)
+    ]
+    by_rank = runs[0].ranks == runs[1].ranks
+    if not by_rank:
+        notes.append(
+            "the ranks differ, so activations and unreduced gradients, which are each rank's own, are left out"
+        )
+    tally = _Tally(rtol, 0.0 if all(facts) else _MSPROBES_ROUNDING)
+    windows = list(_windows(runs))
+    with file_progress("comparing", len(windows)) as advance:
+        for window in windows:
+            tally.add(
+                *(_rows(run, window, to, by_rank, notes) for run, to in zip(runs, (rename, Renaming()), strict=True))
+            )
+            advance(window)
+    if not tally.steps:
+        raise InputError("the runs have no row in common: no step, kind and name; --map renames modules")
+    only = [sorted(own - other) for own, other in (tally.weights, tally.weights[::-1])]
+    return {
+        "compared": "runs",
+        "a": runs[0].label,
+        "b": runs[1].label,
+        "rtol": rtol,
+        "differ": bool(tally.first or any(only)),
+        "setup": differences(*setups),
+        "steps": {"first": tally.steps[0]["step"], "last": tally.steps[-1]["step"], "count": len(tally.steps)},
+        "rows": sum(step["rows"] for step in tally.steps),
+        "largest_gap": max(step["gap"] for step in tally.steps),
+        "only_in_a": only[0],
+        "only_in_b": only[1],
+        "first": tally.first,
+        "growth": _thinned([step for step in tally.steps if tally.first and step["step"] >= tally.first["step"]]),
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def _run_at(path: Path, wanted: str | None, notes: list[str]) -> Run:
+    runs = require_runs(output_folder(path), notes)
+    begun = [run for run in runs if any(attempt.has_steps for attempt in run.attempts)]
+    return (begun or runs)[-1] if wanted is None else choose_run(runs, wanted)
+
+
+def _windows(runs: list[Run]) -> Iterator[range]:
+    """Stretches of steps in which both have files."""
+    spans = [sorted({file[:2] for a in run.attempts for f in a.folders for file in f.csv_files}) for run in runs]
+    if not all(spans):
+        raise InputError("a run with no CSV files cannot be compared")
+    start, stop = max(own[0][0] for own in spans), min(max(last for _, last in own) for own in spans) + 1
+    while start < stop:
+        start = max(min(max(first, start) for first, last in own if last >= start) for own in spans)
+        yield range(start, start + WINDOW)
+        start += WINDOW
+
+
+def _rows(run: Run, steps: range, rename: Renaming, by_rank: bool, notes: list[str]) -> pd.DataFrame:
+    rows = frame_of([run], notes, steps=steps, merge=True)
+    rows = rows[~rows.kind.isin(_LEFT_OUT if by_rank else (*_LEFT_OUT, *PER_RANK_KINDS))]
+    rows = rows[(rows.kind != records.SCALARS) | (rows.name != records.WALL_TIME)]
+    rows = rows[~rows["partial"]] if "partial" in rows else rows
+    keys = {key: rows[key].fillna(0).astype(int) if key in rows else 0 for key in ("micro_step", "call", "pp_stage")}
+    rows = rows.assign(**keys, name=rows.name.map({name: rename(name) for name in rows.name.unique()}))
+    # Merged rows have no rank of their own, and stages count only where both runs have the same.
+    rows = rows.assign(owner=rows["rank"] * (by_rank & (rows.kind.isin(PER_RANK_KINDS) | (rows.pp_stage > 0))))
+    return rows.assign(stage=rows.vpp_stage * by_rank).drop_duplicates(_KEY)
+
+
+class _Tally:
+    def __init__(self, rtol: float, atol: float) -> None:
+        self._rtol, self._atol = rtol, atol
+        self.first: dict[str, Any] | None = None
+        self.steps: list[dict[str, Any]] = []
+        self.weights: tuple[set[str], set[str]] = set(), set()
+
+    def add(self, first: pd.DataFrame, second: pd.DataFrame) -> None:
+        shared = set(first.kind) & set(second.kind) & set(_OF_WEIGHTS)
+        for names, rows in zip(self.weights, (first, second), strict=True):
+            names.update(rows.name[rows.kind.isin(shared)].unique())
+        pairs = first.merge(second, on=_KEY, suffixes=("", "_b")) if len(first) and len(second) else first[:0]
+        ops = [op for op in (*_SIZES, *_PLACES, *_COUNTS) if op in pairs and f"{op}_b" in pairs]
+        if not (len(pairs) and ops):
+            return
+        gaps = np.stack([self._gap(pairs, op) for op in ops], axis=1)
+        pairs = pairs.assign(gap=gaps.max(axis=1), op=np.array(ops)[gaps.argmax(axis=1)])
+        for step, rows in pairs.groupby("step"):
+            worst, parted = rows.loc[rows.gap.idxmax()], rows.gap > self._rtol
+            counts = {"step": int(step), "rows": len(rows), "parted": int(parted.sum())}
+            self.steps.append({**counts, "gap": float(worst.gap), "kind": worst.kind, "name": worst["name"]})
+            if self.first is None and parted.any():
+                self.first = _described(_earliest(rows, parted))
+
+    def _gap(self, pairs: pd.DataFrame, op: str) -> np.ndarray:
+        """Relative to the tensor's size, so that a mean near zero does not count for much."""
+        one, other = (pairs[name].to_numpy(float, na_value=np.nan) for name in (op, f"{op}_b"))
+        scale = np.fmax(np.abs(one), np.abs(other))
+        with np.errstate(all="ignore"):
+            if op not in _COUNTS and "norm" in pairs:
+                count = np.sqrt(pairs["numel"].to_numpy(float, na_value=np.nan)) if "numel" in pairs else 1.0
+                rms = pd.Series(np.nan_to_num(pairs["norm"].to_numpy(float) / count, posinf=0), pairs.index)
+                largest = rms.groupby([pairs.step, pairs.kind]).transform("max").to_numpy()
+                floor = NOISE * largest * ~pairs.kind.isin((records.ACTV, *_OF_WEIGHTS[:2])).to_numpy()
+                scale = np.fmax(scale, np.maximum(rms.to_numpy(), floor) * (count if op == "norm" else 1))
+            gap = np.maximum(np.abs(one - other) - self._atol, 0) / scale
+        is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+        # A merge of shards may lack a statistic; a NaN shows in the norm and the counts.
+        is_unknown = (np.isnan(one) | np.isnan(other)) & (op not in ("norm", "value"))
+        return np.where(is_same | is_unknown, 0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
+
+
+def _earliest(rows: pd.DataFrame, parted: pd.Series) -> pd.Series:
+    places = {}
+    for (rank, stage), own in rows.groupby(["rank", "pp_stage"]):
+        keys = own[["kind", "name", "vpp_stage", "micro_step", "call"]].itertuples(index=False)
+        series = (Series(*key) if key[0] in records.PER_CALL_KINDS else Series(*key[:3]) for key in keys)
+        layout = Layout(tuple(series), ("",) * len(own))
+        seq = own.seq.to_numpy(int) if "seq" in own and own.seq.notna().all() else execution_order(layout)
+        record = StepRecord(0, layout, np.empty(0), np.empty(0), [], seq)
+        found = order.positions(record, stage).tolist()
+        places.update({index: (*place, rank) for index, place in zip(own.index, found, strict=True)})
+    return rows.loc[min(rows.index[parted], key=places.__getitem__)]
+
+
+def _described(row: pd.Series) -> dict[str, Any]:
+    place = {key: int(row[key]) for key in ("step", "micro_step", "rank", "vpp_stage")}
+    values = {"a": float(row[row.op]), "b": float(row[f"{row.op}_b"]), "gap": float(row.gap)}
+    return {**place, "kind": row.kind, "name": row["name"], "op": row.op, **values}
+
+
+def _thinned(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Close together at first."""
+    if len(steps) <= GROWTH_LINES:
+        return steps
+    return [steps[place - 1] for place in np.unique(np.geomspace(1, len(steps), GROWTH_LINES).round().astype(int))]

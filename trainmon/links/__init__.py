@@ -1,0 +1,1 @@
+"""`trainmon probe`: whether links between devices and ranks move data intact."""

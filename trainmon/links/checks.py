@@ -1,0 +1,93 @@
+"""What a transfer should deliver, and what to make of what it did."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+MARKER = 0x5A5A5A5A
+INTACT, UNTESTED = "intact", "not tested"
+NEVER_WRITTEN, PARTLY_WRITTEN, WRITTEN_WRONG, NO_ANSWER = (
+    "never written",
+    "partly written",
+    "written wrong",
+    "no answer",
+)
+
+
+@dataclass
+class Result:
+    """Of one link or collective, over all sizes and repeats. The first failure stands."""
+
+    what: str
+    verdict: str = UNTESTED
+    detail: str = ""
+    # Bytes per second, of the fastest transfer.
+    bandwidth: float = 0.0
+
+    def add(self, verdict: str, detail: str = "", bandwidth: float = 0.0) -> None:
+        self.bandwidth = max(self.bandwidth, bandwidth)
+        if not self.has_failed and (verdict != INTACT or not self.detail):
+            self.verdict, self.detail = verdict, detail
+
+    @property
+    def has_failed(self) -> bool:
+        return self.verdict not in (INTACT, UNTESTED)
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    verdicts = {result.verdict for result in results}
+    return 1 if verdicts - {INTACT, UNTESTED} else 0 if verdicts == {INTACT} else 2
+
+
+def pattern(count: int, seed: int) -> torch.Tensor:
+    """Words that use all their bits, and that no earlier transfer has left anywhere."""
+    return torch.randint(-(2**31), 2**31, (count,), generator=torch.Generator().manual_seed(seed)).int()
+
+
+def marked(count: int) -> torch.Tensor:
+    return torch.full((count,), MARKER, dtype=torch.int32)
+
+
+def judge(before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> tuple[str, str]:
+    wrong = after != expected
+    if not wrong.any():
+        return INTACT, ""
+    untouched = wrong & (after == before)
+    verdict = (
+        NEVER_WRITTEN
+        if torch.equal(after, before)
+        else PARTLY_WRITTEN
+        if torch.equal(untouched, wrong)
+        else WRITTEN_WRONG
+    )
+    return verdict, f"{int(wrong.sum()):,} of {len(wrong):,} words, from word {int(wrong.int().argmax()):,}"
+
+
+def within(seconds: float, action: Callable[[], object]) -> None:
+    """Raises TimeoutError, and leaves the action to itself, if it takes longer."""
+    errors: list[Exception] = []
+
+    def attempt() -> None:
+        try:
+            action()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=attempt, name="trainmon-probe", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if thread.is_alive():
+        raise TimeoutError(f"none within {seconds:g} s")
+    if errors:
+        raise errors[0]
+
+
+def finish(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]
