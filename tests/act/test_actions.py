@@ -1,5 +1,6 @@
 """`stop`, `capture` and `breakpoint`."""
 
+import contextlib
 import copy
 import math
 import pickle
@@ -178,3 +179,25 @@ def test_an_action_on_some_ranks_only_does_not_hang(two):
 def test_an_unknown_action_is_refused():
     with pytest.raises(trainmon.ConfigError, match="stop"):
         TrainerMon({"alert": {"action": "stopp"}})
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_second_optimizers_bad_gradient_stops_the_first_unless_a_scaler_will_skip_it(has_scaler):
+    model, scaler = mixer_net(), torch.amp.GradScaler("cpu", enabled=has_scaler)
+    optimizers = [torch.optim.AdamW(part.parameters()) for part in (model.last, model.first)]
+    model.first.weight.register_hook(lambda gradient: gradient * math.inf)
+    config = STOP if has_scaler else {**STOP, "collect": "activations"}
+    stop = contextlib.nullcontext() if has_scaler else pytest.raises(TrainingAnomaly, match="was not observed")
+    with TrainerMon(config).set_monitor(model, optimizers), stop:
+        scaler.scale(model(torch.ones(2, 4)).sum()).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+    assert [bool(optimizer.state) for optimizer in optimizers] == [has_scaler, False]
+
+
+def test_autocast_that_is_turned_on_within_the_forward_is_captured():
+    model = mixer_net()
+    model._original_forward = model.forward  # as Accelerate leaves it
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    monitored_run({"alert": {"action": "capture"}}, 1, fault_at(0, "last", "forward"), lambda: model)
+    assert bundles()[0]["calls"][0]["autocast"] == torch.bfloat16

@@ -1,5 +1,6 @@
 """A captured step, rerun on a fresh model."""
 
+import dataclasses
 import math
 
 import pytest
@@ -127,3 +128,41 @@ def test_a_wrong_file_or_model_is_refused():
             trainmon.replay(bundle, net(torch.relu))
     with pytest.raises(trainmon.InputError, match="No such file"):
         trainmon.replay("absent.pt", net(torch.relu))
+
+
+def test_a_reentrant_checkpoint_keeps_the_source_line():
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(root_at_zero, x, use_reentrant=True)
+
+    assert trainmon.replay(captured(function), net(function), loss_fn).source.endswith("y.abs().sqrt()")
+
+
+def test_a_loss_may_take_the_kept_values_in_order_or_not_at_all():
+    bundle = captured(root_at_zero)
+    for function in (nn.CrossEntropyLoss(), lambda output, y: loss_fn(output, y), lambda output: output.sum()):
+        assert trainmon.replay(bundle, net(root_at_zero), function).phase == "backward"
+    with pytest.raises(trainmon.InputError, match=r"what keep\(\) was given: \['labels'\]"):
+        trainmon.replay(bundle, net(root_at_zero), lambda output, labels, weights: 0)
+    with pytest.raises(trainmon.InputError, match="needs a bundle's path"):
+        trainmon.replay(None, net(root_at_zero))
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+def test_a_dataclass_batch_replays_and_a_fault_after_the_backward_is_not_put_down_to_hardware():
+    def make():
+        return nn.Sequential(Middle(lambda batch: batch.x), nn.Linear(4, 1), Middle(torch.sum))
+
+    model = make()
+    optimizer = torch.optim.SGD(model.parameters())
+    monitor = trainmon.TrainerMon({"alert": {"action": ["capture", "stop"]}}).set_monitor(model, optimizer)
+    with monitor, pytest.raises(trainmon.TrainingAnomaly) as raised:
+        model(Batch(torch.ones(2, 4))).backward()
+        model[1].weight.grad /= 0
+        optimizer.step()
+    result = trainmon.replay(raised.value.bundle, make().append(nn.PReLU()))
+    assert (result.is_clean, "hardware" in str(result), len(result.notes)) == (True, False, 2)
+    assert ("such as 3.weight" in result.notes[0], "between the backward" in result.notes[1]) == (True, True)

@@ -79,3 +79,10 @@ def test_a_file_with_code_or_damage_is_refused(cli):
         status, _, error = cli("compare", "a", name)
         assert (status, error.count("\n"), f"{name}: " in error) == (2, 1, True)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_float64_at_its_ends_is_measured_rightly(cli, size):
+    for name, factor in (("a", 1), ("b", 2)):
+        torch.save({"w": torch.tensor([factor * size], dtype=torch.float64)}, name)
+    assert compared(cli)[1]["w"]["relative_l2"] == pytest.approx(1)

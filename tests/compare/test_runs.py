@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from tests.support import DATA, OUTPUT
+from tests.support.models import monitored_run
 from trainmon import TrainerMon
 from trainmon.detect.analysis import analyse
 
@@ -122,7 +123,7 @@ def test_msprobes_runs_compare(cli, msprobe_sample):
         (["a", "file"], "one is a file and one a folder"),
         (["a", "a", "--map", "x"], "not of the form OLD=NEW"),
         (["a", "a", "--map", "re:(=x"], "--map: 're:(=x'"),
-        (["a", "a", "--map", "re:^=x"], "no row in common"),
+        (["a", "a", "--map", "re:^=x"], "no statistic of a tensor in common"),
         (["a", "a", "--rtol", "nan"], "not a number from 0"),
         (["a", "a", "--run-b", "x"], "no run 'x'"),
     ],
@@ -170,3 +171,12 @@ def test_ranks_that_differ_in_set_up_give_an_incident_but_not_for_their_seeds(tw
     (incident,) = analyse(OUTPUT).incidents
     assert (incident.rule, incident.rank) == ("setup_mismatch", 1)
     assert incident.message == "flags.cudnn_benchmark is True on rank 1, and False on rank 0."
+
+
+def test_what_cannot_be_compared_is_named_and_never_passes(cli):
+    monitored_run({"output_dir": "a", "ops": "norm"}, 5)
+    monitored_run({"output_dir": "b", "ops": "max"}, 5)
+    monitored_run({"output_dir": "c", "collect": "gradients"}, 3)
+    assert cli("compare", "a", "b")[0] == 2
+    status, _, notes = cli("compare", "a", "c")
+    assert (status, "A has steps 0 to 4, and B 0 to 2" in notes, "alike: actv, actv_grad" in notes) == (0, True, True)

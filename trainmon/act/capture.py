@@ -1,5 +1,6 @@
 """Keeps what a step was given, until it is known whether the step was bad, and saves that as a bundle."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainmon.act.surroundings import surroundings_of
+from trainmon.act.surroundings import autocast_of, surroundings_of
 from trainmon.collect.clock import Clock
 from trainmon.collect.roster import Roster
 from trainmon.detect.incidents import Incident
@@ -24,6 +25,8 @@ from trainmon.engines.wrappers import own_modules
 logger = logging.getLogger("trainmon")
 
 BUNDLE_VERSION = 1
+# The one key of a dict that stands for a named tuple or a dataclass.
+FIELDS = "(fields)"
 _MOST_DEPTH = 8
 
 
@@ -34,7 +37,7 @@ class Capture:
         self._begin(-1)
 
     def _begin(self, step: int) -> None:
-        self._step, self._size = step, 0
+        self._step, self._size, self._is_autocast_unknown = step, 0, False
         self._calls: list[dict[str, Any]] = []
         self._kept: dict[str, list[Any]] = {}
         self._buffers: dict[str, torch.Tensor] = {}
@@ -43,6 +46,7 @@ class Capture:
     def set_active(self, is_active: bool) -> None:
         if is_active and not self._hooks:
             self._hooks = [self._hook(number, root) for number, (*_, root) in enumerate(self._stack.roots)]
+            self._hooks += self._hooks_within_autocast()
         elif not is_active:
             while self._hooks:
                 self._hooks.pop().remove()
@@ -60,6 +64,23 @@ class Capture:
         hooks.move_first()  # the user's own hooks will run again in a replay
         return hooks
 
+    def _hooks_within_autocast(self) -> list[ModuleHooks]:
+        """Accelerate turns autocast on inside the model's `forward`, where only the modules within see it."""
+
+        def before(module: nn.Module, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._is_autocast_unknown:
+                self._is_autocast_unknown = False
+                self._calls[-1]["autocast"] = autocast_of(module)
+
+        def is_layer(module: nn.Module) -> bool:
+            return next(module.children(), None) is None and next(module.parameters(), None) is not None
+
+        compiler.never_compile(before.__code__)
+        modules = [module for *_, root in self._stack.roots for module in root.modules()]
+        if not any("_original_forward" in vars(module) for module in modules):
+            return []
+        return [ModuleHooks(one, before, lambda *_: None) for one in modules if is_layer(one)]
+
     def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
         if self._step != self._clock.step:
             self._begin(self._clock.step)
@@ -74,6 +95,7 @@ class Capture:
         evaluating = [name for name, module in modules if not module.training]
         given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}
         self._calls.append({**given, **surroundings_of(self._stack.roots[number][2])})
+        self._is_autocast_unknown = self._calls[-1]["autocast"] is None
 
     def keep(self, values: Mapping[str, Any]) -> None:
         if self._hooks:
@@ -99,6 +121,8 @@ class Capture:
             self._notes["some of the step's tensors are left out, as they are over alert.capture_mb"] = None
         elif value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size):
             return value
+        elif (fields := _fields_of(value)) and depth < _MOST_DEPTH:
+            return {FIELDS: {name: self._copy(getattr(value, name), depth + 1) for name in fields}}
         elif isinstance(value, Mapping) and depth < _MOST_DEPTH:
             return {self._copy(key): self._copy(item, depth + 1) for key, item in value.items()}
         elif isinstance(value, list | tuple) and depth < _MOST_DEPTH:
@@ -129,7 +153,9 @@ class Capture:
         if self._step != self._clock.step:
             self._begin(self._clock.step)
         if not self._calls:
-            self._notes["there is no batch: the model that the monitor was given was not itself called"] = None
+            self._notes["there is no batch: the loop must call the very module that the monitor was given"] = None
+        elif self._clock.observing and len(self._calls) > self._clock.draft.micro_steps.total():
+            self._notes["the step had more forwards than backwards, and a replay takes a loss for each forward"] = None
         weights = {**self._weights(roster, may_gather), **self._buffers}
         bundle = {
             "trainmon_bundle": BUNDLE_VERSION,
@@ -146,6 +172,12 @@ class Capture:
             "trainmon: step %d is captured in %s%s", self._step, path, "".join(f"; {n}" for n in self._notes)
         )
         return path
+
+
+def _fields_of(value: Any) -> list[str]:
+    if dataclasses.is_dataclass(type(value)) and not isinstance(value, Mapping):
+        return [field.name for field in dataclasses.fields(value)]
+    return list(getattr(value, "_fields", ())) if isinstance(value, tuple) else []
 
 
 def save_atomically(content: object, path: Path) -> None:

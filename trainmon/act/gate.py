@@ -14,10 +14,11 @@ from trainmon.collect.draft import Sheet
 from trainmon.detect.episodes import Episode
 from trainmon.detect.incidents import Incident, rank_incidents
 from trainmon.detect.judge import Judge
+from trainmon.detect.order import Phase, phases
 from trainmon.detect.settings import RuleSetting
 from trainmon.engines.council import Council
 from trainmon.engines.engine import Stepper
-from trainmon.engines.scaler import scale_left_in_gradients, will_skip
+from trainmon.engines.scaler import will_skip
 from trainmon.errors import TrainingAnomaly
 from trainmon.stats.table import StatTable
 
@@ -48,7 +49,7 @@ class Gate:
     def _may_capture(self) -> bool:
         return self._steps_captured < self._session.config.alert.captures
 
-    def check(self, optimizer: Stepper, abandon_attempt: Callable[[], None]) -> None:
+    def check(self, optimizer: Stepper, is_scaled: bool, abandon_attempt: Callable[[], None]) -> None:
         """When the gradients are as the optimizer will use them."""
         session, step = self._session, self._session.clock.step
         if session.is_closed or not (self._actions or self._council.is_member):
@@ -56,7 +57,7 @@ class Gate:
         if will_skip(optimizer) or step == self._last_bad_step:
             return
         # A rank whose own look fails must still answer the others.
-        gradients, own = session.faults.guard("alert.action", self._look)(optimizer) or (None, [])
+        gradients, own = session.faults.guard("alert.action", self._look)(is_scaled) or (None, [])
         everyone = self._council.gather_if_any(own)
         if not everyone:
             return
@@ -73,15 +74,19 @@ class Gate:
             session.flush()
             raise TrainingAnomaly(incident, bundle)
 
-    def _look(self, optimizer: Stepper) -> tuple[Sheet, list[Episode]]:
+    def _look(self, is_scaled: bool) -> tuple[Sheet, list[Episode]]:
         """The gradients are read here too, since the config may leave them, or this step, unobserved."""
         session, clock = self._session, self._session.clock
-        found = pieces.pieces_of(session.collection.roster.weights_of(optimizer), pieces.CONSUMED_GRADIENT)
+        # Of all optimizers, so that none has run. A scaler has passed this one's, and will itself judge the others'.
+        held = () if is_scaled else map(session.collection.roster.weights_of, session.stack.optimizers)
+        found = pieces.pieces_of((weight for weights in held for weight in weights), pieces.CONSUMED_GRADIENT)
         gradients = Sheet(StatTable(clock.config.eps))
-        readings = gradients.table.read_many(pieces.tensors_of(found), scale_left_in_gradients(optimizer))
+        readings = gradients.table.read_many(pieces.tensors_of(found))
         gradients.add_many([weight.series[records.GRAD_REDUCED] for weight in found], readings)
         sheets = session.collection.sheets_so_far() if clock.observing else []
         record = Assembly(clock.step, [*sheets, gradients], session.faults).finish()
+        if record is not None and is_scaled:
+            record = record.take(np.flatnonzero(record.layout.derive(phases) <= Phase.LOSS))
         if record is None or not np.any(record.non_finite()):
             return gradients, []
         # A judge of its own, which knows the same masks: the worker's will get this step when it has ended.

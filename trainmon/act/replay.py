@@ -1,10 +1,12 @@
 """Reruns a captured step operator by operator, to find the one that made it bad."""
 
 import contextlib
+import inspect
 import os
 import pickle
 import time
 import traceback
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +16,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
-from trainmon.act.capture import BUNDLE_VERSION, save_atomically
+from trainmon import records
+from trainmon.act.capture import BUNDLE_VERSION, FIELDS, save_atomically
 from trainmon.act.surroundings import autocast_as, generators_as
 from trainmon.act.tracing import Origin, Tracer
 from trainmon.engines.stack import find_roots
@@ -69,14 +72,17 @@ class Replay:
 
 def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., torch.Tensor] | None = None) -> Replay:
     """Load the captured weights into `model`, and rerun the step. `loss_fn` gets an output and what was kept."""
+    if not isinstance(bundle, str | os.PathLike):
+        raise InputError(f"replay needs a bundle's path, not {bundle!r}; is `capture` on, and within alert.captures?")
     path, roots = Path(bundle), find_roots(model)
     content, modules = _load(path), own_modules(roots)
     result, tracer = Replay(content["step"], notes=list(content["notes"])), Tracer()
-    if len(roots) <= max((call["root"] for call in content["calls"]), default=len(roots)):
-        raise InputError(
-            f"{path}: {'needs the models that the monitor was given' if content['calls'] else 'holds no batch'}"
-        )
-    for name, tensor in _restore(path, content["weights"], modules).items():
+    if not content["calls"]:
+        raise InputError(f"{path}: {'; '.join(content['notes'])}")
+    if len(roots) <= max(call["root"] for call in content["calls"]):
+        raise InputError(f"{path}: needs all the models that the monitor was given")
+    loss_fn = loss_fn and _taking(loss_fn, list(content["kept"]))
+    for name, tensor in _restore(path, content["weights"], modules, result.notes).items():
         tracer.note_given("weights", name, tensor)
     origin = None
     with _timing(modules, tracer, result), torch.enable_grad():
@@ -88,7 +94,34 @@ def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., to
             origin = origin or _rerun(roots[call["root"]][2], call, kept, loss_fn, tracer, result.notes)
     if origin is not None:
         _describe(origin, result, path)
+        if result.phase == "forward" and result.module is None and content["calls"][0]["autocast"]:
+            result.notes.append("loss_fn ran under the forward's autocast; if your loop's does not, turn it off there")
+    elif (live := content["incident"])["rank"] != content["rank"]:
+        result.notes.append(f"it began on rank {live['rank']}, so replay that rank's bundle")
+    elif live["kind"] == records.GRAD_REDUCED:
+        result.notes.append(f"a replay ends with the backward, and the monitor said: {live['message']}")
     return result
+
+
+def _taking(loss_fn: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """It gets the kept values by name; or else as many as it needs, in the order of keeping."""
+    signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
+    with contextlib.suppress(TypeError):
+        signature.bind(None, **dict.fromkeys(names))
+        return loss_fn
+    for count in range(len(names) + 1):
+        with contextlib.suppress(TypeError):
+            signature.bind(None, *names[:count])
+            return lambda output, **kept: loss_fn(output, *list(kept.values())[:count])
+    raise InputError(f"loss_fn{signature} cannot take an output and what keep() was given: {names or 'nothing'}")
+
+
+def _rebuilt(value: Any) -> Any:
+    """A named tuple or dataclass comes back as a named tuple: its own class would be code from the file."""
+    if isinstance(value, dict):
+        items = {key: _rebuilt(item) for key, item in value.get(FIELDS, value).items()}
+        return namedtuple("Fields", items, rename=True)(*items.values()) if FIELDS in value else items  # type: ignore[misc,call-arg]
+    return type(value)(map(_rebuilt, value)) if type(value) in (list, tuple) else value
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -106,7 +139,9 @@ def _load(path: Path) -> dict[str, Any]:
     return content
 
 
-def _restore(path: Path, weights: Mapping[str, torch.Tensor], modules: list[tuple[str, nn.Module]]) -> dict[str, Any]:
+def _restore(
+    path: Path, weights: Mapping[str, Any], modules: list[tuple[str, nn.Module]], notes: list[str]
+) -> dict[str, Any]:
     own = {
         f"{name}.{key}".lstrip(".").replace(":.", ":"): tensor
         for name, module in modules
@@ -117,6 +152,9 @@ def _restore(path: Path, weights: Mapping[str, torch.Tensor], modules: list[tupl
             raise InputError(f"{path}: has {name} of shape {list(tensor.shape)}, and this model has not")
     for name, tensor in weights.items():
         own[name].data = tensor.to(own[name].device)
+    restored = {id(own[name]) for name in weights}
+    if weights and (others := [name for name, tensor in own.items() if id(tensor) not in restored]):
+        notes.append(f"the bundle lacks {len(others)} of this model's tensors, such as {others[0]}")
     for tensor in own.values():
         tensor.grad = None
     return own
@@ -124,7 +162,7 @@ def _restore(path: Path, weights: Mapping[str, torch.Tensor], modules: list[tupl
 
 def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer, notes: list[str]) -> Origin | None:
     device = next((parameter.device for parameter in model.parameters()), "cpu")
-    given = {"args": call["args"], "kwargs": call["kwargs"], "kept": kept}
+    given = _rebuilt({"args": call["args"], "kwargs": call["kwargs"], "kept": kept})
     given = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), given)
     for place, tensor in tree_flatten_with_path(given)[0]:
         tracer.note_given("batch", keystr(place), tensor)
@@ -134,7 +172,7 @@ def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer,
             loss = _own_loss(output) if loss_fn is None else loss_fn(output, **given["kept"])
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
             loss.sum().backward()
-        elif (note := "there was no loss, so only the forward ran; pass loss_fn") not in notes:
+        elif (note := "there was no loss with a gradient, so only the forward ran; see loss_fn") not in notes:
             notes.append(note)
     results = tree_leaves(output) if loss is None else [loss, *(parameter.grad for parameter in model.parameters())]
     origin = tracer.origin_of(results)

@@ -25,10 +25,14 @@ def _set_generators(states: Mapping[str, torch.Tensor], device: torch.device) ->
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
+def autocast_of(model: nn.Module) -> torch.dtype | None:
+    kind = _device_of(model).type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
 def surroundings_of(model: nn.Module) -> dict[str, Any]:
-    device = _device_of(model)
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return {"rng": _generators(device), "autocast": torch.get_autocast_dtype(device.type) if is_on else None}
+    return {"rng": _generators(_device_of(model)), "autocast": autocast_of(model)}
 
 
 @contextlib.contextmanager

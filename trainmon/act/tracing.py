@@ -70,9 +70,12 @@ class Tracer(TorchDispatchMode):
         self.own_seconds = 0.0
         self._origins: dict[int, Origin] = {}
         self._count = 0
+        self._names: dict[int, str] = {}
         self._sites: dict[int, Site] = {}
 
     def note_given(self, phase: str, name: str, tensor: torch.Tensor) -> None:
+        if phase == "weights":
+            self._names[id(tensor)] = name
         if spoils(tensor):
             is_mask = not (tensor.isnan().any() or tensor.isposinf().any())
             self._origins[_key(tensor)] = Origin(-1, phase, name, is_mask, inputs=([tensor.detach().clone()], {}))
@@ -88,7 +91,7 @@ class Tracer(TorchDispatchMode):
         # It may overwrite the very inputs that would show why.
         inputs = _cloned(given) if func._schema.is_mutable else given
         site = Site(self.modules[-1] if self.modules else None, _users_frames())
-        if not autograd.in_backward():
+        if torch.is_grad_enabled() or not autograd.in_backward():  # a checkpoint makes nodes within the backward
             self._sites.setdefault(autograd.next_node_number() - 1, site)
         middle = time.perf_counter()
         result = func(*given[0], **given[1])
@@ -111,6 +114,8 @@ class Tracer(TorchDispatchMode):
             made_at = self._sites.get(autograd.node_number(node), site)
             origin.phase, origin.node = "backward", node.name()
             origin.site = Site(made_at.module, site.stack or made_at.stack)
+            if (name := self._names.get(id(autograd.leaf_just_accumulated()))) is not None:
+                origin.node, origin.site = f"adding to the gradient of {name}", Site(name.rpartition(".")[0], [])
         if not is_meant:
             self._count += 1
             origin.inputs = _cloned(inputs) if self._count <= MOST_KEPT else None

@@ -45,9 +45,7 @@ def _print_some(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
 
 
 def _print_runs(result: dict[str, Any]) -> None:
-    print(
-        "\nThe set-up differs:" if result["setup"] else "\nNo difference in the set-up, as far as both runs record it."
-    )
+    print("\nThe set-up differs:" if result["setup"] else "\nNo difference is known in the set-up.")
     _print_some(("", "A", "B"), [(one["key"], one["a"], one["b"]) for one in result["setup"]])
     for side in ("a", "b"):
         if names := result[f"only_in_{side}"]:
@@ -55,14 +53,13 @@ def _print_runs(result: dict[str, Any]) -> None:
             print("\n" + printable(f"{counted(len(names), 'parameter')} only in {side.upper()}: {shown}"))
     steps, first = result["steps"], result["first"]
     extent = f"{counted(result['rows'], 'row')} of steps {steps['first']} to {steps['last']}"
+    print("\n" + printable(f"Compared {extent}: {', '.join(result['kinds'])}."))
     if first is None:
-        print(
-            f"\nNo tensor parts by more than {result['rtol']:g} in {extent}; "
-            f"the largest gap is {result['largest_gap']:.2g}."
-        )
+        print(f"No tensor parts by more than {result['rtol']:g}; the largest gap is {result['largest_gap']:.2g}.")
         return
+    name = "(model)" * first["name"].startswith(".") + first["name"]
     place = f"step {first['step']}{', micro step ' + str(first['micro_step']) if first['micro_step'] else ''}"
-    print("\n" + printable(f"First to part: {first['kind']} {first['name']} at {place}, rank {first['rank']}."))
+    print(printable(f"First to part: {first['kind']} {name} at {place}, rank {first['rank']}."))
     print(f"Its {first['op']} is {first['a']:.7g} in A and {first['b']:.7g} in B, a gap of {first['gap']:.2g}.\n")
     rows = [
         (one["step"], f"{one['parted']:,} of {one['rows']:,}", one["gap"], f"{one['kind']} {one['name']}")
@@ -77,11 +74,11 @@ def _print_checkpoints(result: dict[str, Any]) -> None:
             "{} to {}".format(*row[key]) for key in ("shapes", "dtypes") if key in row and row[key][0] != row[key][1]
         )
         counts = ["{:,} in A, {:,} in B".format(*row["non_finite"])] if any(row.get("non_finite", ())) else []
-        return "; ".join([row["verdict"], *counts, *forms])
+        return "; ".join([row["verdict"] + ", in both alike" * (bool(counts) and not row["differs"]), *counts, *forms])
 
     tensors = result["tensors"]
     differing = sum(row["differs"] for row in tensors)
-    print(f"\n{differing:,} of {counted(len(tensors), 'tensor')} differ, with rtol {result['rtol']:g}.")
+    print(f"\nTensors that differ: {differing:,} of {len(tensors):,}, with rtol {result['rtol']:g}.")
     shown = [row for row in tensors if row["verdict"] != "same"]
     shown.sort(key=lambda row: (row["verdict"] in ("differs", "close"), -row.get("relative_l2", 0)))
     rows = [
@@ -93,4 +90,4 @@ def _print_checkpoints(result: dict[str, Any]) -> None:
         )
         for row in shown
     ]
-    _print_some(("Tensor", "Cosine", "Relative L2", "Largest difference", ""), rows)
+    _print_some(("Tensor", "Cosine", "Relative L2", "Largest difference", "Verdict"), rows)

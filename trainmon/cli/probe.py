@@ -17,7 +17,11 @@ from trainmon.links.checks import Result
 from trainmon.links.devices import accelerators, probe_devices, topology
 from trainmon.links.ranks import probe_ranks
 
-_SUMMARIES = {0: "All data arrived intact.", 1: "Data was lost or arrived wrong.", 2: "Not everything could be tested."}
+_SUMMARIES = {
+    0: "All data arrived intact.",
+    1: "Data was lost, wrong or overdue.",
+    2: "Not everything could be tested.",
+}
 _JOIN_SECONDS = 300
 
 

@@ -42,8 +42,8 @@ class Attempts:
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._since_scaler_update: set[int] = set()
         clock.looks_ahead = len(optimizers) != 1
-        # Gets an optimizer that is about to change the weights, and a function that ends the step without that.
-        self.check: Callable[[Stepper, Callable[[], None]], None] = lambda *_: None
+        # Gets an optimizer that is about to run, whether under a scaler, and a function that ends the step instead.
+        self.check: Callable[[Stepper, bool, Callable[[], None]], None] = lambda *_: None
         self._handles: dict[Stepper, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[Stepper, int] = {}
@@ -125,7 +125,7 @@ class Attempts:
 
     def _consume(self, optimizer: Optimizer) -> None:
         self._clock.tell("consume_gradients", optimizer)
-        self.check(optimizer, self._abandon)
+        self.check(optimizer, optimizer in self._under_scaler, self._abandon)
 
     def _abandon(self) -> None:
         self._depth.clear()

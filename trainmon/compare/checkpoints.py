@@ -93,16 +93,20 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
     if one.is_meta or other.is_meta:
         return {"verdict": "no values", "differs": one.is_meta != other.is_meta, **forms}
     sums, spoilt, largest, unlike = torch.zeros(4, dtype=torch.float64), [0, 0], 0.0, 0
-    for parts in zip(_flat(one).split(CHUNK), _flat(other).split(CHUNK), strict=True):
+    chunks = list(zip(_flat(one).split(CHUNK), _flat(other).split(CHUNK), strict=True))
+    # Only float64 has values whose squares leave its range.
+    wide = (part for parts in chunks for part in parts if part.dtype is torch.float64 and len(part))
+    unit = max((part.nan_to_num(0, 0, 0).abs().max().item() for part in wide), default=1.0) or 1.0
+    for parts in chunks:
         a, b = (part.double() for part in parts)
         spoilt = [count + int((~part.isfinite()).sum()) for count, part in zip(spoilt, (a, b), strict=True)]
         is_finite = a.isfinite() & b.isfinite()
         unlike += int((~is_finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
         if not (one.is_floating_point() or one.is_complex()) and one.dtype == other.dtype:
             unlike += int((parts[0] != parts[1]).sum())  # counters and indexes have no tolerance
-        a, b = a.where(is_finite, 0), b.where(is_finite, 0)
+        a, b = a.where(is_finite, 0) / unit, b.where(is_finite, 0) / unit
         sums += torch.stack([a @ a, b @ b, a @ b, (a - b) @ (a - b)])
-        largest = max(largest, (a - b).abs().max().item()) if len(a) else largest
+        largest = max(largest, unit * (a - b).abs().max().item()) if len(a) else largest
     (first, second, _, distance), product = sums.abs().sqrt().tolist(), sums[2].item()
     relative = distance / first if first else math.inf if distance else 0.0
     cosine = max(-1.0, min(1.0, product / first / second)) if first and second else float(first == second)

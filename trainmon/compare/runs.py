@@ -17,6 +17,7 @@ from trainmon.records import Layout, Series, StepRecord
 from trainmon.store.frame import frame_of
 from trainmon.store.merge import PER_RANK_KINDS
 from trainmon.store.progress import file_progress
+from trainmon.store.reader import Selection, last_step, read_file
 from trainmon.store.runs import Run, choose_run, output_folder, require_runs
 
 WINDOW = 100
@@ -55,8 +56,17 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
                 *(_rows(run, window, to, by_rank, notes) for run, to in zip(runs, (rename, Renaming()), strict=True))
             )
             advance(window)
-    if not tally.steps:
-        raise InputError("the runs have no row in common: no step, kind and name; --map renames modules")
+    spans = [_span_of(run) for run in runs]
+    spelt = "A has steps {} to {}, and B {} to {}".format(*spans[0], *spans[1])
+    if not tally.kinds - {records.SCALARS}:
+        raise InputError(f"the runs have no statistic of a tensor in common; {spelt}; check collect, ops and --map")
+    notes += [f"{spelt}; only the steps that both recorded are compared"] * (spans[0] != spans[1] or tally.lacks_steps)
+    if left_out := sorted(tally.seen - tally.kinds):
+        notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
+    if not all(own.get("setup") for own in facts):
+        notes.append("a run has not recorded its set-up, so that is not compared")
+    if runs[0].attempts[0].lead.path.resolve() == runs[1].attempts[0].lead.path.resolve():
+        notes.append("A and B are the same run; --run-a and --run-b choose others")
     only = [sorted(own - other) for own, other in (tally.weights, tally.weights[::-1])]
     return {
         "compared": "runs",
@@ -66,6 +76,7 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         "differ": bool(tally.first or any(only)),
         "setup": differences(*setups),
         "steps": {"first": tally.steps[0]["step"], "last": tally.steps[-1]["step"], "count": len(tally.steps)},
+        "kinds": sorted(tally.kinds),
         "rows": sum(step["rows"] for step in tally.steps),
         "largest_gap": max(step["gap"] for step in tally.steps),
         "only_in_a": only[0],
@@ -80,6 +91,15 @@ def _run_at(path: Path, wanted: str | None, notes: list[str]) -> Run:
     runs = require_runs(output_folder(path), notes)
     begun = [run for run in runs if any(attempt.has_steps for attempt in run.attempts)]
     return (begun or runs)[-1] if wanted is None else choose_run(runs, wanted)
+
+
+def _span_of(run: Run) -> tuple[int, int]:
+    """By its first rank's first and last files."""
+    folders = [attempt.lead for attempt in run.attempts if attempt.lead.csv_files]
+    if not folders:
+        raise InputError("a run with no CSV files cannot be compared")
+    first = read_file(folders[0], folders[0].csv_files[0], Selection(), [])
+    return int(first.keys["step"].min()) if first else 0, last_step(folders[-1])
 
 
 def _windows(runs: list[Run]) -> Iterator[range]:
@@ -112,15 +132,28 @@ class _Tally:
         self.first: dict[str, Any] | None = None
         self.steps: list[dict[str, Any]] = []
         self.weights: tuple[set[str], set[str]] = set(), set()
+        # The kinds that either run has, and those that were compared.
+        self.seen: set[str] = set()
+        self.kinds: set[str] = set()
+        self.lacks_steps = False
 
     def add(self, first: pd.DataFrame, second: pd.DataFrame) -> None:
         shared = set(first.kind) & set(second.kind) & set(_OF_WEIGHTS)
         for names, rows in zip(self.weights, (first, second), strict=True):
             names.update(rows.name[rows.kind.isin(shared)].unique())
+        self.seen.update(first.kind.unique(), second.kind.unique())
+        self.lacks_steps |= set(first.step[first.kind != records.SCALARS]) != set(
+            second.step[second.kind != records.SCALARS]
+        )
+        if len(first) and len(second) and first.micro_step.max() != second.micro_step.max():
+            first = first[~first.kind.isin(records.PER_CALL_KINDS)]  # their batches are cut differently
         pairs = first.merge(second, on=_KEY, suffixes=("", "_b")) if len(first) and len(second) else first[:0]
         ops = [op for op in (*_SIZES, *_PLACES, *_COUNTS) if op in pairs and f"{op}_b" in pairs]
+        if not set(ops) - {"value", *_COUNTS}:
+            pairs = pairs[pairs.kind == records.SCALARS]
         if not (len(pairs) and ops):
             return
+        self.kinds.update(pairs.kind.unique())
         gaps = np.stack([self._gap(pairs, op) for op in ops], axis=1)
         pairs = pairs.assign(gap=gaps.max(axis=1), op=np.array(ops)[gaps.argmax(axis=1)])
         for step, rows in pairs.groupby("step"):

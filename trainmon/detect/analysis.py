@@ -19,7 +19,7 @@ from trainmon.errors import InputError
 from trainmon.store import names
 from trainmon.store.journal import Journal, read_journal
 from trainmon.store.progress import file_progress
-from trainmon.store.reader import RecordReader, Selection, read_file
+from trainmon.store.reader import RecordReader, Selection, last_step
 from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_found, output_folder
 
 TOP = 8
@@ -166,10 +166,8 @@ def _across_ranks(run: Run, panels: dict[str, Panel] | None, report: Report) -> 
 
 
 def _last_step(folder: RankFolder) -> int:
-    """Scalars are written at every observed step."""
-    for file in reversed(Selection(kinds=[records.SCALARS]).files(folder) or folder.csv_files):
-        if rows := read_file(folder, file, Selection(), []):
-            return int(rows.keys["step"].max())
+    if (step := last_step(folder)) >= 0:
+        return step
     return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)
 
 

@@ -76,6 +76,8 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
         return Blame(first, "loss")
     # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
     alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
+    if phase == Phase.REDUCTION and records.GRAD_UNREDUCED not in record.layout.rows_by_kind:
+        return Blame(first, "unobserved", inherited=True, candidates=alike if len(alike) > 1 else ())
     return Blame(first, _CAUSES[phase], inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
 
 

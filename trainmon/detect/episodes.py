@@ -37,6 +37,7 @@ _PLACES = {
     "weights": "The optimizer's step had not yet run.",
     "reduction": "It began between the backward and the optimizer.",
     "beyond": "It came from beyond the model's output: the loss, or the next pipeline stage.",
+    "unobserved": "Where it began was not observed.",
     "collective": "It came from another rank.",
     "optimizer": "It began in the optimizer's step.",
 }

@@ -113,7 +113,7 @@ def probe_ranks(device: torch.device, sizes: Sequence[int], repeats: int, limit:
             pooled.setdefault(what, Result(what)).add(verdict, where + detail, bandwidth)
     with contextlib.suppress(RuntimeError):  # the store may live in a rank that has left
         meeting.all_say(True)
-    return list(pooled.values())
+    return sorted(pooled.values(), key=lambda result: not result.what.startswith("rank"))
 
 
 def _attempt(trial: Trial, device: torch.device, limit: float, meeting: _Meeting, result: Result) -> bool:

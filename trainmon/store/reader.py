@@ -64,6 +64,14 @@ def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: li
     return rows if wanted.all() else rows.take(np.flatnonzero(wanted))
 
 
+def last_step(folder: RankFolder) -> int:
+    """In its CSV files, or -1. Scalars are written at every observed step."""
+    for file in reversed(Selection(kinds=[records.SCALARS]).files(folder) or folder.csv_files):
+        if rows := read_file(folder, file, Selection(), []):
+            return int(rows.keys["step"].max())
+    return -1
+
+
 class _Block(NamedTuple):
     """The rows that one file has of one step."""
 

@@ -34,6 +34,7 @@ class NonFinite(Rule):
         "beyond": "Check the targets and the loss function: a log of zero, a root at zero, or a mean over nothing.",
         "reduction": "Check what touches gradients between backward and the optimizer: reduction, clipping, "
         "unscaling, and ranks that are not monitored.",
+        "unobserved": "Capture this step and replay it, or observe its activations and gradients.",
         "weights": "Check what changes weights outside the optimizer: initialisation, a loaded checkpoint, "
         "averaging. Resume from a checkpoint before this step.",
         "optimizer": "Check the learning rate, and the optimizer's eps against the dtype of its state "
