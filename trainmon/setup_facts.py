@@ -13,6 +13,7 @@ from torch import nn
 
 from trainmon.collect.roster import Roster, Weight
 from trainmon.engines.engine import Stepper
+from trainmon.engines.holding import SlicedHolding
 
 PACKAGES = (
     *("accelerate", "apex", "bitsandbytes", "deepspeed", "flash_attn", "lightning", "megatron.core", "peft", "timm"),
@@ -118,6 +119,7 @@ def _form_of(weight: Weight) -> str:
     parameter = weight.parameter
     if nn.parameter.is_lazy(parameter):
         return "lazy"
-    piece = weight.holding.weight()
-    shape = parameter.shape if piece is None or piece[1] is None else piece[1].shape
+    # A rank may hold no element of it.
+    placed = weight.holding.owned if isinstance(weight.holding, SlicedHolding) else weight.holding.placed
+    shape = parameter.shape if placed is None else placed.shape
     return f"{list(shape)} {parameter.dtype}{'' if parameter.requires_grad else ', frozen'}"

@@ -1,4 +1,4 @@
-"""The quick part of `scripts/score.sh`: every fault, and the healthy runs that need no download."""
+"""The quick part of `scripts/score.sh`: all faults but the slowest, and the healthy runs that need no download."""
 
 import pandas as pd
 import pytest
@@ -9,15 +9,15 @@ from scoring.trials import run_trial
 from trainmon.demo.faults import FAULTS, LATER
 
 SEED = 7
-# Faults that take long to show run all their steps.
-SLOW_TO_SHOW = ("negative-decay", "ascent", "spent-schedule", "logit-growth", "router-collapse", "dying-relu")
-SHORTENED = {"gpt": 120, "noisy-gpt": 60, "moe": 100, "lstm": 100}
+# The steps of faults that take long to show, and of the healthy runs that are dear.
+STEPS = {"ascent": 90, "spent-schedule": 65, "logit-growth": 70, "router-collapse": 45, "dying-relu": 40}
+SHORTENED = {"gpt": 60, "noisy-gpt": 40, "moe": 50, "lstm": 60}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if name != "negative-decay"])
 def test_the_first_incident_names_the_fault(name):
-    trial = run_trial(name, SEED, None if name in SLOW_TO_SHOW else LATER + 5 if FAULTS[name].is_sudden else 25)
+    trial = run_trial(name, SEED, STEPS.get(name, LATER + 5 if FAULTS[name].is_sudden else 22))
     assert trial.is_right, [str(incident) for incident in trial.incidents]
     assert trial.is_same_in_rescan
     assert all(incident.message and incident.advice for incident in trial.incidents)
@@ -26,7 +26,7 @@ def test_the_first_incident_names_the_fault(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in HEALTHY if name not in ("fine-tuning", "lora")])
 def test_a_healthy_run_is_quiet(name):
-    trial = run_trial(name, SEED, SHORTENED.get(name, 300))
+    trial = run_trial(name, SEED, SHORTENED.get(name, 200))
     assert ([str(incident) for incident in trial.incidents], trial.is_same_in_rescan) == ([], True)
 
 

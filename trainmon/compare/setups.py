@@ -22,9 +22,10 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Only in the sections that both have."""
+    """Only in the sections that both have. A package that one run had not imported has no known version there."""
     sections = {key.partition(".")[0] for key in first} & {key.partition(".")[0] for key in second}
     keys = (key for key in {**first, **second} if key.partition(".")[0] in sections)
+    keys = (key for key in keys if not key.startswith("packages.") or (key in first and key in second))
     return [
         {"key": key, "a": first.get(key), "b": second.get(key)} for key in keys if first.get(key) != second.get(key)
     ]
