@@ -120,7 +120,7 @@ def _rebuilt(value: Any) -> Any:
     """A named tuple or dataclass comes back as a named tuple: its own class would be code from the file."""
     if isinstance(value, dict):
         items = {key: _rebuilt(item) for key, item in value.get(FIELDS, value).items()}
-        return namedtuple("Fields", items, rename=True)(*items.values()) if FIELDS in value else items  # type: ignore[misc,call-arg]
+        return namedtuple("Fields", items, rename=True)(*items.values()) if FIELDS in value else items
     return type(value)(map(_rebuilt, value)) if type(value) in (list, tuple) else value
 
 
