@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,8 @@ from trainmon.engines import autograd, compiler
 from trainmon.engines.dtensor import is_dtensor, local_of
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.stack import Stack
-from trainmon.engines.wrappers import own_modules
+from trainmon.engines.wrappers import own_modules, tensor_name
+from trainmon.store.disk import replacing
 
 logger = logging.getLogger("trainmon")
 
@@ -42,6 +42,10 @@ class Capture:
         self._kept: dict[str, list[Any]] = {}
         self._buffers: dict[str, torch.Tensor] = {}
         self._notes: dict[str, None] = {}
+
+    def _follow_clock(self) -> None:
+        if self._step != self._clock.step:
+            self._begin(self._clock.step)
 
     def set_active(self, is_active: bool) -> None:
         if is_active and not self._hooks:
@@ -82,15 +86,10 @@ class Capture:
         return [ModuleHooks(one, before, lambda *_: None) for one in modules if is_layer(one)]
 
     def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
-        if self._step != self._clock.step:
-            self._begin(self._clock.step)
+        self._follow_clock()
         modules = own_modules(self._stack.roots)
         if not self._calls:  # a forward changes running statistics
-            own = (
-                (f"{name}.{key}".lstrip(".").replace(":.", ":"), one)
-                for name, m in modules
-                for key, one in m.named_buffers(recurse=False)
-            )
+            own = ((tensor_name(name, key), one) for name, m in modules for key, one in m.named_buffers(recurse=False))
             self._buffers = {name: self._copy(buffer) for name, buffer in own}
         evaluating = [name for name, module in modules if not module.training]
         given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}
@@ -99,8 +98,7 @@ class Capture:
 
     def keep(self, values: Mapping[str, Any]) -> None:
         if self._hooks:
-            if self._step != self._clock.step:
-                self._begin(self._clock.step)
+            self._follow_clock()
             for name, value in values.items():
                 self._kept.setdefault(name, []).append(self._copy(value))
 
@@ -150,8 +148,7 @@ class Capture:
         }
 
     def save(self, path: Path, incident: Incident, roster: Roster, may_gather: bool) -> Path:
-        if self._step != self._clock.step:
-            self._begin(self._clock.step)
+        self._follow_clock()
         if not self._calls:
             self._notes["there is no batch: the loop must call the very module that the monitor was given"] = None
         elif self._clock.observing and len(self._calls) > self._clock.draft.micro_steps.total():
@@ -182,10 +179,5 @@ def _fields_of(value: Any) -> list[str]:
 
 def save_atomically(content: object, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            torch.save(content, file)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        torch.save(content, file)

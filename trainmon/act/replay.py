@@ -18,10 +18,10 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from trainmon import records
 from trainmon.act.capture import BUNDLE_VERSION, FIELDS, save_atomically
-from trainmon.act.surroundings import autocast_as, generators_as
+from trainmon.act.surroundings import autocast_as, device_of, generators_as
 from trainmon.act.tracing import Origin, Tracer
 from trainmon.engines.stack import find_roots
-from trainmon.engines.wrappers import own_modules
+from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.errors import InputError
 
 _GIVEN = {"batch": "came in with the batch", "weights": "was in the weights before this step"}
@@ -143,7 +143,7 @@ def _restore(
     path: Path, weights: Mapping[str, Any], modules: list[tuple[str, nn.Module]], notes: list[str]
 ) -> dict[str, Any]:
     own = {
-        f"{name}.{key}".lstrip(".").replace(":.", ":"): tensor
+        tensor_name(name, key): tensor
         for name, module in modules
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     }
@@ -161,7 +161,7 @@ def _restore(
 
 
 def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer, notes: list[str]) -> Origin | None:
-    device = next((parameter.device for parameter in model.parameters()), "cpu")
+    device = device_of(model)
     given = _rebuilt({"args": call["args"], "kwargs": call["kwargs"], "kept": kept})
     given = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), given)
     for place, tensor in tree_flatten_with_path(given)[0]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 
-def _device_of(model: nn.Module) -> torch.device:
+def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
@@ -26,19 +26,19 @@ def _set_generators(states: Mapping[str, torch.Tensor], device: torch.device) ->
 
 
 def autocast_of(model: nn.Module) -> torch.dtype | None:
-    kind = _device_of(model).type
+    kind = device_of(model).type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def surroundings_of(model: nn.Module) -> dict[str, Any]:
-    return {"rng": _generators(_device_of(model)), "autocast": autocast_of(model)}
+    return {"rng": _generators(device_of(model)), "autocast": autocast_of(model)}
 
 
 @contextlib.contextmanager
 def generators_as(call: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
     """The caller's are put back afterwards."""
-    device = _device_of(model)
+    device = device_of(model)
     own = _generators(device)
     _set_generators(call["rng"], device)
     try:
@@ -48,4 +48,4 @@ def generators_as(call: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
 
 
 def autocast_as(call: Mapping[str, Any], model: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(_device_of(model).type, call["autocast"], enabled=call["autocast"] is not None)
+    return torch.autocast(device_of(model).type, call["autocast"], enabled=call["autocast"] is not None)

@@ -58,3 +58,8 @@ def own_modules(roots: list[tuple[int, str, nn.Module]]) -> list[tuple[str, nn.M
     return [
         (f"{stage}:" * bool(roots[-1][0]) + name, module) for stage, name, module, is_wrapper in found if not is_wrapper
     ]
+
+
+def tensor_name(module: str, key: str) -> str:
+    """Of a parameter or buffer of a module that `own_modules` names."""
+    return f"{module}.{key}".lstrip(".").replace(":.", ":")
