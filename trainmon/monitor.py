@@ -104,6 +104,10 @@ class TrainerMon:
         if session := self._running:
             session.faults.guard("keep()", session.gate.capture.keep)(values)
 
+    def _on_training_step(self, *args: Any) -> None:
+        if session := self._running:
+            session.faults.guard("capturing", session.gate.capture.on_training_step)(args)
+
     @torch.compiler.disable
     def step(self) -> None:
         """End the step by hand. Right after an optimizer has ended one, it does nothing."""

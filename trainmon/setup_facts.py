@@ -4,7 +4,7 @@ import os
 import platform
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 from trainmon.collect.roster import Roster, Weight
 from trainmon.engines.engine import Stepper
 from trainmon.engines.holding import SlicedHolding
+from trainmon.engines.wrappers import staged_name
 
 PACKAGES = (
     *("accelerate", "apex", "bitsandbytes", "deepspeed", "flash_attn", "lightning", "megatron.core", "peft", "timm"),
@@ -29,7 +30,7 @@ _GIT_SECONDS = 2
 
 
 def describe_setup(roster: Roster) -> dict[str, Any]:
-    several = any(weight.stage for weight in roster.weights)
+    named = partial(staged_name, roster.stack.roots)
     members = [member for member in roster.members if not member.is_wrapper]
     imported = {name: vars(sys.modules[name]).get("__version__") for name in PACKAGES if sys.modules.get(name)}
     return {
@@ -41,8 +42,8 @@ def describe_setup(roster: Roster) -> dict[str, Any]:
         "seed": torch.initial_seed(),
         "environment": {name: os.environ.get(name) for name in VARIABLES},
         "optimizers": {str(number): _hyperparameters(one) for number, one in enumerate(roster.stack.optimizers)},
-        "modules": {f"{member.stage}:" * several + member.name: _kind_of(member.module) for member in members},
-        "parameters": {f"{weight.stage}:" * several + weight.name: _form_of(weight) for weight in roster.weights},
+        "modules": {named(member.stage, member.name): _kind_of(member.module) for member in members},
+        "parameters": {named(weight.stage, weight.name): _form_of(weight) for weight in roster.weights},
     }
 
 

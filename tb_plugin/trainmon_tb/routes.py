@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from tensorboard.backend.http_util import Respond
 from werkzeug.wrappers import Request
 
+from trainmon.compare.setups import NAMED, flat_setup
 from trainmon.detect.analysis import TOP, analyse
 from trainmon.detect.incidents import strict_json
 from trainmon.errors import InputError, TrainmonError, suggest
@@ -107,6 +108,11 @@ class Routes:
         attempts = [
             {
                 **{key: attempt.lead.facts[key] for key in shown if key in attempt.lead.facts},
+                "setup": {
+                    key: value
+                    for key, value in flat_setup(attempt.lead.facts).items()
+                    if value is not None and not key.startswith(("versions", *NAMED))
+                },
                 "id": attempt.lead.id,
                 "ranks": [folder.rank for folder in attempt.folders],
                 "is_closed": all(folder.is_closed for folder in attempt.folders),

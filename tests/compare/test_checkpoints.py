@@ -25,10 +25,10 @@ def test_each_tensor_gets_its_verdict_and_measures(cli, save, monkeypatch):
     monkeypatch.setattr(checkpoints, "CHUNK", 7)
     w, noise = torch.randn(2, 5, 6, generator=torch.Generator().manual_seed(0)).unbind()
     shared = {"same": w.clone(), "zero": torch.zeros(3), "empty": torch.zeros(0), "mask": torch.tensor([0, -math.inf])}
-    own = {"moved": w, "near": w, "shape": w, "nan": w, "count": torch.tensor(10**9), "old": w}
+    own = {"moved": w, "near": w, "shape": w, "nan": w, "count": torch.tensor(10**18), "old": w}
     torch.save({**shared, **own}, "a")
     own = {"moved": (w + noise).bfloat16(), "near": w * (1 + 1e-6), "shape": w.T.contiguous(), "nan": w.sqrt().square()}
-    save({**shared, **own, "count": torch.tensor(10**9 + 1), "new": noise.clone()}, "b")
+    save({**shared, **own, "count": torch.tensor(10**18 + 1), "new": noise.clone()}, "b")
     status, rows = compared(cli)
     assert (status, {name: (row["verdict"], row["differs"]) for name, row in rows.items()}) == (
         1,
@@ -46,7 +46,7 @@ def test_each_tensor_gets_its_verdict_and_measures(cli, save, monkeypatch):
         abs(a - b).max(),
     )
     assert [rows["moved"][key] for key in ("cosine", "relative_l2", "largest_difference")] == pytest.approx(expected)
-    assert rows["nan"]["non_finite"] == [0, int((w < 0).sum())]
+    assert (rows["nan"]["non_finite"], rows["count"]["largest_difference"]) == ([0, int((w < 0).sum())], 1)
 
 
 def test_a_trainers_checkpoint_matches_the_bare_weights(cli):
@@ -57,6 +57,8 @@ def test_a_trainers_checkpoint_matches_the_bare_weights(cli):
     assert compared(cli)[0] == 1
     status, rows = compared(cli, "--map", "0=fc")
     assert (status, set(rows)) == (0, {"fc.weight", "fc.bias"})
+    notes = cli("compare", "a", "b", "--map", "0=fc", "--map", "1=head")[2]
+    assert ("'1=head' matches no name" in notes, "0=fc" in notes) == (True, False)
 
 
 class Touches:

@@ -144,3 +144,9 @@ def test_an_overflow_is_a_skipped_step_with_all_its_rows_and_no_incident(two, st
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_nan_is_traced_to_its_rank_and_layer(two, stage, fault):
     jobs.assert_traced(two, partial(zero, stage=stage), NanAt(1, fault), "blocks.0.act")
+
+
+@pytest.mark.parametrize(("stage", "dtype", "stopped_at"), [(2, "bfloat16", (2, 1)), (3, "float16", None)])
+def test_stop_comes_before_a_skip_unless_it_is_the_scalers(two, stage, dtype, stopped_at):
+    found = two(jobs.run_to_the_stop, partial(zero, stage=stage, dtype=dtype), NanAt(1, "backward"))
+    assert found == [(stopped_at, True)] * 2

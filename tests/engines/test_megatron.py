@@ -164,6 +164,10 @@ def test_a_nan_is_traced_to_its_rank_and_layer(two, fault):
     jobs.assert_traced(two, partial(small, is_distributed=True), NanAt(1, fault), "blocks.0.act")
 
 
+def test_stop_comes_before_the_distributed_optimizer(two):
+    assert two(jobs.run_to_the_stop, partial(small, is_distributed=True), NanAt(1, "forward")) == [((2, 1), True)] * 2
+
+
 def global_name(name, stage, stages):
     """Each stage counts its layers from 0."""
     return re.sub(r"(?<=layers\.)\d", lambda layer: str(int(layer[0]) + stage * LAYERS // stages), name)

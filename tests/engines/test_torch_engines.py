@@ -242,3 +242,10 @@ def test_a_nan_is_traced_to_its_rank_and_layer(two, build, rank, module, fault):
 def test_a_nan_is_traced_through_both_kinds_of_parallelism(four, fault):
     incident = jobs.assert_traced(four, engines.fsdp2_and_tensor_parallel, NanAt(3, fault, 2), "blocks.2.act")
     assert incident.ranks == [0, 1, 2, 3]
+
+
+def test_stop_ends_all_stages_of_a_pipeline(two):
+    found = two(
+        jobs.run_to_the_stop, partial(engines.pipeline, schedule="ScheduleInterleaved1F1B"), NanAt(1, "forward")
+    )
+    assert found == [((2, 1), True)] * 2

@@ -162,6 +162,40 @@ def test_lightning_records_the_trainers_own_steps_and_numbers(two):
     assert analyse(OUTPUT).incidents == []
 
 
+def stop_and_replay_under_lightning(rank):
+    import lightning
+
+    from trainmon.integrations.lightning import TrainmonCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch, index):
+            self.log("index", float(index))
+            return {"loss": (self.net(batch["x"]) / batch["size"]).mean()}
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    callback = TrainmonCallback({"alert": {"action": ["capture", "stop"]}})
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", precision="bf16-mixed", callbacks=[callback], **quiet
+    )
+    with pytest.raises(trainmon.TrainingAnomaly) as raised:
+        trainer.fit(Module(), ({"x": torch.ones(3, 2), "size": torch.tensor(size - rank)} for size in (2, 1)))
+    with pytest.raises(trainmon.InputError, match="needs the LightningModule"):
+        trainmon.replay(raised.value.bundle, torch.nn.ModuleDict({"net": torch.nn.Linear(2, 1)}))
+    result = trainmon.replay(raised.value.bundle, Module())
+    return result.step, result.operator, [one["dtype"] for one in result.inputs[:1]]
+
+
+def test_lightnings_training_step_is_captured_and_replayed(two):
+    assert two(stop_and_replay_under_lightning) == [(1, None, []), (1, "aten.div.Tensor", ["torch.bfloat16"])]
+
+
 def test_lightning_continues_the_run_of_its_checkpoint(two):
     two(run_lightning, True)
     two(run_lightning, True, 6, "checkpoints_True/step=2.ckpt")

@@ -159,6 +159,7 @@ def test_two_runs_by_logdir_spec_with_names_that_look_like_markup(installed, pag
         expect(tab.get_by_label("Ranked incidents")).to_contain_text("No incident passes")
         tab.get_by_role("button", name="Run facts").click()
         expect(tab.locator("main")).to_contain_text(torch.__version__)
+        expect(tab.locator("main")).to_contain_text("flags.deterministic")
 
         for folder in ("good", "bad"):
             shutil.move(folder, f"moved {folder}")

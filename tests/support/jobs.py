@@ -300,3 +300,18 @@ def assert_traced(ranks, build, fault, module, config=None):
         assert incident.kind == ("actv" if fault.fault == "forward" else "actv_grad")
         assert not incident.candidates
     return incident
+
+
+def run_to_the_stop(rank, build, fault, step_interval=1):
+    """Gives the step and rank that the error names, if there is one, and whether the weights are whole."""
+    job, found = build(rank), None
+    config = {"alert": {"action": ["capture", "stop"]}, "step_interval": step_interval}
+    with trainmon.TrainerMon(config).set_monitor(job.model, job.optimizer):
+        try:
+            for step in range(4):
+                fault(rank, step, job)
+                job.train(step)
+        except trainmon.TrainingAnomaly as stopped:
+            assert torch.load(stopped.bundle, weights_only=True)["step"] == stopped.incident.step
+            found = stopped.incident.step, stopped.incident.rank
+    return found, all(weight.isfinite().all() for weight in job.weights())

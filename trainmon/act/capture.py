@@ -19,7 +19,7 @@ from trainmon.engines import autograd, compiler
 from trainmon.engines.dtensor import is_dtensor, local_of
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.stack import Stack
-from trainmon.engines.wrappers import own_modules, tensor_name
+from trainmon.engines.wrappers import has_wrapped_forward, own_modules, staged_name, tensor_name
 from trainmon.store.disk import replacing
 
 logger = logging.getLogger("trainmon")
@@ -34,6 +34,7 @@ class Capture:
     def __init__(self, stack: Stack, clock: Clock) -> None:
         self._stack, self._clock = stack, clock
         self._hooks: list[ModuleHooks] = []
+        self._has_training_steps = False
         self._begin(-1)
 
     def _begin(self, step: int) -> None:
@@ -60,7 +61,9 @@ class Capture:
         on_call = self._clock.faults.guard("capturing", partial(self._on_call, number))
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not autograd.in_backward():
+            if torch.compiler.is_compiling() or self._has_training_steps:
+                return
+            if torch.is_grad_enabled() and not autograd.in_backward():
                 on_call(args, kwargs)
 
         compiler.never_compile(before.__code__)
@@ -81,7 +84,7 @@ class Capture:
 
         compiler.never_compile(before.__code__)
         modules = [module for *_, root in self._stack.roots for module in root.modules()]
-        if not any("_original_forward" in vars(module) for module in modules):
+        if not any(map(has_wrapped_forward, modules)):
             return []
         return [ModuleHooks(one, before, lambda *_: None) for one in modules if is_layer(one)]
 
@@ -93,8 +96,15 @@ class Capture:
             self._buffers = {name: self._copy(buffer) for name, buffer in own}
         evaluating = [name for name, module in modules if not module.training]
         given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}
-        self._calls.append({**given, **surroundings_of(self._stack.roots[number][2])})
-        self._is_autocast_unknown = self._calls[-1]["autocast"] is None
+        surroundings = surroundings_of(self._stack.roots[number][2])
+        self._calls.append({**given, **surroundings, "is_training_step": self._has_training_steps})
+        self._is_autocast_unknown = surroundings["autocast"] is None
+
+    def on_training_step(self, args: tuple[Any, ...]) -> None:
+        """A trainer is about to call the model's `training_step`, which may never call its `forward`."""
+        self._has_training_steps = True
+        if self._hooks:
+            self._on_call(0, args, {})
 
     def keep(self, values: Mapping[str, Any]) -> None:
         if self._hooks:
@@ -141,8 +151,8 @@ class Capture:
         if size > self._clock.config.alert.capture_mb * 2**20:
             self._notes["the weights are left out, as they are over alert.capture_mb"] = None
             return {}
-        several = any(weight.stage for weight in roster.weights)
-        found: dict[str, Any] = {f"{w.stage}:" * several + w.name: w.parameter.detach() for w in roster.weights}
+        named = partial(staged_name, self._stack.roots)
+        found: dict[str, Any] = {named(w.stage, w.name): w.parameter.detach() for w in roster.weights}
         return {
             name: (one.full_tensor() if is_dtensor(one) else one).to("cpu", copy=True) for name, one in found.items()
         }

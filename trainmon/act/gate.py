@@ -17,7 +17,7 @@ from trainmon.detect.judge import Judge
 from trainmon.detect.order import Phase, phases
 from trainmon.detect.settings import RuleSetting
 from trainmon.engines.council import Council
-from trainmon.engines.engine import Stepper
+from trainmon.engines.engine import Driver, Stepper
 from trainmon.engines.scaler import will_skip
 from trainmon.errors import TrainingAnomaly
 from trainmon.stats.table import StatTable
@@ -57,7 +57,7 @@ class Gate:
         if will_skip(optimizer) or step == self._last_bad_step:
             return
         # A rank whose own look fails must still answer the others.
-        gradients, own = session.faults.guard("alert.action", self._look)(is_scaled) or (None, [])
+        gradients, own = session.faults.guard("alert.action", self._look)(optimizer, is_scaled) or (None, [])
         everyone = self._council.gather_if_any(own)
         if not everyone:
             return
@@ -67,19 +67,19 @@ class Gate:
         if "breakpoint" in self._actions and is_news and incident.rank == session.stack.topology.rank:
             session.faults.guard("the debugger", _open_debugger)(incident)
         if "stop" in self._actions:
-            if not session.clock.is_kept and gradients is not None:
-                session.clock.is_kept = True
-                session.clock.draft.sheets.append(gradients)
+            if gradients is not None:
+                session.clock.keep_if_unobserved(gradients)
             abandon_attempt()
             session.flush()
             raise TrainingAnomaly(incident, bundle)
 
-    def _look(self, is_scaled: bool) -> tuple[Sheet, list[Episode]]:
+    def _look(self, optimizer: Stepper, is_scaled: bool) -> tuple[Sheet, list[Episode]]:
         """The gradients are read here too, since the config may leave them, or this step, unobserved."""
         session, clock = self._session, self._session.clock
         # Of all optimizers, so that none has run. A scaler has passed this one's, and will itself judge the others'.
         held = () if is_scaled else map(session.collection.roster.weights_of, session.stack.optimizers)
-        found = pieces.pieces_of((weight for weights in held for weight in weights), pieces.CONSUMED_GRADIENT)
+        fetch = pieces.REDUCED_GRADIENT if isinstance(optimizer, Driver) else pieces.CONSUMED_GRADIENT
+        found = pieces.pieces_of((weight for weights in held for weight in weights), fetch)
         gradients = Sheet(StatTable(clock.config.eps))
         readings = gradients.table.read_many(pieces.tensors_of(found))
         gradients.add_many([weight.series[records.GRAD_REDUCED] for weight in found], readings)

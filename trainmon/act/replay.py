@@ -20,6 +20,7 @@ from trainmon import records
 from trainmon.act.capture import BUNDLE_VERSION, FIELDS, save_atomically
 from trainmon.act.surroundings import autocast_as, device_of, generators_as
 from trainmon.act.tracing import Origin, Tracer
+from trainmon.collect.slots import loss_field
 from trainmon.engines.stack import find_roots
 from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.errors import InputError
@@ -168,7 +169,7 @@ def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer,
         tracer.note_given("batch", keystr(place), tensor)
     with generators_as(call, model), tracer:
         with autocast_as(call, model):
-            output = model(*given["args"], **given["kwargs"])
+            output = _entry_of(model, call)(*given["args"], **given["kwargs"])
             loss = _own_loss(output) if loss_fn is None else loss_fn(output, **given["kept"])
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
             loss.sum().backward()
@@ -179,10 +180,14 @@ def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer,
     return None if origin is None or (origin.is_meant and loss is None) else origin
 
 
+def _entry_of(model: Any, call: Any) -> Any:
+    if call["is_training_step"] and not hasattr(model, "training_step"):
+        raise InputError("this step was captured under Lightning, so replay needs the LightningModule")
+    return model.training_step if call["is_training_step"] else model
+
+
 def _own_loss(output: Any) -> Any:
-    if isinstance(output, torch.Tensor):
-        return output if output.ndim == 0 else None
-    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return (output if output.ndim == 0 else None) if isinstance(output, torch.Tensor) else loss_field(output)
 
 
 @contextlib.contextmanager

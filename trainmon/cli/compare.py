@@ -29,6 +29,7 @@ def run(arguments: Namespace) -> int:
         from trainmon.compare.checkpoints import compare_checkpoints
 
         result, show = compare_checkpoints(paths, rename, arguments.rtol), _print_checkpoints
+    result["notes"] += rename.notes()
     print_notes(result["notes"])
     if arguments.json:
         print(json.dumps(strict_json({"format_version": FORMAT_VERSION, **result}), indent=2))

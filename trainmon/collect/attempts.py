@@ -75,7 +75,7 @@ class Attempts:
         if isinstance(optimizer, Driver):
             patches = Patches()
             patches.wrap(optimizer.outer, "step", partial(self._drive, optimizer))
-            consume = self._outside_graphs(lambda inner, *_: self._consume(inner))
+            consume = self._outside_graphs(partial(self._consume_driven, optimizer))
             self._handles[optimizer] = [patches, *(inner.register_step_pre_hook(consume) for inner in optimizer.inner)]
             return
         self._handles[optimizer] = [
@@ -127,6 +127,11 @@ class Attempts:
         self._clock.tell("consume_gradients", optimizer)
         self.check(optimizer, optimizer in self._under_scaler, self._abandon)
 
+    def _consume_driven(self, driver: Driver, inner: Optimizer, *_: Any) -> None:
+        self._clock.tell("consume_gradients", inner)
+        if driver.has_scaler:  # which has passed this step
+            self.check(inner, True, self._abandon)
+
     def _abandon(self) -> None:
         self._depth.clear()
         self._clock.end_step()
@@ -161,10 +166,11 @@ class Attempts:
 
     def _before_driven(self, driver: Driver) -> torch.Tensor | None:
         self._clock.begin_attempt(driver)
-        if not self._clock.observing:
-            return None
-        self._clock.tell("after_late_reduction", self._roster().weights_of(driver))
-        return driver.loss_scale()
+        if self._clock.observing:
+            self._clock.tell("after_late_reduction", self._roster().weights_of(driver))
+        if not driver.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run
+            self.check(driver, False, self._abandon)
+        return driver.loss_scale() if self._clock.observing else None
 
     def _after_driven(self, driver: Driver, scale: torch.Tensor | None, result: Any) -> None:
         was_skipped = driver.was_skipped(result)

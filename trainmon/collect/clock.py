@@ -181,6 +181,12 @@ class Clock:
                 self._held = Draft(self.previous_step, sheet.table)
             self._held.sheets.append(sheet)
 
+    def keep_if_unobserved(self, sheet: Sheet) -> None:
+        """A step that the config leaves out is delivered after all, with these rows."""
+        if not self.is_kept:
+            self.is_kept = True
+            self.draft.sheets.append(sheet)
+
     def backward(self) -> Backward:
         """The running backward pass. Only for hooks that the autograd engine calls."""
         ending = self._running()

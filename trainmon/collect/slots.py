@@ -31,8 +31,12 @@ def output_tensors(output: Any) -> Slots:
         return [("output", output)]
     found: list[tuple[Path, torch.Tensor]] = []
     _search(output, (), found)
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    loss = loss_field(output)
     return _named("output", found) + ([(LOSS_SLOT, loss)] if isinstance(loss, torch.Tensor) else [])
+
+
+def loss_field(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 
 def _search(value: Any, path: Path, found: list[tuple[Path, torch.Tensor]]) -> None:

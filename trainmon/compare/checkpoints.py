@@ -104,6 +104,8 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
         unlike += int((~is_finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
         if not (one.is_floating_point() or one.is_complex()) and one.dtype == other.dtype:
             unlike += int((parts[0] != parts[1]).sum())  # counters and indexes have no tolerance
+            if one.dtype is torch.int64 and len(a):  # float64 loses the low digits of large ones
+                largest = max(largest, (parts[0] - parts[1]).double().abs().max().item())
         a, b = a.where(is_finite, 0) / unit, b.where(is_finite, 0) / unit
         sums += torch.stack([a @ a, b @ b, a @ b, (a - b) @ (a - b)])
         largest = max(largest, unit * (a - b).abs().max().item()) if len(a) else largest

@@ -11,6 +11,7 @@ class Renaming:
 
     def __init__(self, rules: Sequence[str] = ()) -> None:
         self._rules = []
+        self._unused = dict(enumerate(rules))
         for rule in rules:
             old, mark, new = rule.rpartition("=")
             if not (mark and old):
@@ -26,6 +27,11 @@ class Renaming:
                 raise InputError(f"--map: {rule!r}: {error}") from None
 
     def __call__(self, name: str) -> str:
-        for pattern, replacement in self._rules:
-            name = pattern.sub(replacement, name)
+        for number, (pattern, replacement) in enumerate(self._rules):
+            name, count = pattern.subn(replacement, name)
+            if count:
+                self._unused.pop(number, None)
         return name
+
+    def notes(self) -> list[str]:
+        return [f"--map {rule!r} matches no name of A's" for rule in self._unused.values()]

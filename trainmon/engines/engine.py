@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +27,10 @@ class Driver:
     loss_scale: Callable[[], torch.Tensor | None]
     # Given what `step` returned.
     was_skipped: Callable[[Any], bool]
+
+    @cached_property
+    def has_scaler(self) -> bool:
+        return self.loss_scale() is not None
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

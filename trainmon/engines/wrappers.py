@@ -52,12 +52,20 @@ def walk(module: nn.Module, name: str, visited: set[nn.Module]) -> Iterator[tupl
 
 
 def own_modules(roots: list[tuple[int, str, nn.Module]]) -> list[tuple[str, nn.Module]]:
-    """All but wrappers, by name, with the virtual stage in front where there are several."""
+    """All but wrappers, by `staged_name`."""
     visited: set[nn.Module] = set()
     found = [(stage, *one) for stage, prefix, root in roots for one in walk(root, prefix, visited)]
-    return [
-        (f"{stage}:" * bool(roots[-1][0]) + name, module) for stage, name, module, is_wrapper in found if not is_wrapper
-    ]
+    return [(staged_name(roots, stage, name), module) for stage, name, module, is_wrapper in found if not is_wrapper]
+
+
+def staged_name(roots: list[tuple[int, str, nn.Module]], stage: int, name: str) -> str:
+    """With the virtual stage in front where there are several."""
+    return f"{stage}:{name}" if roots[-1][0] else name
+
+
+def has_wrapped_forward(module: nn.Module) -> bool:
+    """Accelerate puts its autocast around `forward` itself, within the module's hooks."""
+    return "_original_forward" in vars(module)
 
 
 def tensor_name(module: str, key: str) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -34,6 +35,13 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
         resume(self.monitor, self._lineage, step)
         self.monitor.set_monitor(trainer.strategy.model, list(trainer.optimizers), start_iteration=step)
         self._lineage = lineage_of(self.monitor)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        # A step that drives the optimizers itself cannot run again without the trainer.
+        if "capture" in self.monitor.config.alert.action and pl_module.automatic_optimization:
+            takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+            with trainer.precision_plugin.train_step_context():
+                self.monitor._on_training_step(batch, *[batch_idx] * takes_index)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs

@@ -49,6 +49,7 @@ export function Facts({ page }) {
         <${Table} title="Dropped" rows=${dropped} absence=${last.config ? "Nothing was lost on the way to disk." : unknown} />
         <${Table} title="Versions" rows=${Object.entries(last.versions ?? {})} absence=${unknown} />
         <${Table} title="Topology, as the first rank sees it" rows=${Object.entries(last.topology ?? {})} absence=${unknown} />
+        <${Table} title="Set-up of the first rank" rows=${Object.entries(last.setup)} absence="This run has not recorded it." />
       </div>
       <${Table} title="Config" absence=${unknown}
         rows=${[...Object.entries(config), ...Object.entries(alert ?? {}).map(([key, value]) => [`alert.${key}`, value])]} />
