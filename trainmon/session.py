@@ -1,9 +1,10 @@
 """One monitor at work on one rank: connects the collectors to the worker, from `set_monitor` to `close`."""
 
+import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,15 @@ def _abandon_sessions() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+@contextlib.contextmanager
+def unmonitored() -> Iterator[None]:
+    """No monitor takes what runs within for training."""
+    with contextlib.ExitStack() as rehearsals:
+        for session in list(_sessions):
+            rehearsals.enter_context(session.clock.rehearsal())
+        yield
 
 
 class Session:
@@ -217,6 +227,10 @@ class Session:
         if self.is_closed:
             return
         self.is_closed = True
+        backwards = max(self.clock.draft.micro_steps.values(), default=0)
+        if self.stack.optimizers and backwards > 1 and not self.clock.has_ended_a_step:
+            reason = f"none came in {backwards} backward passes; does the loop call optimizer.step()?"
+            self.faults.not_observed(reason, "optimizer steps")
         try:
             self.faults.guard("the unfinished step", self.clock.end_step)(True)
             self.clock.release()

@@ -201,3 +201,8 @@ def test_autocast_that_is_turned_on_within_the_forward_is_captured():
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     monitored_run({"alert": {"action": "capture"}}, 1, fault_at(0, "last", "forward"), lambda: model)
     assert bundles()[0]["calls"][0]["autocast"] == torch.bfloat16
+
+
+def test_an_action_whose_rule_is_muted_is_refused():
+    with pytest.raises(trainmon.ConfigError, match="cannot be muted"):
+        TrainerMon({"alert": {"action": "stop", "mute": "non_finite"}})

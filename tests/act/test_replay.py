@@ -1,7 +1,9 @@
 """A captured step, rerun on a fresh model."""
 
+import copy
 import dataclasses
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import trainmon
+from tests.support import DATA
 
 
 class Middle(nn.Module):
@@ -165,4 +168,34 @@ def test_a_dataclass_batch_replays_and_a_fault_after_the_backward_is_not_put_dow
         optimizer.step()
     result = trainmon.replay(raised.value.bundle, make().append(nn.PReLU()))
     assert (result.is_clean, "hardware" in str(result), len(result.notes)) == (True, False, 2)
-    assert ("such as 3.weight" in result.notes[0], "between the backward" in result.notes[1]) == (True, True)
+    assert ("such as 3.weight" in result.notes[0], "between this rank's backward" in result.notes[1]) == (True, True)
+
+
+def test_a_replay_on_the_model_in_training_leaves_it_and_its_record_alone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Middle(torch.sum))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with trainmon.TrainerMon({"alert": {"action": ["capture", "stop"]}}).set_monitor(model, optimizer) as monitor:
+
+        def train(batch):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+
+        with pytest.raises(trainmon.TrainingAnomaly) as raised:
+            train(torch.full((2, 4), math.nan))
+        model[1].reset_running_stats()
+        train(torch.randn(2, 4))
+        model[0].eval()
+        before = copy.deepcopy([model.state_dict(), [parameter.grad for parameter in model.parameters()]])
+        assert trainmon.replay(raised.value.bundle, model).phase == "batch"
+        after = [model.state_dict(), [parameter.grad for parameter in model.parameters()]]
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+        assert not model[0].training
+        train(torch.randn(2, 4))
+    assert (monitor.incidents[0].last_step, set(monitor.latest().micro_step.dropna())) == (0, {0})
+
+
+def test_a_stored_bundle_of_version_1_replays():
+    bundle = shutil.copy(DATA / "bundle_1.pt", "bundle.pt")
+    result = trainmon.replay(bundle, net(divide_by_what_dropout_left), loss_fn)
+    assert (result.operator, result.module, result.notes) == ("aten.div.Tensor", "2", [])

@@ -202,3 +202,31 @@ def test_a_nan_that_outlasts_the_loss_scale_is_reported():
     (incident,) = monitor.incidents
     assert (incident.rule, incident.severity, incident.step, incident.last_step) == ("loss_scale", "critical", 0, 5)
     assert [incident.chain[-1][key] for key in ("rule", "step", "name")] == ["non_finite", 3, "last.input"]
+
+
+@pytest.mark.parametrize(
+    ("config", "fault", "said", "advice"),
+    [
+        ("light", "forward", "What led up to it was not observed", "default `collect`"),
+        ("light", "backward", "What led up to it was not observed", "default `collect`"),
+        ({"step_interval": 4}, "forward", "after step 0, the last that was observed", "no later than that step"),
+        ({"alert": {"mute": "mixer.v"}}, "forward", "came from mixer.v.output, which is muted", "Take the mute off"),
+        ({"alert": {"mute": "mixer.v"}}, "backward", "mixer.v.input, which is muted", "Take the mute off"),
+    ],
+)
+def test_nothing_is_blamed_for_what_began_out_of_sight(config, fault, said, advice):
+    incident = the_incident(monitored_run(config, 5, fault_at(2, "mixer.v", fault), mixer_net))
+    assert (incident.module, said in incident.message, advice in incident.advice) == (None, True, True)
+
+
+def test_rules_that_were_muted_or_had_no_rows_are_not_listed_as_checked():
+    monitored_run({"collect": "gradients", "alert": {"mute": "spike"}})
+    assert analyse(OUTPUT).rules & {"spike", "dead_units", "update_ratio", "vanishing"} == {"vanishing"}
+
+
+def test_a_loop_that_never_steps_is_told_so():
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer):
+        for _ in range(3):
+            model(torch.ones(2, 4)).sum().backward()
+    assert ["none came in 3 backward passes" in entry["reason"] for entry in analyse(OUTPUT).not_observed] == [True]

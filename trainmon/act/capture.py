@@ -61,7 +61,7 @@ class Capture:
         on_call = self._clock.faults.guard("capturing", partial(self._on_call, number))
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or self._has_training_steps:
+            if torch.compiler.is_compiling() or self._has_training_steps or self._clock.is_rehearsing:
                 return
             if torch.is_grad_enabled() and not autograd.in_backward():
                 on_call(args, kwargs)

@@ -24,6 +24,7 @@ from trainmon.collect.slots import loss_field
 from trainmon.engines.stack import find_roots
 from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.errors import InputError
+from trainmon.session import unmonitored
 
 _GIVEN = {"batch": "came in with the batch", "weights": "was in the weights before this step"}
 
@@ -72,7 +73,7 @@ class Replay:
 
 
 def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., torch.Tensor] | None = None) -> Replay:
-    """Load the captured weights into `model`, and rerun the step. `loss_fn` gets an output and what was kept."""
+    """Rerun the step on `model`, with the captured weights. `loss_fn` gets an output and what was kept."""
     if not isinstance(bundle, str | os.PathLike):
         raise InputError(f"replay needs a bundle's path, not {bundle!r}; is `capture` on, and within alert.captures?")
     path, roots = Path(bundle), find_roots(model)
@@ -83,18 +84,19 @@ def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., to
     if len(roots) <= max(call["root"] for call in content["calls"]):
         raise InputError(f"{path}: needs all the models that the monitor was given")
     loss_fn = loss_fn and _taking(loss_fn, list(content["kept"]))
-    for name, tensor in _restore(path, content["weights"], modules, result.notes).items():
-        tracer.note_given("weights", name, tensor)
-    origin = None
-    with _timing(modules, tracer, result), torch.enable_grad():
+    origin, lent = None, _as_captured(path, content["weights"], modules, result.notes)
+    with unmonitored(), lent as tensors, _timing(modules, tracer, result), torch.enable_grad():
+        for name, tensor in tensors.items():
+            tracer.note_given("weights", name, tensor)
         for number, call in enumerate(content["calls"]):
             for name, module in modules:
                 module.training = name not in call["evaluating"]
             # The nth value kept under a name goes with the nth forward.
             kept = {name: values[min(number, len(values) - 1)] for name, values in content["kept"].items()}
             origin = origin or _rerun(roots[call["root"]][2], call, kept, loss_fn, tracer, result.notes)
+        if origin is not None:
+            _describe(origin, result, path)
     if origin is not None:
-        _describe(origin, result, path)
         if result.phase == "forward" and result.module is None and content["calls"][0]["autocast"]:
             result.notes.append("loss_fn ran under the forward's autocast; if your loop's does not, turn it off there")
     elif (live := content["incident"])["rank"] != content["rank"]:
@@ -140,9 +142,11 @@ def _load(path: Path) -> dict[str, Any]:
     return content
 
 
-def _restore(
+@contextlib.contextmanager
+def _as_captured(
     path: Path, weights: Mapping[str, Any], modules: list[tuple[str, nn.Module]], notes: list[str]
-) -> dict[str, Any]:
+) -> Iterator[dict[str, Any]]:
+    """Gives the model's tensors by name. It may still be in training, so it is put back afterwards."""
     own = {
         tensor_name(name, key): tensor
         for name, module in modules
@@ -151,14 +155,24 @@ def _restore(
     for name, tensor in weights.items():
         if name not in own or own[name].shape != tensor.shape:
             raise InputError(f"{path}: has {name} of shape {list(tensor.shape)}, and this model has not")
-    for name, tensor in weights.items():
-        own[name].data = tensor.to(own[name].device)
-    restored = {id(own[name]) for name in weights}
+    restored = {id(own[name]): tensor for name, tensor in weights.items()}
     if weights and (others := [name for name, tensor in own.items() if id(tensor) not in restored]):
         notes.append(f"the bundle lacks {len(others)} of this model's tensors, such as {others[0]}")
-    for tensor in own.values():
-        tensor.grad = None
-    return own
+    tensors = [(tensor, tensor.data, tensor.grad) for tensor in own.values() if tensor.is_leaf]
+    modes = [(module, module.training, dict(module.named_buffers(recurse=False))) for _, module in modules]
+    try:
+        for tensor, data, _ in tensors:
+            # A forward may change a buffer.
+            stand_in = restored.get(id(tensor), data if isinstance(tensor, nn.Parameter) else data.clone())
+            tensor.grad, tensor.data = None, stand_in.to(data.device)
+        yield own
+    finally:
+        for tensor, data, gradient in tensors:
+            tensor.data, tensor.grad = data, gradient
+        for module, is_training, buffers in modes:
+            module.training = is_training
+            for key, buffer in buffers.items():
+                setattr(module, key, buffer)
 
 
 def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer, notes: list[str]) -> Origin | None:

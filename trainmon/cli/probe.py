@@ -16,6 +16,7 @@ from trainmon.links import checks
 from trainmon.links.checks import Result
 from trainmon.links.devices import accelerators, probe_devices, topology
 from trainmon.links.ranks import probe_ranks
+from trainmon.store.names import FORMAT_VERSION
 
 _SUMMARIES = {
     0: "All data arrived intact.",
@@ -58,7 +59,8 @@ def _join(devices: list[torch.device]) -> torch.device:
 def _print(results: list[Result], status: int, summary: str, as_json: bool) -> None:
     if as_json:
         links = [dataclasses.asdict(result) for result in results]
-        print(json.dumps({"status": status, "summary": summary, "links": links, "topology": topology()}, indent=2))
+        found = {"status": status, "summary": summary, "links": links, "topology": topology()}
+        print(json.dumps({"format_version": FORMAT_VERSION, **found}, indent=2))
         return
     rows = [
         (one.what, one.verdict, f"{one.bandwidth / 1e9:.2f}" if one.bandwidth else "", one.detail) for one in results

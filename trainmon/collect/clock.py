@@ -1,9 +1,10 @@
 """The step clock: knows when a backward, an optimizer attempt and a step begin and end, and tells the collectors."""
 
+import contextlib
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,7 +86,7 @@ class Collector:
 class Clock:
     def __init__(self, config: MonitorConfig, step: int, faults: Faults, deliver: Callable[[Draft], None]) -> None:
         self.config = config
-        self.is_paused = True
+        self.is_paused, self.is_rehearsing = True, False
         # With several optimizers, what follows an attempt may turn out to be the next step, so it is observed too.
         self.looks_ahead = False
         # For a backward that does not begin at the scaled loss, in a loop that is known to have those.
@@ -144,6 +145,16 @@ class Clock:
     def halt(self) -> None:
         """Observe and deliver nothing more."""
         self.is_paused, self.observing, self._held, self.previous_step = True, False, None, None
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """What the model does within is no training, and begins no step."""
+        before = self.observing, self.has_begun, self.is_rehearsing
+        self.observing, self.has_begun, self.is_rehearsing = False, True, True
+        try:
+            yield
+        finally:
+            self.observing, self.has_begun, self.is_rehearsing = before
 
     @property
     def is_spent(self) -> bool:

@@ -1,7 +1,6 @@
 """Passes on to the clock what the engines' adapters report."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torch import nn
 
@@ -17,16 +16,8 @@ class Signals:
         self.on_handover = clock.faults.guard("gradients", lambda held: clock.tell("before_handover", held))
         self.on_reduced = clock.faults.guard("gradients", self._on_reduced)
         self.on_pipeline = clock.faults.guard("the pipeline's stages", spread.join_pipeline)
+        self.rehearsal = clock.rehearsal
 
     def _on_reduced(self, module: nn.Module) -> None:
         if self._clock.observing:
             self._clock.tell("after_late_reduction", self._roster().weights_within(module))
-
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        clock = self._clock
-        was_observing, clock.observing = clock.observing, False
-        try:
-            yield
-        finally:
-            clock.observing = was_observing

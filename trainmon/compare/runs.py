@@ -96,8 +96,6 @@ def _run_at(path: Path, wanted: str | None, notes: list[str]) -> Run:
 def _span_of(run: Run) -> tuple[int, int]:
     """By its first rank's first and last files."""
     folders = [attempt.lead for attempt in run.attempts if attempt.lead.csv_files]
-    if not folders:
-        raise InputError("a run with no CSV files cannot be compared")
     first = read_file(folders[0], folders[0].csv_files[0], Selection(), [])
     return int(first.keys["step"].min()) if first else 0, last_step(folders[-1])
 
@@ -106,7 +104,7 @@ def _windows(runs: list[Run]) -> Iterator[range]:
     """Stretches of steps in which both have files."""
     spans = [sorted({file[:2] for a in run.attempts for f in a.folders for file in f.csv_files}) for run in runs]
     if not all(spans):
-        raise InputError("a run with no CSV files cannot be compared")
+        raise InputError(f"{'B' if spans[0] else 'A'} has no CSV files, so it cannot be compared")
     start, stop = max(own[0][0] for own in spans), min(max(last for _, last in own) for own in spans) + 1
     while start < stop:
         start = max(min(max(first, start) for first, last in own if last >= start) for own in spans)

@@ -95,6 +95,7 @@ def analyse(
             episodes = _from_journals(chosen, report)
         else:
             episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, panels, report)
+        report.rules -= _idle_rules(chosen) - {episode.origin.rule for episode in episodes}
         report.is_closed = all(folder.is_closed or not folder.facts for folder in chosen.attempts[-1].folders)
         # msProbe empties its findings at every start, so they are its newest run's.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
@@ -163,6 +164,14 @@ def _across_ranks(run: Run, panels: dict[str, Panel] | None, report: Report) -> 
         report.rules.update(rule.name for rule in panel.rules if rule.has_compared)
         episodes += current_episodes(panel.episodes, attempt.abandoned_from)
     return episodes
+
+
+def _idle_rules(run: Run) -> set[str]:
+    """Those that ran, but were muted or had no rows to judge."""
+    kinds = {file.kind for attempt in run.attempts for folder in attempt.folders for file in folder.csv_files}
+    mutes = _alerts_of(run.attempts[-1].lead, [])[1]
+    lacking = {name for name, rule in RULES.items() if kinds and rule.needs and kinds.isdisjoint(rule.needs)}
+    return lacking | {mute.rule for mute in mutes if mute.rule and mute.name is None}
 
 
 def _last_step(folder: RankFolder) -> int:

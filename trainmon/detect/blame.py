@@ -19,6 +19,8 @@ class Blame:
     between: bool = False
     inherited: bool = False
     candidates: tuple[str, ...] = ()
+    # Where it came from, if that takes a sentence of its own.
+    source: str = ""
 
 
 _CAUSES = {
@@ -30,6 +32,8 @@ _CAUSES = {
     Phase.OPTIMIZER: "optimizer",
     Phase.LOGGED: "logged",
 }
+# A fault is a phase's own only if what feeds that phase was seen to be clean.
+_FED_BY = {Phase.LOSS: records.ACTV, Phase.WEIGHT_GRADIENT: records.ACTV_GRAD, Phase.REDUCTION: records.GRAD_UNREDUCED}
 
 
 def module_of(series: Series) -> str | None:
@@ -62,6 +66,16 @@ def came_through_collective(record: StepRecord, row: int) -> bool:
     )
 
 
+def muted_source(record: StepRecord, row: int, audible: np.ndarray) -> Series | None:
+    """The row right before a non-finite one, if that is non-finite too, and muted."""
+    kind, spoilt = record.layout.series[row].kind, record.non_finite()
+    earlier = np.flatnonzero(record.layout.mask(kind) & (record.seq < record.seq[row]))
+    if kind not in (records.ACTV, records.ACTV_GRAD) or not (spoilt[row] and len(earlier)):
+        return None
+    last = earlier[record.seq[earlier].argmax()]
+    return record.layout.series[last] if spoilt[last] and not audible[last] else None
+
+
 def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:
     """`flagged` is in causal order, and `places` is what `order.positions` gave."""
     first = flagged[0]
@@ -70,13 +84,14 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
         return _forward(record, first, is_first_stage=not (pp_stage or series[first].vpp_stage))
     if phase == Phase.BACKWARD:
         return _backward(record, flagged, places)
-    if phase == Phase.WEIGHT_GRADIENT:
-        return Blame(first, "backward", module_of(series[first]))
-    if phase == Phase.LOSS:
-        return Blame(first, "loss")
+    is_unobserved = phase in _FED_BY and _FED_BY[phase] not in record.layout.rows_by_kind
+    if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT) and is_unobserved:
+        return Blame(first, "unobserved", inherited=True)
+    if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT):
+        return Blame(first, _CAUSES[phase], module_of(series[first]))
     # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
     alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
-    if phase == Phase.REDUCTION and records.GRAD_UNREDUCED not in record.layout.rows_by_kind:
+    if is_unobserved:
         return Blame(first, "unobserved", inherited=True, candidates=alike if len(alike) > 1 else ())
     return Blame(first, _CAUSES[phase], inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
 

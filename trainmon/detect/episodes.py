@@ -8,7 +8,14 @@ import numpy as np
 
 from trainmon import records
 from trainmon.detect import order
-from trainmon.detect.blame import Blame, came_through_collective, demote_borrowed_loss, find_origin, module_of
+from trainmon.detect.blame import (
+    Blame,
+    came_through_collective,
+    demote_borrowed_loss,
+    find_origin,
+    module_of,
+    muted_source,
+)
 from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
 from trainmon.records import StepRecord
@@ -35,9 +42,9 @@ _PLACES = {
     "data": "It came in with the batch.",
     "loss": "It began in the loss.",
     "weights": "The optimizer's step had not yet run.",
-    "reduction": "It began between the backward and the optimizer.",
+    "reduction": "It began between this rank's backward and the optimizer.",
     "beyond": "It came from beyond the model's output: the loss, or the next pipeline stage.",
-    "unobserved": "Where it began was not observed.",
+    "unobserved": "What led up to it was not observed.",
     "collective": "It came from another rank.",
     "optimizer": "It began in the optimizer's step.",
 }
@@ -105,8 +112,18 @@ def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list
 class StepFindings:
     """What one rule flagged in one step."""
 
-    def __init__(self, rule: type[Rule], record: StepRecord, flags: Flags, rank: int, pp_stage: int) -> None:
-        self.rule = rule
+    def __init__(
+        self,
+        rule: type[Rule],
+        record: StepRecord,
+        flags: Flags,
+        rank: int,
+        pp_stage: int,
+        audible: np.ndarray | None = None,
+        unobserved: range = range(0),
+    ) -> None:
+        """`audible` marks the rows that are not muted, and `unobserved` is the steps right before this one."""
+        self.rule, self._audible, self._unobserved = rule, audible, unobserved
         self._record, self._flags, self._rank, self._pp_stage = record, flags, rank, pp_stage
 
     def __len__(self) -> int:
@@ -135,9 +152,7 @@ class StepFindings:
             blame = Blame(flagged[0], self._flags.cause, module_of(self._record.layout.series[flagged[0]]))
         else:
             flagged = demote_borrowed_loss(self._record, flagged)
-            blame = find_origin(self._record, flagged, places, self._pp_stage)
-            if came_through_collective(self._record, flagged[0]):
-                blame = Blame(flagged[0], "collective", inherited=True)
+            blame = self._blame(flagged, places)
         origin, step = self._finding(blame.row, places), self._record.step
         advice = self.rule.advice.get(blame.cause) or self.rule.advice.get("", _ANY_ADVICE)
         return Episode(
@@ -153,6 +168,18 @@ class StepFindings:
             last_step=step,
             open_until=step + (1 + self.rule.patience) * self.reaches_next_step,
         )
+
+    def _blame(self, flagged: list[int], places: np.ndarray) -> Blame:
+        record, first, gap = self._record, flagged[0], self._unobserved
+        if came_through_collective(record, first):
+            return Blame(first, "collective", inherited=True)
+        if self._audible is not None and (muted := muted_source(record, first, self._audible)):
+            return Blame(first, "muted", inherited=True, source=f"It came from {muted.name}, which is muted.")
+        blame = find_origin(record, flagged, places, self._pp_stage)
+        if blame.cause == "weights" and gap and not self.rule.is_gradual:
+            source = f"It began after step {gap.start - 1}, the last that was observed."
+            return replace(blame, cause="unobserved steps", source=source)
+        return blame
 
     def _describe(self, origin: Finding, blame: Blame) -> str:
         name = f"the model's {origin.name[1:]}" if origin.name.startswith(".") else origin.name or "the model"
@@ -201,7 +228,9 @@ def _outline(record: StepRecord, flagged: list[int]) -> list[int]:
 
 def _whereabouts(origin: Finding, blame: Blame) -> list[str]:
     sentences = []
-    if blame.module is not None:
+    if blame.source:
+        sentences.append(blame.source)
+    elif blame.module is not None:
         where = f"the {blame.cause} of {blame.module or 'the model'}"
         sentences.append(f"It began in {where}{', outside its observed children' if blame.between else ''}.")
     elif blame.cause in _PLACES and not (blame.cause == "loss" and origin.kind == records.SCALARS):

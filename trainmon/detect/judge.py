@@ -63,6 +63,7 @@ class Judge:
         self._tracker = Tracker()
         self.episodes = self._tracker.episodes
         self._step: int | None = None
+        self._unobserved = range(0)
 
     def configure(self, settings: Iterable[RuleSetting], mutes: Iterable[Mute]) -> None:
         """Choose the rules. One that stays keeps its baselines."""
@@ -82,6 +83,8 @@ class Judge:
     def judge(self, record: StepRecord, learn_only: Iterable[str] = ()) -> list[StepFindings]:
         """A step may come in several records. The rules in `learn_only` update their baselines and flag nothing."""
         self._tracker.advance(record.step != self._step)
+        if self._step is not None and self._step != record.step:
+            self._unobserved = range(self._step + 1, record.step)
         self._step = record.step
         usable, found = usable_rows(record), []
         with np.errstate(all="ignore"):
@@ -103,8 +106,11 @@ class Judge:
         if subject is None:
             return None
         usable = usable if subject is record else np.ones(len(subject.layout), bool)
-        flags = rule.judge(subject, usable & self._audible(rule.name, subject.layout) if self._mutes else usable)
-        return StepFindings(type(rule), subject, flags, self._rank, self.pp_stage) if len(flags.rows) else None
+        audible = self._audible(rule.name, subject.layout) if self._mutes else None
+        flags = rule.judge(subject, usable if audible is None else usable & audible)
+        if not len(flags.rows):
+            return None
+        return StepFindings(type(rule), subject, flags, self._rank, self.pp_stage, audible, self._unobserved)
 
     def state_dict(self) -> dict[str, Any]:
         return {rule.name: rule.baselines.state_dict() for rule in self.rules}

@@ -59,6 +59,8 @@ class Baselines:
 class Rule:
     name: ClassVar[str]
     severity: ClassVar[str]
+    # Kinds of rows, of which it needs one to have anything to judge.
+    needs: ClassVar[tuple[str, ...]] = ()
     # Findings with at most this many quiet steps between them are one incident.
     patience: ClassVar[int] = 10
     # Whether it has no causes and no consequences among the other rules' findings.

@@ -126,3 +126,9 @@ class AlertConfig(Settings):
             if names.count(name) > 1:
                 raise ValueError(f"the rule {name!r} is listed twice")
         return rules
+
+    @model_validator(mode="after")
+    def _can_act(self) -> "AlertConfig":
+        if set(self.action) - {"log"} and Mute(rule=NonFinite.name) in self.mute:
+            raise ValueError(f"the actions rest on the rule {NonFinite.name}, so it cannot be muted as a whole")
+        return self

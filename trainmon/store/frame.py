@@ -68,6 +68,8 @@ def load(
     frame = frame_of(runs, notes, _listed(ranks), _listed(kinds), patterns, _listed(steps), abandoned, merge)
     if notes and frame.empty:
         raise InputError(notes[0])
+    if frame.empty and (given := [key for key, one in (("ranks", ranks), ("names", names)) if one is not None]):
+        notes.append(f"load found no row; check {' and '.join(given)}")
     for note in dict.fromkeys(notes):
         logger.warning("trainmon: %s", note)
     return frame

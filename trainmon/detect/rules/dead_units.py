@@ -25,6 +25,7 @@ BEST = streaks.WIDTH
 class DeadUnits(Rule):
     name = "dead_units"
     severity = "warning"
+    needs = (records.ACTV,)
     is_lasting = True
     follows = ("vanishing",)
     baseline_width = BEST + 1

@@ -23,6 +23,7 @@ class LoopRule(Rule):
     """A parameter may have no row in the step, so such a rule makes a record of its suspects, and flags them all."""
 
     severity = "warning"
+    needs = (records.GRAD_UNREDUCED, records.GRAD_REDUCED)
     needs_live = "wholly"
     is_lasting = is_mistake = True
 

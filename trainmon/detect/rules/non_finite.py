@@ -30,11 +30,15 @@ class NonFinite(Rule):
         "or a softmax over a fully masked row; in fp16, try bf16 or run that part in fp32.",
         "loss": "Check the targets and the loss function: a log of zero, or a mean over a batch with no valid label.",
         "backward": "Look there for a root, norm or power at zero, or a torch.where that hides a non-finite branch; "
-        "torch.autograd.detect_anomaly() on this step names the operator.",
+        "with alert.action `capture`, trainmon.replay names the operator.",
         "beyond": "Check the targets and the loss function: a log of zero, a root at zero, or a mean over nothing.",
-        "reduction": "Check what touches gradients between backward and the optimizer: reduction, clipping, "
-        "unscaling, and ranks that are not monitored.",
-        "unobserved": "Capture this step and replay it, or observe its activations and gradients.",
+        "reduction": "With several ranks it has most likely come from another, which `trainmon anomaly-analyse` "
+        "names if it is monitored. Else check what touches gradients before the optimizer: clipping, unscaling.",
+        "unobserved": "Run this step again with the default `collect`, which names the module; or with alert.action "
+        "`capture`, and trainmon.replay names the operator.",
+        "unobserved steps": "Resume from a checkpoint no later than that step, with step_interval 1 to see where it "
+        "begins. The alert.action `stop` checks every step, observed or not.",
+        "muted": "Take the mute off, and run this step again to see where it begins.",
         "weights": "Check what changes weights outside the optimizer: initialisation, a loaded checkpoint, "
         "averaging. Resume from a checkpoint before this step.",
         "optimizer": "Check the learning rate, and the optimizer's eps against the dtype of its state "

@@ -22,7 +22,6 @@ class SignalRule(Rule):
     severity = "warning"
     is_lasting = True
     baseline_width = START + 1
-    kind: ClassVar[str]
     measure: ClassVar[str]
 
     def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +29,7 @@ class SignalRule(Rule):
         raise NotImplementedError
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        rows = record.layout.rows_by_kind.get(self.kind)
+        rows = record.layout.rows_by_kind.get(self.needs[0])
         if rows is None or self.measure not in record.columns:
             return NOTHING
         column = record.columns.index(self.measure)
@@ -47,7 +46,7 @@ class SignalRule(Rule):
 
 class LogitGrowth(SignalRule):
     name = "logit_growth"
-    kind, measure = records.ATTENTION, "max_logit"
+    needs, measure = (records.ATTENTION,), "max_logit"
     follows = ("entropy_collapse",)
     symptoms: ClassVar = {"": "has logits of up to {value:.4g}, where at most {expected:.4g} was expected"}
     advice: ClassVar = {
@@ -69,7 +68,7 @@ class LogitGrowth(SignalRule):
 
 class EntropyCollapse(SignalRule):
     name = "entropy_collapse"
-    kind, measure = records.ATTENTION, "relative_entropy"
+    needs, measure = (records.ATTENTION,), "relative_entropy"
     follows = ("logit_growth",)
     symptoms: ClassVar = {
         "": "has collapsed onto single keys: its entropy is {value:.2%} of an even spread's, where over "
@@ -90,7 +89,7 @@ class EntropyCollapse(SignalRule):
 
 class RouterCollapse(SignalRule):
     name = "router_collapse"
-    kind, measure = records.MOE, "load_spread"
+    needs, measure = (records.MOE,), "load_spread"
     symptoms: ClassVar = {
         "": "routes nearly all tokens to the same experts: its load_spread is {value:.3f}, where over {expected:.3g} "
         "was expected and 1 is even"

@@ -24,6 +24,7 @@ WHOLE_WAIT = 5
 class StuckWeights(Rule):
     name = "stuck_weights"
     severity = "warning"
+    needs = (records.PARAM_ORIGIN,)
     needs_live = "partly"
     is_lasting = is_mistake = True
     follows = ("vanishing", "dead_units", "stale_gradient", "loss_scale", "non_finite")

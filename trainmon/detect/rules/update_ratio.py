@@ -25,6 +25,7 @@ SEEN, IS_NEWBORN, PEAK, HELD = range(4)
 class UpdateRatio(Rule):
     name = "update_ratio"
     severity = "warning"
+    needs = (records.UPDATE,)
     baseline_width = HELD + 1
     symptoms: ClassVar = {
         "large": "is {value:.3g} times the size of the weight, where far less than {expected:.3g} was expected",

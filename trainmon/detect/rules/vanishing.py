@@ -23,6 +23,7 @@ LEAST = streaks.WIDTH
 class Vanishing(Rule):
     name = "vanishing"
     severity = "warning"
+    needs = (records.GRAD_UNREDUCED, records.GRAD_REDUCED)
     needs_live = "partly"
     is_lasting = True
     follows = ("dead_units", "no_gradient", "entropy_collapse", "router_collapse")
