@@ -9,7 +9,8 @@ from trainmon.store.digits import spell
 
 
 def spelt(values, digits, is_exact=False):
-    return [text.decode() for text in spell(np.array(values, float), digits, np.full(len(values), is_exact))]
+    texts = spell(np.array(values, float), digits, np.full(len(values), is_exact), np.arange(len(values)))
+    return [text.decode() for text in texts]
 
 
 @pytest.mark.parametrize("digits", [1, 3, 9, 12, 13, 16, 17])
@@ -35,3 +36,8 @@ def test_words_whole_numbers_and_exact_ones():
     assert spelt(values, 3) == ["nan", "inf", "-inf", "0", "1", "-250", "1", "1e-30", "1.8e+308"]
     assert spelt([2**32 - 1], 3, is_exact=True) == ["4294967295"]
     assert spelt([], 3) == []
+
+
+def test_runs_of_values_stay_together():
+    values = np.array([1, 0.5, math.nan, 20, -math.inf, 1e-30])
+    assert spell(values, 9, np.zeros(6, bool), np.array([2, 3, 5])) == [b"1,0.5,nan", b"20", b"-inf,1e-30"]

@@ -33,6 +33,8 @@ class ModuleCollector(Collector):
         self._members: list[Member] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self._resting_within: set[ModuleKey] = set()
+        # One pair for all modules: what a hook has to itself is out of the CPU's cache each time that it runs.
+        self._enter, self._leave = (clock.faults.guard(self.part, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -66,16 +68,16 @@ class ModuleCollector(Collector):
             elif site.is_recorded or member.is_entry:
                 self._hooks[module] = self._hook(site)
 
+    def _on_enter(self, site: Site, args: Any, kwargs: Any) -> None:
+        self._reader.enter(site, input_tensors(args, kwargs) if site.is_recorded else [], torch.is_grad_enabled())
+
+    def _on_leave(self, site: Site, output: Any) -> None:
+        has_raised = output is None and sys.exc_info()[1] is not None
+        self._reader.leave(site, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
+
     def _hook(self, site: Site) -> ModuleHooks:
         clock, guard = self._clock, self._clock.faults.guard
         reader, is_recorded, is_root = self._reader, site.is_recorded, site.member.is_root
-
-        def enter(args: Any, kwargs: Any) -> None:
-            reader.enter(site, input_tensors(args, kwargs) if is_recorded else [], torch.is_grad_enabled())
-
-        def leave(output: Any) -> None:
-            has_raised = output is None and sys.exc_info()[1] is not None
-            reader.leave(site, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
 
         def listen(is_output: bool, names: list[str], tensors: list[Any], places: Any, has_grad: bool) -> Any:
             if clock.observing:
@@ -89,7 +91,6 @@ class ModuleCollector(Collector):
                 reader.openers.add(site.key)
             clock.begin()
 
-        enter, leave = guard(self.part, enter), guard(self.part, leave)
         listener = compiler.ticket_for(guard(self.part, listen))
         is_entry = site.member.is_entry
 
@@ -98,7 +99,7 @@ class ModuleCollector(Collector):
                 if clock.observing or is_entry:
                     _announce(listener, False, input_tensors(args, kwargs) if clock.observing and is_recorded else [])
             elif clock.observing:
-                enter(args, kwargs)
+                self._enter(site, args, kwargs)
             elif not clock.has_begun and torch.is_grad_enabled():
                 begin()
 
@@ -108,7 +109,7 @@ class ModuleCollector(Collector):
             if torch.compiler.is_compiling():
                 _announce(listener, True, output_tensors(output) if is_recorded or is_root else [])
             else:
-                leave(output)
+                self._leave(site, output)
 
         compiler.never_compile(before.__code__)
         compiler.never_compile(after.__code__)

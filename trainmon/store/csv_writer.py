@@ -60,6 +60,8 @@ class _Template:
         self._shaped_rows = self._rows.tolist() if "shape" in columns else []
         self._is_labelled = kind == records.COLLECTIVES
         lines, counts, measures = [], [], []
+        # Measures that stand side by side are filled in together.
+        self.ends_run: list[bool] = []
         # Where each shape, seq and count comes among those of the first go.
         places: dict[str, list[int]] = {"shape": [], "seq": [], "count": []}
         filled = itertools.count()
@@ -87,13 +89,17 @@ class _Template:
                     places["count"].append(next(filled))
                     counts.append(row * present.shape[1] + stat)
                 else:
-                    cells.append("%%s")
+                    if cells[-1] == "%%s":
+                        self.ends_run[-1] = False
+                    else:
+                        cells.append("%%s")
+                    self.ends_run.append(True)
                     measures.append(row * present.shape[1] + stat)
             lines.append(",".join(cells) + "\n")
         self._blank = "".join(lines)
         self._order = np.argsort([*places["shape"], *places["seq"], *places["count"]]).tolist()
         self._counts = np.array(counts, int)
-        self.measures = np.array(measures, int)
+        self.measures, self.runs = np.array(measures, int), sum(self.ends_run)
         self._steady: tuple[object, bytes] = None, b""
 
     def fill(self, record: StepRecord, measures: list[bytes]) -> bytes:
@@ -131,27 +137,24 @@ class CsvWriter:
     def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
         tensor_kinds = tuple(kind for kind in kinds if kind not in records.VALUE_KINDS)
         if tensor_kinds:
-            templates, cells, is_checksum = self._templates(
+            templates, cells, is_checksum, ends = self._templates(
                 record.layout, tensor_kinds, record.columns, record.present.tobytes()
             )
-            texts, done = spell(record.values.take(cells), self._digits, is_checksum), 0
+            texts, done = spell(record.values.take(cells), self._digits, is_checksum, ends), 0
             for kind, template in zip(tensor_kinds, templates, strict=True):
-                yield (
-                    kind,
-                    template.header,
-                    template.fill(record, texts[done : (done := done + len(template.measures))]),
-                )
+                yield kind, template.header, template.fill(record, texts[done : (done := done + template.runs)])
         for kind in (kind for kind in kinds if kind in records.VALUE_KINDS):
             yield kind, (",".join(columns_of(record.layout, kind, ())) + "\n").encode(), self._values(record, kind)
 
     def _make_templates(
         self, layout: Layout, kinds: tuple[str, ...], stats: tuple[str, ...], presence: bytes
-    ) -> tuple[list[_Template], np.ndarray, np.ndarray]:
-        """Also gives where in a record's values all their measures are, and which of those are checksums."""
+    ) -> tuple[list[_Template], np.ndarray, np.ndarray, np.ndarray]:
+        """Also gives where in a record's values all their measures are, which are checksums, and which end a run."""
         present = np.frombuffer(presence, bool).reshape(len(layout), -1)
         templates = [_Template(layout, kind, columns_of(layout, kind, self._ops), stats, present) for kind in kinds]
         cells = np.concatenate([template.measures for template in templates])
-        return templates, cells, cells % present.shape[1] == records.CHECKSUM
+        ends = np.flatnonzero([ends for template in templates for ends in template.ends_run])
+        return templates, cells, cells % present.shape[1] == records.CHECKSUM, ends
 
     def _values(self, record: StepRecord, kind: str) -> bytes:
         lines = []

@@ -10,16 +10,25 @@ import orjson
 _MOST_DIGITS, _LARGEST_EXPONENT = 12, 280
 
 
-def spell(values: np.ndarray, digits: int, is_exact: np.ndarray) -> list[bytes]:
-    """The shortest text of each rounded value; those that are `is_exact` are not rounded."""
+def spell(values: np.ndarray, digits: int, is_exact: np.ndarray, ends: np.ndarray) -> list[bytes]:
+    """The shortest text of each rounded value; those that are `is_exact` are not rounded.
+
+    Each text is a run of values, joined by commas, up to one of the indexes `ends`. An object for each value is dear.
+    """
     if not len(values):
         return []
     rounded = np.where(is_exact, values, _rounded(values, digits))
-    text = orjson.dumps(rounded, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] + b","
-    cells = text.replace(b".0,", b",").split(b",")[:-1]
-    for index in np.flatnonzero(~np.isfinite(rounded)).tolist():  # JSON has no word for these
-        cells[index] = b"%.*g" % (min(digits, 17), values[index])
-    return cells
+    text = orjson.dumps(rounded, option=orjson.OPT_SERIALIZE_NUMPY)
+    if not (is_finite := np.isfinite(rounded)).all():  # JSON has no word for these
+        text = text.replace(b"null", b"%s") % tuple(b"%.*g" % (min(digits, 17), one) for one in values[~is_finite])
+    letters = np.frombuffer(text, np.uint8)[1:].copy()
+    letters[-1] = ord(",")
+    commas = np.flatnonzero(letters == ord(","))
+    letters[commas[ends]] = ord(";")
+    whole = commas[letters[commas - 2] == ord(".")]
+    whole = whole[letters[whole - 1] == ord("0")]
+    letters[whole - 1] = letters[whole - 2] = ord(" ")
+    return letters.tobytes().translate(None, b" ").split(b";")[:-1]
 
 
 def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
