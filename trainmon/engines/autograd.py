@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -68,7 +69,15 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 def shape_of(tensor: torch.Tensor) -> torch.Size | None:
     """Of what this rank has of it. None for a nested tensor, which has none."""
-    return None if tensor.is_nested else (tensor if type(tensor) is torch.Tensor else local_of(tensor)).shape
+    if tensor.is_nested:
+        return None
+    return _shared(tensor.shape) if type(tensor) is torch.Tensor else local_of(tensor).shape
+
+
+@lru_cache(maxsize=1024)
+def _shared(shape: torch.Size) -> torch.Size:
+    """A shape is kept until its step is written, and the garbage collector counts each."""
+    return shape
 
 
 def node_number(node: Any) -> int:
