@@ -16,4 +16,5 @@ else
         python -m pip install --quiet --no-deps --target .venv/triton triton==3.9.0
     fi
 fi
+unset PYTHONDONTWRITEBYTECODE # else each of the many processes that tests start compiles the sources anew
 exec python -m pytest -n 2 --dist loadfile "$@"

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import DATA, kernels  # noqa: E402
+from tests.support import DATA, interpreter, kernels  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 
 settings.register_profile(
@@ -25,6 +25,11 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--triton", action="store_true", help="the tests of kernels, in Triton's interpreter")
     parser.addoption("--cuda", action="store_true", help="the tests of kernels, on a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("triton"):
+        interpreter.speed_up()
 
 
 def pytest_generate_tests(metafunc):

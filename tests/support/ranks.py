@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 # Ranks fork from a server that has torch imported and no threads.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pandas", "trainmon.monitor", "trainmon.stats.cpu_kernel"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "pandas", "pytest", "trainmon.monitor", "trainmon.stats.cpu_kernel"]
+)
 
 
 def _start_in(working_folder, function, arguments):

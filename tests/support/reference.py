@@ -36,7 +36,10 @@ def assert_statistics(found, tensor, label="", eps=1e-8, rtol=1e-5):
     assert compared, label
     for op in compared:
         tolerance = rtol * expected["rms"] if op == "mean" and np.isfinite(expected["rms"]) else 0
-        np.testing.assert_allclose(found[op], expected[op], rtol=rtol, atol=tolerance, err_msg=f"{op} of {label}")
+        one, right = float(found[op]), float(expected[op])
+        is_close = math.isfinite(right) and abs(one - right) <= tolerance + rtol * abs(right)
+        if not is_close:  # NumPy's check takes long, but knows NaN and Inf, and words the failure
+            np.testing.assert_allclose(one, right, rtol=rtol, atol=tolerance, err_msg=f"{op} of {label}")
 
 
 def checksum(tensor):

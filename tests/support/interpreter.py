@@ -1,0 +1,26 @@
+"""Spares Triton's interpreter two kinds of work that change no result and take most of its time."""
+
+import dataclasses
+
+
+def speed_up():
+    from triton.runtime import interpreter
+
+    # Outside debug mode it computes a check for overflow at each integer op, and drops it.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the language at each call of a device function. A patch holds until the launch ends.
+    patch, launch, patched_modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch(function)
+
+    def launch_unpatched(*arguments, **keywords):
+        patched_modules.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_unpatched
