@@ -1,5 +1,6 @@
-"""The memory that monitoring everything adds, and whether it grows. Needs Linux."""
+"""The memory that monitoring everything adds, and whether it grows. Needs Linux with glibc."""
 
+import ctypes
 import json
 import re
 import subprocess
@@ -34,6 +35,7 @@ def _train(workload: Workload, is_monitored: bool, marks: list[int]) -> list[tup
             training.step()
             if step in marks:
                 monitor.flush()
+                ctypes.CDLL(None).malloc_trim(0)  # free pages amid the heap come and go by some MiB
                 found.append((_status_mib("VmHWM"), _status_mib("VmRSS")))
     return found
 
