@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import OrderedDict
@@ -180,3 +181,12 @@ def test_what_cannot_be_compared_is_named_and_never_passes(cli):
     assert cli("compare", "a", "b")[0] == 2
     status, _, notes = cli("compare", "a", "c")
     assert (status, "A has steps 0 to 4, and B 0 to 2" in notes, "alike: actv, actv_grad" in notes) == (0, True, True)
+
+
+def test_a_run_whose_first_rank_has_no_csv_file_is_refused(cli):
+    for name in "ab":
+        shutil.copytree(DATA / "format_1_sharded", name)
+    for path in Path("b").glob("*-rank0-*/*.csv"):
+        path.unlink()
+    status, _, said = cli("compare", "a", "b")
+    assert (status, "first rank has no CSV files" in said) == (2, True)

@@ -96,6 +96,8 @@ def _run_at(path: Path, wanted: str | None, notes: list[str]) -> Run:
 def _span_of(run: Run) -> tuple[int, int]:
     """By its first rank's first and last files."""
     folders = [attempt.lead for attempt in run.attempts if attempt.lead.csv_files]
+    if not folders:
+        raise InputError(f"run {run.label}: its first rank has no CSV files, so it cannot be compared")
     first = read_file(folders[0], folders[0].csv_files[0], Selection(), [])
     return int(first.keys["step"].min()) if first else 0, last_step(folders[-1])
 
