@@ -302,10 +302,10 @@ def assert_traced(ranks, build, fault, module, config=None):
     return incident
 
 
-def run_to_the_stop(rank, build, fault, step_interval=1):
+def run_to_the_stop(rank, build, fault):
     """Gives the step and rank that the error names, if there is one, and whether the weights are whole."""
     job, found = build(rank), None
-    config = {"alert": {"action": ["capture", "stop"]}, "step_interval": step_interval}
+    config = {"alert": {"action": ["capture", "stop"]}}
     with trainmon.TrainerMon(config).set_monitor(job.model, job.optimizer):
         try:
             for step in range(4):

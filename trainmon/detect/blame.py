@@ -85,15 +85,12 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     if phase == Phase.BACKWARD:
         return _backward(record, flagged, places)
     is_unobserved = phase in _FED_BY and _FED_BY[phase] not in record.layout.rows_by_kind
-    if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT) and is_unobserved:
-        return Blame(first, "unobserved", inherited=True)
+    cause = "unobserved" if is_unobserved else _CAUSES[phase]
     if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT):
-        return Blame(first, _CAUSES[phase], module_of(series[first]))
+        return Blame(first, cause, None if is_unobserved else module_of(series[first]), inherited=is_unobserved)
     # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
     alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
-    if is_unobserved:
-        return Blame(first, "unobserved", inherited=True, candidates=alike if len(alike) > 1 else ())
-    return Blame(first, _CAUSES[phase], inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
+    return Blame(first, cause, inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
 
 
 def _modules(record: StepRecord, like: int) -> set[str]:
