@@ -34,7 +34,7 @@ def outcome(process):
 
 
 def test_ranks_that_start_at_once_leave_a_cache_and_a_damaged_one_does_no_harm():
-    ranks = [start(READ, NUMBA_CACHE_DIR="cache") for _ in range(2)]
+    ranks = [start(READ, NUMBA_CACHE_DIR="cache") for _ in range(3)]
     assert "compiled" in [outcome(rank)[0] for rank in ranks]
     assert outcome(start(READ, NUMBA_CACHE_DIR="cache"))[0] == "cached"
 
