@@ -9,7 +9,7 @@ import trainmon
 from tests.support import OUTPUT, ROOT
 from tests.support.models import mixer_net, mlp_and_adamw, monitored_run
 from trainmon import ConfigError, MonitorConfig, TrainerMon
-from trainmon.compat.config import msprobe_keys
+from trainmon.config.msprobe import msprobe_keys
 
 JSON = '{"ops": ["norm", "max"], "eps": 1e-6, "run_name": "Lauf für // Jörg"}'
 COMMENTED = "// mine\n" + JSON.replace("]", ",] /* two */").replace("}", ",\n}")

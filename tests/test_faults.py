@@ -22,8 +22,8 @@ from tests.support.harness import assert_harmless, simple_loop
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, train_step
 from tests.support.ranks import fresh_process
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
-from trainmon.store import disk
+from trainmon.analysis.report import analyse
+from trainmon.sinks import file_writer
 
 ROWS_PER_STEP = 46
 
@@ -39,9 +39,9 @@ def warnings_in(caplog):
 def train_through_a_full_disk(log, small_buffer):
     """The kernel refuses to let any file grow past a size, which cuts writes short as a full disk does."""
     messages = []
-    disk.logger.addFilter(lambda record: messages.append(record.levelname))
+    file_writer.logger.addFilter(lambda record: messages.append(record.levelname))
     if small_buffer:
-        disk.MAX_WAITING_BYTES = 30_000
+        file_writer.MAX_WAITING_BYTES = 30_000
     model, optimizer = mlp_and_adamw()
     with TrainerMon({"format": "csv"}).set_monitor(model, optimizer) as monitor:
         for step in range(60):
@@ -90,8 +90,8 @@ def test_a_deleted_output_folder(caplog):
 
 
 def test_a_write_that_hangs(caplog, monkeypatch):
-    monkeypatch.setattr(disk, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(disk, "MAX_WAITING_BYTES", 30_000)
+    monkeypatch.setattr(file_writer, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(file_writer, "MAX_WAITING_BYTES", 30_000)
     model, optimizer = mlp_and_adamw()
     with TrainerMon({"format": "csv"}).set_monitor(model, optimizer) as monitor:
         # Opening a pipe for writing blocks until it has a reader.
@@ -103,9 +103,9 @@ def test_a_write_that_hangs(caplog, monkeypatch):
                 monitor.flush()
         monitor.flush()
         assert monitor.incidents[0].step == 10
-        assert monitor._session._writer._disk._waiting_bytes < 45_000
+        assert monitor._session._writer._files._waiting_bytes < 45_000
 
-        monkeypatch.setattr(disk, "STALL_SECONDS", 60)
+        monkeypatch.setattr(file_writer, "STALL_SECONDS", 60)
         pipe.rename("pipe")
         reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
         monitor.flush()
@@ -128,7 +128,7 @@ def test_a_file_that_cannot_be_written_holds_up_no_other(caplog):
 
 
 def train_until_killed(output, flushed):
-    disk.logger.disabled = True
+    file_writer.logger.disabled = True
     model, optimizer = mlp_and_adamw()
     config = {"output_dir": output, "step_count_per_record": 4, "alert": {"dump": True}}
     monitor = TrainerMon(config).set_monitor(model, optimizer)

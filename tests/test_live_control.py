@@ -13,8 +13,8 @@ from tests.support.events import points_in
 from tests.support.harness import assert_harmless, assert_true, keep, scalar
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step
 from trainmon import ConfigError, TrainerMon
-from trainmon.detect.analysis import analyse
-from trainmon.store.thinning import Thinning
+from trainmon.analysis.report import analyse
+from trainmon.sinks.schedule import RecordSchedule
 
 CONFIG = Path("config.json")
 
@@ -173,8 +173,8 @@ def test_a_spike_between_two_records_is_caught_and_the_steps_around_it_are_on_di
 
 
 def test_auto_thins_after_a_thousand_steps_and_after_ten_thousand():
-    thinning = Thinning("auto")
-    written = [step for step in range(10_300) if thinning.admit(step)]
+    schedule = RecordSchedule("auto")
+    written = [step for step in range(10_300) if schedule.admit(step)]
     assert written == [*range(1000), *range(1000, 10_000, 10), 10_000, 10_100, 10_200]
 
 

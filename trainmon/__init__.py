@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from trainmon.act.replay import Replay, replay
+    from trainmon.actions.replay import Replay, replay
     from trainmon.compat.convert import csv2tensorboard_by_step
     from trainmon.config import MonitorConfig
+    from trainmon.config.alerts import rule
     from trainmon.detect.incidents import Incident
-    from trainmon.detect.settings import rule
-    from trainmon.errors import ConfigError, InputError, TrainingAnomaly, TrainmonError
     from trainmon.monitor import TrainerMon
+    from trainmon.schema.errors import ConfigError, InputError, TrainingAnomaly, TrainmonError
     from trainmon.store.frame import load
 
 __all__ = [
@@ -32,18 +32,18 @@ __all__ = [
 
 # Imported on first use, so that reading a run never imports torch.
 _HOMES = {
-    "ConfigError": "errors",
+    "ConfigError": "schema.errors",
     "Incident": "detect.incidents",
-    "InputError": "errors",
+    "InputError": "schema.errors",
     "MonitorConfig": "config",
-    "Replay": "act.replay",
+    "Replay": "actions.replay",
     "TrainerMon": "monitor",
-    "TrainingAnomaly": "errors",
-    "TrainmonError": "errors",
+    "TrainingAnomaly": "schema.errors",
+    "TrainmonError": "schema.errors",
     "csv2tensorboard_by_step": "compat.convert",
     "load": "store.frame",
-    "replay": "act.replay",
-    "rule": "detect.settings",
+    "replay": "actions.replay",
+    "rule": "config.alerts",
 }
 
 

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from trainmon import records
 from trainmon.compat.metrics import Metrics, metrics_of
 from trainmon.config import ConfigSource, MonitorConfig, load_config
-from trainmon.config_watch import watch_of
 from trainmon.detect.incidents import Incident
 from trainmon.engines.distributed import find_topology
-from trainmon.engines.stack import Stack
-from trainmon.errors import ConfigError
-from trainmon.faults import Faults
-from trainmon.session import Session
-from trainmon.store.names import FORMAT_VERSION
+from trainmon.engines.training_setup import TrainingSetup
+from trainmon.runtime.config_watch import watch_of
+from trainmon.runtime.session import Session
+from trainmon.schema import records
+from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.errors import ConfigError
+from trainmon.schema.names import FORMAT_VERSION
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,11 +65,11 @@ class TrainerMon:
         _check_count("grad_acc_steps", 1 if grad_acc_steps is None else grad_acc_steps, 1)
         topology = find_topology(self._process_group, tp_group, dp_group)
         try:
-            stack = Stack(model, optimizer, topology, self._may_have_main_grad)
+            setup = TrainingSetup(model, optimizer, topology, self._may_have_main_grad)
         except (AttributeError, LookupError, TypeError) as error:
-            Faults().report("the monitor, which does not know this version of the engine", error)
+            ErrorBoundary().report("the monitor, which does not know this version of the engine", error)
             return self
-        self._session = Session(self.config, self._watch, stack, int(start_iteration), self._callbacks)
+        self._session = Session(self.config, self._watch, setup, int(start_iteration), self._callbacks)
         atexit.register(self.close)
         # Processes that multiprocessing forks run no atexit handlers.
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
@@ -96,23 +96,23 @@ class TrainerMon:
     def log(self, /, **values: Any) -> None:
         """Add numbers or tensors to the step of the latest training forward, with no sync. Repeats are averaged."""
         if session := self._running:
-            session.faults.guard("log()", session.collection.scalars.log)(values)
+            session.errors.guard("log()", session.collectors.scalars.log)(values)
 
     @torch.compiler.disable
     def keep(self, /, **values: Any) -> None:
         """Add to this step's bundle, should it be captured, what never passes through the model: labels, say."""
         if session := self._running:
-            session.faults.guard("keep()", session.gate.capture.keep)(values)
+            session.errors.guard("keep()", session.pre_step_check.capture.keep)(values)
 
     def _on_training_step(self, *args: Any) -> None:
         if session := self._running:
-            session.faults.guard("capturing", session.gate.capture.on_training_step)(args)
+            session.errors.guard("capturing", session.pre_step_check.capture.on_training_step)(args)
 
     @torch.compiler.disable
     def step(self) -> None:
         """End the step by hand. Right after an optimizer has ended one, it does nothing."""
         if session := self._running:
-            session.faults.guard("the step clock", session.clock.end_step_by_hand)()
+            session.errors.guard("the step clock", session.steps.end_step_by_hand)()
 
     def flush(self) -> None:
         """Return when all finished steps are judged and written."""

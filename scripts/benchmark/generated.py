@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmon import launch, records
 from trainmon.config import MonitorConfig
-from trainmon.detect.judge import Judge
+from trainmon.detect.runner import RuleRunner
 from trainmon.engines.distributed import Topology
-from trainmon.records import Layout, Series, StepRecord
-from trainmon.store.csv_writer import CsvWriter
+from trainmon.runtime import launch
+from trainmon.schema import records
+from trainmon.schema.names import JOURNAL_FILE
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.sinks.csv_writer import CsvWriter
 from trainmon.store.journal import JournalWriter
-from trainmon.store.names import JOURNAL_FILE
 
 _KINDS = (
     *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED),
@@ -57,7 +58,7 @@ def generate(
         folder = launch.make_folder(output, facts)
         (folder / "run.json").write_text(json.dumps(facts))
         writer = CsvWriter(folder, config.ops, config.ndigits, config.step_count_per_record, 0)
-        judge = Judge(rank, 0)
+        judge = RuleRunner(rank, 0)
         judge.configure(config.alert.rules, [])
         for step in range(steps):
             record = _record(step, layout, rank)

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from benchmark.support import print_table, verdict
-from trainmon.stats.rows import Transfer
+from trainmon.stats.results import Transfer
 from trainmon.stats.table import StatTable
 
 

@@ -11,8 +11,8 @@ import torch
 import trainmon
 from scoring.healthy import HEALTHY, STEPS
 from scoring.peers import PEERS
+from trainmon.analysis.report import analyse
 from trainmon.demo.faults import FAULTS
-from trainmon.detect.analysis import analyse
 
 # For a sudden fault.
 MOST_DELAY = 3

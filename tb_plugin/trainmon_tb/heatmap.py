@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainmon.store.cube import Cube, Span, badness
 from trainmon_tb import deviations
-from trainmon_tb.cube import Cube, Span, badness
 
 AXES = ("rank", "layer", "step")
 SCALES = ("value", "log", "history", "peers")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainmon.store.names import RANK_FOLDER
+from trainmon.schema.names import RANK_FOLDER
 
 # How far below a log folder an output folder may be.
 DEPTH = 3

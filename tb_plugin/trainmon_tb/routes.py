@@ -11,17 +11,17 @@ from urllib.parse import urlsplit
 from tensorboard.backend.http_util import Respond
 from werkzeug.wrappers import Request
 
+from trainmon.analysis.chain import chain_of
+from trainmon.analysis.report import TOP, analyse
 from trainmon.compare.setups import NAMED, flat_setup
-from trainmon.detect.analysis import TOP, analyse
 from trainmon.detect.incidents import strict_json
-from trainmon.errors import InputError, TrainmonError, suggest
+from trainmon.schema.errors import InputError, TrainmonError, suggest
+from trainmon.store.cube import Span
 from trainmon.store.reader import check_kinds
 from trainmon_tb import heatmap, series
-from trainmon_tb.catalogue import Catalogue
-from trainmon_tb.chain import chain_of
-from trainmon_tb.cube import Span
 from trainmon_tb.logdirs import output_folders
-from trainmon_tb.study import Study
+from trainmon_tb.registry import RunRegistry
+from trainmon_tb.run_state import RunState
 
 MOST_CELLS_ALONG = 2000
 _MOST_BODY_BYTES = 1 << 16
@@ -35,7 +35,7 @@ class Refusal(TrainmonError):
 
 class Routes:
     def __init__(self, roots: list[Path]) -> None:
-        self._catalogue = Catalogue(roots)
+        self._registry = RunRegistry(roots)
 
     def answer(self, name: str, request: Request) -> Any:
         try:
@@ -48,37 +48,37 @@ class Routes:
             return Respond(request, content, "application/octet-stream")
         return Respond(request, json.dumps(strict_json(content)), "application/json", code=status)
 
-    def _study(self, request: Request, is_fresh: bool = False) -> Study:
-        return self._catalogue.choose(request.args.get("run"), is_fresh)
+    def _state(self, request: Request, is_fresh: bool = False) -> RunState:
+        return self._registry.choose(request.args.get("run"), is_fresh)
 
     def runs(self, request: Request) -> Any:
         runs = [
             {"id": one.key, "label": one.run.label, "name": one.run.name, "folder": str(one.folder)}
-            for one in self._catalogue.look()
+            for one in self._registry.look()
         ]
-        return {"runs": runs, "logdirs": list(map(str, self._catalogue.roots)), "notes": self._catalogue.notes}
+        return {"runs": runs, "logdirs": list(map(str, self._registry.roots)), "notes": self._registry.notes}
 
     def incidents(self, request: Request) -> Any:
         """What `trainmon anomaly-analyse --json` prints."""
-        top, roots = _number(request, "k", TOP, least=1), self._catalogue.roots
+        top, roots = _number(request, "k", TOP, least=1), self._registry.roots
         if len(roots) == 1 and not any(output_folders(roots[0])):  # msProbe's findings may be there alone
             return analyse(roots[0], request.args.get("run")).to_dict(top)
-        study = self._study(request, True)
-        return analyse(study.folder, study.run.id).to_dict(top)
+        state = self._state(request, True)
+        return analyse(state.folder, state.run.id).to_dict(top)
 
     def report(self, request: Request) -> Any:
         """The incidents so far, and how far the work in the background has come. It starts on what is new."""
-        study = self._study(request, True)
-        study.refresh()
-        return study.summary()
+        state = self._state(request, True)
+        state.refresh()
+        return state.summary()
 
     def timeline(self, request: Request) -> Any:
-        study = self._study(request)
-        return series.timeline(study.cubes, study.index.ops(), _span(request))
+        state = self._state(request)
+        return series.timeline(state.cubes, state.index.ops(), _span(request))
 
     def series(self, request: Request) -> Any:
         kind, op, name = (_text(request, key) for key in ("kind", "op", "name"))
-        return series.series(self._study(request).cubes, kind, op, name, _rank(request), _span(request))
+        return series.series(self._state(request).cubes, kind, op, name, _rank(request), _span(request))
 
     def heatmap(self, request: Request) -> bytes:
         """The length of a JSON header, that, and the arrays of `heat_map`."""
@@ -89,21 +89,21 @@ class Routes:
         layers = slice(_number(request, "first_layer", 0), _number(request, "last_layer", 1 << 40) + 1)
         size = (min(_number(request, key, 400, least=1), MOST_CELLS_ALONG) for key in ("width", "height"))
         view = heatmap.View(x, y, scale, _span(request), search, layers, _rank(request), *size)
-        cube = self._study(request).cubes.get(_text(request, "kind"), _text(request, "op"), view.span)
+        cube = self._state(request).cubes.get(_text(request, "kind"), _text(request, "op"), view.span)
         about, arrays = heatmap.heat_map(cube, view)
         header = json.dumps(about).encode()
         header += b" " * (-len(header) % 4)
         return b"".join([struct.pack("<I", len(header)), header, *(array.tobytes() for array in arrays)])
 
     def chain(self, request: Request) -> Any:
-        study, wanted = self._study(request), _text(request, "incident")
-        incident = next((one for one in study.report().incidents if one.id == wanted), None)
+        state, wanted = self._state(request), _text(request, "incident")
+        incident = next((one for one in state.report().incidents if one.id == wanted), None)
         if incident is None:
             raise InputError(f"incident: the run has no {wanted!r}")
-        return chain_of(incident, study.run, study.index, study.cubes)
+        return chain_of(incident, state.run, state.index, state.cubes)
 
     def facts(self, request: Request) -> Any:
-        study = self._study(request)
+        state = self._state(request)
         shown = ("attempt", "start_time", "first_step", "versions", "topology", "config", "grad_unreduced_covers")
         attempts = [
             {
@@ -118,26 +118,26 @@ class Routes:
                 "is_closed": all(folder.is_closed for folder in attempt.folders),
                 "dropped": {str(f.rank): f.facts["dropped"] for f in attempt.folders if f.facts.get("dropped")},
             }
-            for attempt in study.run.attempts
+            for attempt in state.run.attempts
         ]
-        return {"folder": str(study.folder), "label": study.run.label, "attempts": attempts}
+        return {"folder": str(state.folder), "label": state.run.label, "attempts": attempts}
 
     def convert(self, request: Request) -> Any:
         """POST starts a conversion; GET says how the last one is doing."""
         if request.method == "POST":
             _require_same_origin(request)
             run, kinds = _order(request)
-            study = self._catalogue.choose(run, True)
-            check_kinds(kinds, [study.run])
-            if not study.start_conversion(kinds):
+            state = self._registry.choose(run, True)
+            check_kinds(kinds, [state.run])
+            if not state.start_conversion(kinds):
                 raise Refusal(409, "this run is being converted already")
         else:
-            study = self._study(request)
-        state, result = study.converting.state(), study.conversion
+            state = self._state(request)
+        progress, result = state.converting.state(), state.conversion
         if result is None:
-            return state
-        runs = (folder.relative_to(study.folder).as_posix() for folder in (*result.converted, *result.up_to_date))
-        return {**state, "runs": sorted(runs), "up_to_date": len(result.up_to_date), "notes": result.notes}
+            return progress
+        runs = (folder.relative_to(state.folder).as_posix() for folder in (*result.converted, *result.up_to_date))
+        return {**progress, "runs": sorted(runs), "up_to_date": len(result.up_to_date), "notes": result.notes}
 
 
 def _require_same_origin(request: Request) -> None:

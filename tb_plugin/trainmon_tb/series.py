@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from trainmon import records
-from trainmon.errors import InputError, suggest
+from trainmon.schema import records
+from trainmon.schema.errors import InputError, suggest
+from trainmon.store.cube import Cube, Cubes, Span, badness
 from trainmon_tb import deviations
-from trainmon_tb.cube import Cube, Cubes, Span, badness
 
 STRETCHES = 500
 # With more ranks than this beside the chosen one, their lowest, median and highest stand for them.
@@ -71,8 +71,8 @@ def _line(cube: Cube, values: np.ndarray, present: np.ndarray, others: dict[str,
     within = np.arange(len(cube.steps))[cube.columns_within(span)]
     within = within[present[within] | np.any([~np.isnan(line[within]) for line in others.values()], axis=0)]
     is_finite = np.isfinite(values)
-    own, spoilt = np.where(present & is_finite, values, np.nan), np.where(present & ~is_finite, 1.0, np.nan)
-    at = within[_extremes([line[within] for line in (own, spoilt, *others.values())])]
+    own, non_finite = np.where(present & is_finite, values, np.nan), np.where(present & ~is_finite, 1.0, np.nan)
+    at = within[_extremes([line[within] for line in (own, non_finite, *others.values())])]
     low, high = deviations.band(own, at)
     marked = at[present[at] & ~is_finite[at]]
     return {

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import OUTPUT, rank_folder
 from tests.support.models import fault_at, mixer_net, monitored_run
-from trainmon.detect.analysis import analyse
-from trainmon.detect.settings import default_rules
+from trainmon.analysis.report import analyse
+from trainmon.config.alerts import default_rules
 
 
 @pytest.fixture

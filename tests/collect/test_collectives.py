@@ -17,7 +17,7 @@ from tests.support import ALL_OPS, OUTPUT, jobs, rank_folders
 from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step
 from tests.support.reference import assert_statistics, checksum
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 

@@ -24,7 +24,7 @@ from tests.support.harness import (
 )
 from tests.support.models import mixer_net, mlp, mlp_and_adamw, train_step
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def loop_with(before_step, steps=4):

@@ -32,7 +32,7 @@ def test_an_optimizer_that_is_rebuilt_takes_the_old_one_s_place():
 
 
 def test_a_step_that_no_optimizer_ends_is_bounded(monkeypatch, caplog):
-    monkeypatch.setattr("trainmon.collect.clock.MAX_MICRO_STEPS", 4)
+    monkeypatch.setattr("trainmon.collect.step_tracker.MAX_MICRO_STEPS", 4)
     model, optimizer = mlp_and_adamw()
     with TrainerMon().set_monitor(model, optimizer):
         for _ in range(10):

@@ -14,7 +14,7 @@ from tests.support import OUTPUT, reference
 from tests.support.harness import Plain, assert_harmless, assert_true, check, keep, scalar, simple_loop, with_adamw
 from tests.support.models import mixer_net, mlp, mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 from trainmon.stats.table import StatTable
 
 

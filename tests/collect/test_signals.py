@@ -15,8 +15,8 @@ import trainmon
 from tests.support import OUTPUT
 from tests.support.harness import Plain, assert_harmless, simple_loop, with_adamw
 from tests.support.models import mlp, monitored_run
-from trainmon import records
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
+from trainmon.schema import records
 
 
 def rows_of(frame, kind, step=None):

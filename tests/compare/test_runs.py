@@ -16,7 +16,7 @@ from torch.distributed import fsdp
 from tests.support import DATA, OUTPUT
 from tests.support.models import monitored_run
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def train(output, act=nn.GELU, last="last", wrap=lambda model: model, autocast=False, rank=0, ranks=1, rate=1e-2):

@@ -10,7 +10,7 @@ import pytest
 import trainmon
 from tests.support import DATA, rank_folders
 from tests.support.events import points_in
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def drop_columns(output, names):

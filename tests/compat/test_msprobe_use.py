@@ -12,7 +12,7 @@ import trainmon
 from tests.support import DATA, OUTPUT, rank_folder
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step
 from trainmon import MonitorConfig, TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("msprobe/*/config.json")), ids=lambda path: path.parent.name)

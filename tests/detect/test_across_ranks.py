@@ -18,8 +18,8 @@ from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step, with_nan
 from tests.support.ranks import fresh_process
-from trainmon.detect.across import stops
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
+from trainmon.detect.cross_rank import stops
 
 pytestmark = pytest.mark.slow
 
@@ -226,7 +226,7 @@ def test_waiting_for_a_straggler_counts_as_communication(two, build):
 def alone(rank, steps, config=None, dies=False, gate=None):
     """A rank with no process group, so that it can end without the others."""
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    trainmon.launch.agree = lambda proposal: "0123abcd 2026-01-02T03:04:05+00:00"
+    trainmon.runtime.launch.agree = lambda proposal: "0123abcd 2026-01-02T03:04:05+00:00"
     torch.manual_seed(0)
     model, optimizer = mlp_and_adamw()
     with trainmon.TrainerMon(config).set_monitor(model, optimizer) as monitor:
@@ -291,13 +291,15 @@ def test_a_live_look_leaves_steps_whose_files_may_be_under_way(monkeypatch):
     (gate := Path("go on")).touch()
     for process in [fresh_process(alone, rank, 6, None, True, gate) for rank in (0, 1)]:
         process.join()
-    late, panels = {path: path.read_bytes() for path in OUTPUT.glob("*rank1*/param_*.csv")}, {}
+    late, runners = {path: path.read_bytes() for path in OUTPUT.glob("*rank1*/param_*.csv")}, {}
     for path in late:
         path.unlink()
-    assert analyse(OUTPUT, panels=panels).incidents == []
+    assert analyse(OUTPUT, runners=runners).incidents == []
     for path, content in late.items():
         path.write_bytes(content)
-    assert [(found.rule, found.step) for found in analyse(OUTPUT, panels=panels).incidents] == [("replica_mismatch", 3)]
+    assert [(found.rule, found.step) for found in analyse(OUTPUT, runners=runners).incidents] == [
+        ("replica_mismatch", 3)
+    ]
 
 
 def spoil_a_partial_sum(rank, step, job):

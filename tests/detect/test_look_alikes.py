@@ -10,7 +10,7 @@ from torch import nn
 
 import trainmon
 from tests.support import OUTPUT
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def net(**middle):

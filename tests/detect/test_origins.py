@@ -11,7 +11,7 @@ from torch import nn
 from tests.support import OUTPUT
 from tests.support.models import Faulty, Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def the_incident(monitor):

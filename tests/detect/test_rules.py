@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from trainmon import MonitorConfig, records
+from trainmon import MonitorConfig
 from trainmon.detect.incidents import rank_incidents
-from trainmon.detect.judge import Judge
-from trainmon.records import Series, StepRecord
+from trainmon.detect.runner import RuleRunner
+from trainmon.schema import records
+from trainmon.schema.records import Series, StepRecord
 
 INF, NAN = math.inf, math.nan
 GRADIENT, OUTPUT, LOSS = Series("grad_reduced", "w"), Series("actv", "a.output", 0, 0), Series("scalars", "loss")
@@ -29,7 +30,7 @@ def record(step, rows):
 
 def judged(steps, rank=0, pp_stage=0, **alert):
     config = MonitorConfig(alert=alert).alert
-    judge = Judge(rank, pp_stage)
+    judge = RuleRunner(rank, pp_stage)
     judge.configure(config.rules, config.mute)
     flagged = [step for step, rows in enumerate(steps) if judge.judge(record(step, rows))]
     return flagged, judge.episodes

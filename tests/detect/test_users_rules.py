@@ -6,9 +6,9 @@ import trainmon
 from tests.detect.test_rules import GRADIENT, NAN, judged
 from tests.support import OUTPUT
 from tests.support.models import monitored_run
-from trainmon.detect.analysis import analyse
-from trainmon.detect.judge import MAX_EPISODES
-from trainmon.detect.settings import RULES
+from trainmon.analysis.report import analyse
+from trainmon.config.alerts import RULES
+from trainmon.detect.runner import MAX_EPISODES
 
 
 @pytest.fixture(autouse=True)

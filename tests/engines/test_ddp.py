@@ -16,7 +16,7 @@ from tests.support.harness import rows_by_key, scalar
 from tests.support.models import mixer_net, mlp, train_step, with_nan
 from tests.support.ranks import on_ranks
 from trainmon import TrainerMon
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from tests.support import OUTPUT, jobs
 from tests.support.harness import scalar
 from tests.support.jobs import ALL_MICRO_STEPS, LAST_MICRO_STEP, Job, NanAt
 from tests.support.ranks import Ranks
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from tests.support import OUTPUT, jobs
 from tests.support.harness import scalar
 from tests.support.jobs import ALL_MICRO_STEPS, Job, NanAt
 from tests.support.ranks import Ranks, on_ranks
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 LAYERS = 4

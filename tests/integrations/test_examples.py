@@ -10,7 +10,7 @@ import trainmon
 from tests.support import OUTPUT, ROOT
 from tests.support.harness import scalar
 from tests.support.jobs import DEFAULT_KINDS
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 

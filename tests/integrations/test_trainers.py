@@ -12,7 +12,7 @@ from tests.engines.test_deepspeed import on_the_cpu
 from tests.support import ALL_OPS, OUTPUT, jobs
 from tests.support.harness import scalar
 from tests.support.ranks import Ranks
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,8 @@ import pytest
 from tests.support import OUTPUT
 from tests.support.models import monitored_run
 from tests.support.tab import Tab, write_rows
-from trainmon_tb import cube, heatmap, index, parts, study
+from trainmon.store import cube, index, segments
+from trainmon_tb import heatmap, run_state
 
 NORMS = {"kind": "grad_unreduced", "op": "norm"}
 
@@ -28,9 +29,9 @@ def parsed(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("part_rows", [2, 100])
-def test_only_what_is_new_is_read_also_after_a_restart(parsed, part_rows, monkeypatch):
-    monkeypatch.setattr(index, "PART_ROWS", part_rows)
+@pytest.mark.parametrize("segment_rows", [2, 100])
+def test_only_what_is_new_is_read_also_after_a_restart(parsed, segment_rows, monkeypatch):
+    monkeypatch.setattr(index, "SEGMENT_ROWS", segment_rows)
     path = write_rows(0, [("w", step, step) for step in range(5)])
     tab = Tab()
     assert line_of(tab)["values"] == [0, 1, 2, 3, 4]
@@ -66,7 +67,7 @@ def test_a_folder_that_cannot_be_written_is_indexed_in_memory(monkeypatch):
     def refuse(path, data):
         raise PermissionError(13, "Read-only file system")
 
-    monkeypatch.setattr(parts, "replace_file", refuse)
+    monkeypatch.setattr(segments, "replace_file", refuse)
     write_rows(0, [("w", 0, 3)])
     assert line_of(Tab())["values"] == [3]
     assert not list(OUTPUT.rglob("*.parquet"))
@@ -84,7 +85,7 @@ def test_a_resumed_run_shows_its_newest_attempt():
 @pytest.mark.parametrize("most_cells", [cube.MOST_CELLS, 5000])
 def test_one_bad_step_in_100000_stays_visible(most_cells, monkeypatch):
     monkeypatch.setattr(cube, "MOST_CELLS", most_cells)
-    monkeypatch.setattr(study.Study, "_judge", lambda self: None)  # that would take a minute
+    monkeypatch.setattr(run_state.RunState, "_judge", lambda self: None)  # that would take a minute
     bad = {54_321: 900, 77_777: math.nan}
     write_rows(0, [("w", step, bad.get(step, 1 + step % 7 / 100)) for step in range(100_000)])
     tab = Tab()

@@ -13,7 +13,7 @@ from tests.support import OUTPUT
 from tests.support.events import points_in
 from tests.support.models import fault_at, mixer_net, monitored_run
 from tests.support.tab import Tab
-from trainmon_tb import study
+from trainmon_tb import run_state
 
 
 def faulty_run(module="last", fault="forward", **config):
@@ -34,8 +34,8 @@ def test_incidents_are_what_the_command_prints(cli):
 
 def test_stored_incidents_come_before_the_files_are_judged(monkeypatch):
     faulty_run()
-    gate, judge = threading.Event(), study.Study._judge
-    monkeypatch.setattr(study.Study, "_judge", lambda self: gate.wait(60) and judge(self))
+    gate, judge = threading.Event(), run_state.RunState._judge
+    monkeypatch.setattr(run_state.RunState, "_judge", lambda self: gate.wait(60) and judge(self))
     tab = Tab()
     early = tab.get("report")
     gate.set()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference
-from trainmon import records
+from trainmon.schema import records
 from trainmon.stats import torch_kernel
-from trainmon.stats.rows import Transfer
+from trainmon.stats.results import Transfer
 from trainmon.stats.table import Samples, StatTable
 from trainmon.stats.views import sample_plan
 

@@ -14,10 +14,12 @@ pytestmark = pytest.mark.slow
 
 READ = """
 import torch
-from trainmon.stats import cpu_kernel, rows, table
+from trainmon.stats import cpu_kernel
+from trainmon.stats import results
+from trainmon.stats import table
 read = table.StatTable(0)
 read.read(torch.full((4,), 3.0))
-assert not read.on_device and rows.Transfer([read]).wait()[0, 3] == 6
+assert not read.on_device and results.Transfer([read]).wait()[0, 3] == 6
 print("cached" if cpu_kernel.scan.stats.cache_hits else "compiled", cpu_kernel.scan.stats.cache_path)
 """
 

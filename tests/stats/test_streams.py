@@ -8,10 +8,11 @@ import torch
 
 from tests.support import reference
 from tests.support.models import mlp_and_adamw, train_step
-from trainmon import TrainerMon, records
+from trainmon import TrainerMon
 from trainmon.config import DEFAULT_SOURCES
+from trainmon.schema import records
 from trainmon.stats import gpu, streams, torch_kernel
-from trainmon.stats.rows import Transfer
+from trainmon.stats.results import Transfer
 from trainmon.stats.table import StatTable
 from trainmon.stats.views import Unobservable
 
@@ -125,5 +126,5 @@ def test_training_is_clean_in_sync_debug_mode(kernel):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         # A sync would raise, and its tensor be named as not observed.
-        assert monitor._session.faults.listing() == []
+        assert monitor._session.errors.listing() == []
         assert {"actv", "actv_grad", "update", "exp_avg", "timing"} <= set(monitor.latest().kind)

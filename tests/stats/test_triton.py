@@ -12,9 +12,10 @@ from torch.profiler import ProfilerActivity, profile
 from tests.support import reference
 from tests.support.kernels import forget_kernels
 from tests.support.models import mlp_and_adamw, train_step
-from trainmon import TrainerMon, records
+from trainmon import TrainerMon
+from trainmon.schema import records
 from trainmon.stats import gpu, streams
-from trainmon.stats.rows import Transfer
+from trainmon.stats.results import Transfer
 from trainmon.stats.table import StatTable
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("kernel")]

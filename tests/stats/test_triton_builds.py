@@ -16,8 +16,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 COMPILE = """
 import json, sys, types, torch, triton
 from triton.backends.compiler import GPUTarget
-from trainmon.stats import gpu, survey
-from trainmon.stats.table import Samples, StatTable
+from trainmon.stats import gpu
+from trainmon.stats import launch_plan
+from trainmon.stats.table import Samples
+from trainmon.stats.table import StatTable
 
 launched = []
 driver = types.SimpleNamespace(

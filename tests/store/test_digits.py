@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainmon.store.digits import spell
+from trainmon.sinks.digits import format_values
 
 
 def spelt(values, digits, is_exact=False):
-    texts = spell(np.array(values, float), digits, np.full(len(values), is_exact), np.arange(len(values)))
+    texts = format_values(np.array(values, float), digits, np.full(len(values), is_exact), np.arange(len(values)))
     return [text.decode() for text in texts]
 
 
@@ -40,4 +40,4 @@ def test_words_whole_numbers_and_exact_ones():
 
 def test_runs_of_values_stay_together():
     values = np.array([1, 0.5, math.nan, 20, -math.inf, 1e-30])
-    assert spell(values, 9, np.zeros(6, bool), np.array([2, 3, 5])) == [b"1,0.5,nan", b"20", b"-inf,1e-30"]
+    assert format_values(values, 9, np.zeros(6, bool), np.array([2, 3, 5])) == [b"1,0.5,nan", b"20", b"-inf,1e-30"]

@@ -20,13 +20,14 @@ from tests.support import ALL_OPS, DATA, OUTPUT, rank_folder, rank_folders
 from tests.support.events import events_in, points_in
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step
 from tests.support.reference import assert_statistics
-from trainmon import TrainerMon, records
-from trainmon.detect.analysis import analyse
-from trainmon.records import Layout, Series, StepRecord
-from trainmon.store.csv_writer import CsvWriter
+from trainmon import TrainerMon
+from trainmon.analysis.report import analyse
+from trainmon.schema import records
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.sinks.csv_writer import CsvWriter
 from trainmon.store.reader import RecordReader, Selection
 from trainmon.store.runs import RankFolder
-from trainmon.text import printable
+from trainmon.utils.text import printable
 
 
 def header(name):

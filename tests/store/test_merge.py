@@ -14,10 +14,10 @@ import trainmon
 from tests.support import ALL_OPS, DATA, OUTPUT, rank_folders
 from tests.support.harness import scalar
 from tests.support.reference import assert_statistics, statistics
-from trainmon import launch
+from trainmon.analysis.report import analyse
 from trainmon.config import MonitorConfig
-from trainmon.detect.analysis import analyse
 from trainmon.engines.distributed import Topology
+from trainmon.runtime import launch
 from trainmon.store import gather
 
 COLUMNS = [*ALL_OPS, "infs", "numel"]

@@ -10,7 +10,7 @@ import pytest
 import trainmon
 from tests.support import OUTPUT, rank_folder
 from tests.support.models import fault_at, mixer_net, monitored_run
-from trainmon.detect.analysis import analyse
+from trainmon.analysis.report import analyse
 
 
 def resaved(text, delimiter=",", decimal=".", **options):

@@ -16,9 +16,9 @@ from tests.support import ALL_OPS, OUTPUT, rank_folders
 from tests.support.harness import rows_by_key, scalar
 from tests.support.models import Spoil, with_nan
 from tests.support.reference import assert_statistics, statistics
+from trainmon.analysis.report import analyse
 from trainmon.config import DEFAULT_SOURCES
-from trainmon.detect.analysis import analyse
-from trainmon.detect.settings import default_rules
+from trainmon.config.alerts import default_rules
 
 STEPS, COMPARED_STEPS, MICRO_STEPS, BATCH, CLIP = 7, 3, 2, 16, 0.1
 # A large eps keeps Adam from magnifying the rounding of a sum over ranks.

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from trainmon.stats import cpu, gpu, survey
+from trainmon.stats import cpu, gpu, launch_plan
 
 # Where torch brings no Triton, scripts/test.sh puts one here: importable with no GPU, it misleads other libraries.
 WITH_TRITON = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / ".venv" / "triton")])}
@@ -38,18 +38,18 @@ def is_selected(item):
 
 
 def forget_kernels():
-    survey.kernel_for.cache_clear()
-    survey._recent_forms.clear()
+    launch_plan.kernel_for.cache_clear()
+    launch_plan._recent_templates.clear()
 
 
 @contextlib.contextmanager
 def using(name, on_cuda):
     device = torch.device("cuda", 0) if on_cuda else torch.device("cpu")
     with pytest.MonkeyPatch.context() as patch, device if on_cuda else contextlib.nullcontext():
-        patch.setitem(survey.LOADERS, device.type, _LOADERS[name])
+        patch.setitem(launch_plan.LOADERS, device.type, _LOADERS[name])
         forget_kernels()
         # A kernel that fell back would pass every test.
-        assert (survey.kernel_for(device, torch.float16) is None) == (name == "torch ops")
+        assert (launch_plan.kernel_for(device, torch.float16) is None) == (name == "torch ops")
         try:
             yield
         finally:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from trainmon.cli.arguments import build_parser
-from trainmon.errors import TrainmonError
-from trainmon.text import printable
+from trainmon.schema.errors import TrainmonError
+from trainmon.utils.text import printable
 
 BAD_INPUT = 2
 INTERRUPTED = 130

@@ -5,12 +5,12 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from trainmon.analysis.report import Report, analyse
 from trainmon.cli.follow import follow
 from trainmon.cli.printing import print_notes, print_report
-from trainmon.detect.analysis import Report, analyse
 from trainmon.detect.rule import SEVERITIES
-from trainmon.errors import InputError
-from trainmon.store.disk import replace_file
+from trainmon.schema.errors import InputError
+from trainmon.sinks.file_writer import replace_file
 
 RESULT_FILE = "anomaly_analyse.json"
 

@@ -8,9 +8,9 @@ from typing import Any
 from trainmon.cli.printing import counted, print_notes, print_table
 from trainmon.compare.renaming import Renaming
 from trainmon.detect.incidents import strict_json
-from trainmon.errors import InputError
-from trainmon.store.names import FORMAT_VERSION
-from trainmon.text import printable
+from trainmon.schema.errors import InputError
+from trainmon.schema.names import FORMAT_VERSION
+from trainmon.utils.text import printable
 
 LINES_SHOWN = 30
 

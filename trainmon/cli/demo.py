@@ -5,11 +5,11 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
+from trainmon.analysis.report import TOP, analyse
 from trainmon.cli.printing import command_line, print_notes, print_report
 from trainmon.demo.faults import FAULTS
 from trainmon.demo.trainings import Language, Training
-from trainmon.detect.analysis import TOP, analyse
-from trainmon.errors import InputError, suggest
+from trainmon.schema.errors import InputError, suggest
 
 _CHOICES: dict[str, type[Training]] = {**{name: fault.training for name, fault in FAULTS.items()}, "none": Language}
 

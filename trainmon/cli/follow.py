@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Callable
 
+from trainmon.analysis.report import Report
 from trainmon.cli.printing import print_incident
-from trainmon.detect.analysis import Report
-from trainmon.errors import InputError
+from trainmon.schema.errors import InputError
 
 POLL_SECONDS = 2.0
 

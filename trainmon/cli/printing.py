@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainmon.text import printable
+from trainmon.utils.text import printable
 
 if TYPE_CHECKING:
-    from trainmon.detect.analysis import Report
+    from trainmon.analysis.report import Report
     from trainmon.detect.incidents import Incident
 
 NOTES_SHOWN = 10

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from trainmon.cli.printing import counted, print_table
-from trainmon.errors import InputError
-from trainmon.links import checks
-from trainmon.links.checks import Result
-from trainmon.links.devices import accelerators, probe_devices, topology
-from trainmon.links.ranks import probe_ranks
-from trainmon.store.names import FORMAT_VERSION
+from trainmon.linkcheck import checks
+from trainmon.linkcheck.checks import Result
+from trainmon.linkcheck.devices import accelerators, probe_devices, topology
+from trainmon.linkcheck.ranks import probe_ranks
+from trainmon.schema.errors import InputError
+from trainmon.schema.names import FORMAT_VERSION
 
 _SUMMARIES = {
     0: "All data arrived intact.",

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from trainmon import records
-from trainmon.collect.clock import Backward, Clock
 from trainmon.collect.forward import Call, Forward
+from trainmon.collect.step_tracker import Backward, StepTracker
 from trainmon.engines import autograd
+from trainmon.schema import records
 
 
-class Watch:
+class GradHookState:
     """The gradient of one tensor at one version, and every slot that the tensor stood in."""
 
     __slots__ = ("base_index", "base_serves", "fired", "forward", "index", "keeps", "node_number", "shape", "slots")
@@ -32,57 +32,59 @@ class Watch:
         self.node_number = self.index = self.base_index = autograd.LEAF
         self.base_serves = False
 
-    def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "Watch":
-        if call.site.is_recorded:
+    def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "GradHookState":
+        if call.hooked.is_recorded:
             self.slots = (call, slot), *self.slots
         if forward is not None and slot[0] == "o":
             self.keeps = forward
         return self
 
 
-class GradientWatcher:
-    def __init__(self, clock: Clock, on_reached: Callable[[Forward, Backward], None]) -> None:
-        self._clock = clock
+class GradientReader:
+    def __init__(self, steps: StepTracker, on_reached: Callable[[Forward, Backward], None]) -> None:
+        self._steps = steps
         self._on_reached = on_reached
         self._without_parts: object = None
         # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
-        self._record = clock.faults.guard("activation gradients", _record)
-        self._arrive = clock.faults.guard("activations", self._on_gradients)
-        self._arrive_at_base = clock.faults.guard("activations", self._on_base_gradients)
-        self._arrive_at_leaf = clock.faults.guard("activations", self._on_gradient)
-        self._arrive_part = clock.faults.guard("activations", self._on_part)
-        self.receive_from_graph = clock.faults.guard("activations", self._on_compiled_gradient)
+        self._record = steps.errors.guard("activation gradients", _record)
+        self._arrive = steps.errors.guard("activations", self._on_gradients)
+        self._arrive_at_base = steps.errors.guard("activations", self._on_base_gradients)
+        self._arrive_at_leaf = steps.errors.guard("activations", self._on_gradient)
+        self._arrive_part = steps.errors.guard("activations", self._on_part)
+        self.receive_from_graph = steps.errors.guard("activations", self._on_compiled_gradient)
 
-    def watch(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> Watch:
-        watch = Watch(shape, forward)
+    def hook(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> GradHookState:
+        state = GradHookState(shape, forward)
         node = tensor.grad_fn
         if node is None:
-            watch.index = id(tensor)
-            hook = torch.utils.hooks.unserializable_hook(partial(self._arrive_at_leaf, watch))
+            state.index = id(tensor)
+            hook = torch.utils.hooks.unserializable_hook(partial(self._arrive_at_leaf, state))
             forward.leaf_hooks.append(tensor.register_hook(hook))
-            return watch
-        watch.node_number, watch.index = autograd.node_number(node), tensor.output_nr
+            return state
+        state.node_number, state.index = autograd.node_number(node), tensor.output_nr
         base = autograd.covered_base(tensor)
         source = None if base is None else base.grad_fn
         if base is not None and source is not None:
-            watch.base_index, watch.base_serves = base.output_nr, autograd.node_number(source) >= call.first_node
-            if watch.base_serves and call.site.is_linear:  # nothing else can use its product, so one hook does
+            state.base_index, state.base_serves = base.output_nr, autograd.node_number(source) >= call.first_node
+            if state.base_serves and call.hooked.is_linear:  # nothing else can use its product, so one hook does
                 node, source = source, None
-        node.register_prehook(MethodType(self._arrive, watch))
+        node.register_prehook(MethodType(self._arrive, state))
         # A view that is later changed in place loses its node. Its base then gets the same gradient, which is
         # surely the view's own if the base was made within this call.
         if source is not None:
-            source.register_prehook(MethodType(self._arrive_at_base, watch))
-        return watch
+            source.register_prehook(MethodType(self._arrive_at_base, state))
+        return state
 
-    def watch_parts(self, watches: list[Watch], outputs: list[torch.Tensor], forward: Forward, oldest: int) -> None:
+    def watch_parts(
+        self, states: list[GradHookState], outputs: list[torch.Tensor], forward: Forward, oldest: int
+    ) -> None:
         """Where a module's input has other uses too, also read what the module adds to its gradient."""
         # A steady run builds the same graph at each step, and walking it is dear.
-        outline = autograd.next_node_number() - oldest, [max(watch.node_number - oldest, -1) for watch in watches]
+        outline = autograd.next_node_number() - oldest, [max(state.node_number - oldest, -1) for state in states]
         if outline == self._without_parts:
             return
         self._without_parts = outline
-        by_edge = {(watch.node_number, watch.index): watch for watch in watches if watch.slots}
+        by_edge = {(state.node_number, state.index): state for state in states if state.slots}
         for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
             if len(uses) < 2:
                 continue
@@ -93,40 +95,40 @@ class GradientWatcher:
                     self._without_parts = None
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))
 
-    def _on_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:
-        self._on_gradient(watch, gradients[watch.index])
+    def _on_gradients(self, state: GradHookState, gradients: tuple[Any, ...]) -> None:
+        self._on_gradient(state, gradients[state.index])
 
-    def _on_base_gradients(self, watch: Watch, gradients: tuple[Any, ...]) -> None:
-        if watch.base_serves and self._clock.observing and watch.fired != self._clock.backward().number:
-            self._on_gradient(watch, gradients[watch.base_index])
+    def _on_base_gradients(self, state: GradHookState, gradients: tuple[Any, ...]) -> None:
+        if state.base_serves and self._steps.observing and state.fired != self._steps.backward().number:
+            self._on_gradient(state, gradients[state.base_index])
 
-    def _on_gradient(self, watch: Watch, gradient: torch.Tensor | None) -> None:
-        forward = watch.forward()
-        if gradient is None or forward is None or not self._clock.observing:
+    def _on_gradient(self, state: GradHookState, gradient: torch.Tensor | None) -> None:
+        forward = state.forward()
+        if gradient is None or forward is None or not self._steps.observing:
             return
-        backward = self._clock.backward()
-        watch.fired = backward.number
+        backward = self._steps.backward()
+        state.fired = backward.number
         if forward.backward_number != backward.number:
-            if watch.keeps is None:
+            if state.keeps is None:
                 return
             self._on_reached(forward, backward)
-        self._record(forward, records.ACTV_GRAD, watch.slots, gradient, watch.shape, backward)
+        self._record(forward, records.ACTV_GRAD, state.slots, gradient, state.shape, backward)
 
-    def _on_compiled_gradient(self, tokens: list[Watch | None], gradient: torch.Tensor) -> None:
+    def _on_compiled_gradient(self, tokens: list[GradHookState | None], gradient: torch.Tensor) -> None:
         """A compiled graph makes a watch for each slot of a tensor, in the order of the forward."""
-        watches = [watch for watch in tokens if watch is not None]
-        if not watches:
+        states = [state for state in tokens if state is not None]
+        if not states:
             return
-        whole = copy.copy(watches[0])
-        whole.slots = tuple(slot for watch in reversed(watches) for slot in watch.slots)
-        whole.keeps = next((watch.keeps for watch in watches if watch.keeps), None)
+        whole = copy.copy(states[0])
+        whole.slots = tuple(slot for state in reversed(states) for slot in state.slots)
+        whole.keeps = next((state.keeps for state in states if state.keeps), None)
         self._on_gradient(whole, gradient)
 
     def _on_part(self, owner: Any, call: Call, slot: str, index: int, gradients: tuple[Any, ...], _: Any) -> None:
         gradient, forward = gradients[index], owner()
-        if gradient is None or forward is None or not self._clock.observing:
+        if gradient is None or forward is None or not self._steps.observing:
             return
-        backward = self._clock.backward()
+        backward = self._steps.backward()
         if forward.backward_number == backward.number:
             self._record(
                 forward, records.ACTV_GRAD_PART, [(call, slot)], gradient, autograd.shape_of(gradient), backward
@@ -141,17 +143,17 @@ def _record(
     shape: Any,
     backward: Backward,
 ) -> None:
-    sheet, row = forward.gradients, None
+    rows, row = forward.gradients, None
     for call, slot in slots:
         key = forward.gradient_series(kind, call, slot)
         if key is not None:
             if row is None:
-                row = sheet.table.read(gradient, backward.scale)
-            sheet.add(key, row, shape, gradient.dtype)
+                row = rows.table.read(gradient, backward.scale)
+            rows.add(key, row, shape, gradient.dtype)
 
 
-def _taker(watch: Watch, node: Any) -> tuple[Call, str] | None:
+def _taker(state: GradHookState, node: Any) -> tuple[Call, str] | None:
     """The innermost call that took the tensor and made `node`."""
     number = autograd.node_number(node)
-    inputs = (entry for entry in watch.slots if entry[1][0] == "i")
+    inputs = (entry for entry in state.slots if entry[1][0] == "i")
     return next((entry for entry in inputs if entry[0].first_node <= number < entry[0].end_node), None)

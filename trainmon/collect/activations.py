@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from trainmon import records
-from trainmon.collect.activation_gradients import GradientWatcher, Watch
-from trainmon.collect.clock import Clock
-from trainmon.collect.draft import ModuleKey
-from trainmon.collect.forward import Call, Forward, Site
-from trainmon.collect.ledger import Ledger
-from trainmon.collect.probes.common import ForwardProbe
+from trainmon.collect.activation_gradients import GradHookState, GradientReader
+from trainmon.collect.buffers import ModuleKey
+from trainmon.collect.forward import Call, Forward, HookedModule
+from trainmon.collect.forward_tracker import ForwardTracker
+from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import LOSS_SLOT, Slots
+from trainmon.collect.step_tracker import StepTracker
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
 from trainmon.engines.compiler import Gradient
 from trainmon.engines.distributed import collective_counter
+from trainmon.schema import records
 
 Places = Sequence[int] | None
 
@@ -26,7 +26,7 @@ Places = Sequence[int] | None
 class _Seen:
     """A tensor of the running forward. While it is the same live tensor, unchanged, it is not read again."""
 
-    __slots__ = ("collectives", "row", "shape", "tensor", "version", "watch")
+    __slots__ = ("collectives", "hook_state", "row", "shape", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor, version: int | None) -> None:
         self.tensor = weakref.ref(tensor)
@@ -34,7 +34,7 @@ class _Seen:
         self.collectives: object = None
         self.row = -1
         self.shape = autograd.shape_of(tensor)
-        self.watch: Watch | None = None
+        self.hook_state: GradHookState | None = None
 
 
 class _Scope:
@@ -45,7 +45,7 @@ class _Scope:
         self.is_replay = is_replay
         self.stack: list[Call] = []
         self.seen: dict[int, _Seen] = {}
-        self.watches: list[Watch] = []
+        self.states: list[GradHookState] = []
         self.count_collectives = collective_counter() if forward else int
 
 
@@ -54,64 +54,66 @@ class _Thread(threading.local):
 
 
 class ActivationReader:
-    def __init__(self, clock: Clock, ledger: Ledger, probes: Sequence[ForwardProbe]) -> None:
-        self._clock = clock
-        self._probes = probes
-        self._ledger = ledger
-        self._watcher = GradientWatcher(clock, ledger.reach)
+    def __init__(self, steps: StepTracker, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
+        self._steps = steps
+        self._signals = signals
+        self._forwards = forwards
+        self._gradients = GradientReader(steps, forwards.reach)
         self._thread = _Thread()
         # The modules at which a training forward has begun.
-        self.openers: set[ModuleKey] = set()
-        self._wants_parts = "activation_gradients" in clock.config.collect
+        self.outermost: set[ModuleKey] = set()
+        self._wants_parts = "activation_gradients" in steps.config.collect
 
     def forget_interrupted_calls(self) -> None:
         self._thread.scope = None
 
-    def enter(self, site: Site, slots: Slots, has_grad: bool, places: Places = None) -> Any:
+    def enter(self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None) -> Any:
         """In a compiled graph, `places` says where each gradient is, and the result is what will receive them."""
         scope = self._thread.scope
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
-        if scope is None or (scope.stack[0].site is site and not is_recursing(site.member.module)):
-            scope = self._thread.scope = self._open(site, has_grad)
+        if scope is None or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
+            scope = self._thread.scope = self._open(hooked, has_grad)
             if scope.forward is not None and not scope.is_replay and places is None:
-                for probe in self._probes:
-                    self._clock.faults.guard(probe.part, probe.begin_forward)(scope.forward)
-        call = Call(site, None, autograd.next_node_number())
+                for signal in self._signals:
+                    self._steps.errors.guard(signal.component, signal.begin_forward)(scope.forward)
+        call = Call(hooked, None, autograd.next_node_number())
         scope.stack.append(call)
         forward = scope.forward
-        if forward is None or not site.is_recorded:
+        if forward is None or not hooked.is_recorded:
             return None
         if not scope.is_replay:
-            call.index = forward.calls.get(site.key, 0)
-            forward.calls[site.key] = call.index + 1
+            call.index = forward.calls.get(hooked.key, 0)
+            forward.calls[hooked.key] = call.index + 1
             # A checkpoint around a compiled graph, reentrant or not, gives its backward the recomputed call.
             if places is not None or (not has_grad and autograd.in_function_forward()):
-                forward.awaiting.setdefault(site, []).append(call.index)
+                forward.awaiting.setdefault(hooked, []).append(call.index)
         return self._observe_all(scope, forward, call, slots, has_grad, places)
 
-    def leave(self, site: Site, slots: Slots, has_grad: bool, places: Places = None, has_raised: bool = False) -> Any:
+    def leave(
+        self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None, has_raised: bool = False
+    ) -> Any:
         scope = self._thread.scope
-        if scope is None or scope.stack[-1].site is not site:
+        if scope is None or scope.stack[-1].hooked is not hooked:
             return None
         call = scope.stack.pop()
         if not scope.stack:
             self._thread.scope = None
-            for probe in self._probes:
-                probe.end_forward()
+            for signal in self._signals:
+                signal.end_forward()
         forward = scope.forward
-        if forward is None or (scope.stack and not site.is_recorded):
+        if forward is None or (scope.stack and not hooked.is_recorded):
             return None
         call.end_node = autograd.next_node_number()
         if slots and slots[-1][0] == LOSS_SLOT:
             *slots, (_, loss) = slots
             if not (scope.is_replay or scope.stack):
-                forward.sheet.add_scalar(records.LOSS, loss)
+                forward.rows.add_scalar(records.LOSS, loss)
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if not scope.stack:
             if self._wants_parts:
-                self._watcher.watch_parts(scope.watches, [tensor for _, tensor in slots], forward, call.first_node)
+                self._gradients.watch_parts(scope.states, [tensor for _, tensor in slots], forward, call.first_node)
             forward.has_failed = has_raised and not scope.is_replay
-            self._clock.mark(records.FORWARD, False)
+            self._steps.mark(records.FORWARD, False)
         return receiver
 
     def _observe_all(
@@ -123,58 +125,62 @@ class ActivationReader:
                 seen = self._recall(scope, tensor)
                 self._read(scope, forward, call, slot, tensor, seen)
                 if tensor.requires_grad and wants_gradients:
-                    self._watch(scope, forward, call, slot, tensor, seen)
+                    self._hook_gradient(scope, forward, call, slot, tensor, seen)
             return None
-        watches: list[Watch | None] = [None] * len(slots)
+        states: list[GradHookState | None] = [None] * len(slots)
         for index, (slot, tensor) in enumerate(slots):
             # A compiler writes into its buffers again with no new version, so nothing is reused here.
             self._read(scope, forward, call, slot, tensor, _Seen(tensor, None))
             # Only the graph's own inputs have a history at run time.
             if places[index] == Gradient.IN_GRAPH and tensor.is_leaf:
-                watches[index] = Watch(autograd.shape_of(tensor), forward).standing_in(call, slot, forward)
+                states[index] = GradHookState(autograd.shape_of(tensor), forward).standing_in(call, slot, forward)
             elif places[index] != Gradient.NOWHERE and tensor.requires_grad and wants_gradients:
-                self._watch(scope, forward, call, slot, tensor, self._recall(scope, tensor))
-        return self._watcher.receive_from_graph, watches
+                self._hook_gradient(scope, forward, call, slot, tensor, self._recall(scope, tensor))
+        return self._gradients.receive_from_graph, states
 
-    def _open(self, site: Site, has_grad: bool) -> _Scope:
+    def _open(self, hooked: HookedModule, has_grad: bool) -> _Scope:
         if autograd.is_transformed():
-            self._clock.faults.not_observed("they run under a tracer or a torch.func transform", "some activations")
+            self._steps.errors.not_observed("they run under a tracer or a torch.func transform", "some activations")
             return _Scope(None)
         if autograd.in_backward():
-            reached = self._ledger.reached_by(self._clock.backward())
-            callers = [forward for forward in reached if site.key in forward.calls or not site.is_recorded]
+            reached = self._forwards.reached_by(self._steps.backward())
+            callers = [forward for forward in reached if hooked.key in forward.calls or not hooked.is_recorded]
             if callers:
-                waiting = [one for one in callers if one.awaiting.get(site)] or [one for one in callers if one.awaiting]
+                waiting = [one for one in callers if one.awaiting.get(hooked)] or [
+                    one for one in callers if one.awaiting
+                ]
                 return _Scope(waiting[0], is_replay=True) if waiting else _Scope(None)
             # A reentrant checkpoint around an outermost call: its first run had no grad, so this one stands for it.
         if not has_grad:
-            self._clock.release()
+            self._steps.release()
             return _Scope(None)
-        self.openers.add(site.key)
-        return _Scope(self._ledger.open(site))
+        self.outermost.add(hooked.key)
+        return _Scope(self._forwards.open(hooked))
 
     @staticmethod
     def _recall(scope: _Scope, tensor: torch.Tensor) -> _Seen:
         version = autograd.version_of(tensor)
         seen = scope.seen.get(id(tensor))
         if seen is None or seen.tensor() is not tensor or seen.version != version or version is None:
-            if seen is not None and seen.watch is not None and seen.tensor() is tensor:
-                seen.watch.base_serves = True
+            if seen is not None and seen.hook_state is not None and seen.tensor() is tensor:
+                seen.hook_state.base_serves = True
             seen = scope.seen[id(tensor)] = _Seen(tensor, version)
         return seen
 
     @staticmethod
     def _read(scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
-        key = None if call.index is None else call.site.series(records.ACTV, slot, call.index)
+        key = None if call.index is None else call.hooked.series(records.ACTV, slot, call.index)
         if key is not None:
             collectives = scope.count_collectives()
             if seen.row < 0 or seen.collectives != collectives:
-                seen.row, seen.collectives = forward.sheet.table.read(tensor), collectives
-            forward.sheet.add(key, seen.row, seen.shape, tensor.dtype)
+                seen.row, seen.collectives = forward.rows.table.read(tensor), collectives
+            forward.rows.add(key, seen.row, seen.shape, tensor.dtype)
 
-    def _watch(self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
-        if seen.watch is None:
-            seen.watch = self._watcher.watch(tensor, seen.shape, forward, call)
-            scope.watches.append(seen.watch)
+    def _hook_gradient(
+        self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen
+    ) -> None:
+        if seen.hook_state is None:
+            seen.hook_state = self._gradients.hook(tensor, seen.shape, forward, call)
+            scope.states.append(seen.hook_state)
         # A leaf outlives the forward, so its hook must not keep that alive.
-        seen.watch.standing_in(call, slot, None if seen.watch.node_number == autograd.LEAF else forward)
+        seen.hook_state.standing_in(call, slot, None if seen.hook_state.node_number == autograd.LEAF else forward)

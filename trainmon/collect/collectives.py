@@ -17,14 +17,14 @@ from typing import Any
 import torch
 
 import trainmon
-from trainmon import records
-from trainmon.collect.clock import Backward, Clock, Collector
-from trainmon.collect.draft import Draft, Sheet
+from trainmon.collect.buffers import RowBuffer, StepBuffer
+from trainmon.collect.step_tracker import Backward, Collector, StepTracker
 from trainmon.engines.autograd import shape_of, version_of
 from trainmon.engines.call_stack import is_autograd_entry
 from trainmon.engines.collective_ops import SEND
-from trainmon.engines.tap import TAP, Exchange
-from trainmon.records import Series
+from trainmon.engines.interceptor import INTERCEPTOR, CollectiveCall
+from trainmon.schema import records
+from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.stats.views import PLAIN_TYPES
 
@@ -36,7 +36,7 @@ _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
 
 @dataclass(eq=False)
 class _Call:
-    exchange: Exchange
+    collective: CollectiveCall
     step: int
     number: int
     labels: dict[str, Any]
@@ -48,73 +48,73 @@ class _Call:
 
 
 class CollectiveCollector(Collector):
-    part = "collectives"
+    component = "collectives"
 
-    def __init__(self, clock: Clock, facts: dict[str, Any]) -> None:
-        self._clock = clock
-        settings = clock.config.msprobe.cc_distribution
+    def __init__(self, steps: StepTracker, facts: dict[str, Any]) -> None:
+        self._steps = steps
+        settings = steps.config.msprobe.cc_distribution
         self._wants_inputs = settings.cc_pre_hook or not settings.enable
         self._code_lines = [re.compile(pattern) for pattern in settings.cc_codeline]
         self._logged: set[tuple[str, ...]] | None = set() if settings.cc_log_only else None
         # A communication hook may call from a thread of the backend's.
         self._lock = threading.RLock()
-        self._running: dict[Exchange, _Call] = {}
+        self._running: dict[CollectiveCall, _Call] = {}
         self._sequences: Counter[str] = Counter()
-        self._new_sheet()
-        guard = clock.faults.guard
-        self.on_call, self.on_issued = guard(self.part, self._on_call), guard(self.part, self._on_issued)
-        self.on_waited = guard(self.part, self._on_waited)
-        TAP.listen(self)
-        facts["collectives_counted_from"] = sorted({*facts.get("collectives_counted_from", ()), clock.step})
-        if not TAP.sees_all:
+        self._new_rows()
+        guard = steps.errors.guard
+        self.on_call, self.on_issued = guard(self.component, self._on_call), guard(self.component, self._on_issued)
+        self.on_waited = guard(self.component, self._on_waited)
+        INTERCEPTOR.listen(self)
+        facts["collectives_counted_from"] = sorted({*facts.get("collectives_counted_from", ()), steps.step})
+        if not INTERCEPTOR.sees_all:
             reason = "this torch lets only calls from Python be seen"
-            clock.faults.not_observed(reason, "the collectives of DDP, DTensor and compiled code")
+            steps.errors.not_observed(reason, "the collectives of DDP, DTensor and compiled code")
 
-    def _new_sheet(self) -> None:
-        self._sheet = Sheet(StatTable(self._clock.config.eps))
+    def _new_rows(self) -> None:
+        self._rows = RowBuffer(StatTable(self._steps.config.eps))
         self._calls: Counter[str] = Counter()
 
     def _number(self, op: str) -> int:
         self._calls[op] += 1
         return self._calls[op] - 1
 
-    def _on_call(self, exchange: Exchange) -> None:
+    def _on_call(self, collective: CollectiveCall) -> None:
         with self._lock:
-            sequence = self._sequences[exchange.group]
-            self._sequences[exchange.group] += 1
-            self._read_before_reuse(exchange)
-            if not self._clock.observing:
+            sequence = self._sequences[collective.group]
+            self._sequences[collective.group] += 1
+            self._read_before_reuse(collective)
+            if not self._steps.observing:
                 return
             frames = list(_frames())
             if self._code_lines and not any(line.search(_place(f)) for line in self._code_lines for f in frames):
                 return
             own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)]
             if self._logged is not None:
-                self._log_once(self._logged, exchange.op, own)
+                self._log_once(self._logged, collective.op, own)
                 return
-            moved = exchange.inputs or exchange.outputs
+            moved = collective.inputs or collective.outputs
             labels = {
-                "op": exchange.op,
-                "group": exchange.group,
+                "op": collective.op,
+                "group": collective.group,
                 "sequence": sequence,
                 "bytes": sum(tensor.numel() * tensor.element_size() for tensor in moved),
                 "site": _site(own[0].f_code.co_filename, own[0].f_lineno) if own else "autograd",
             }
-            call = _Call(exchange, self._clock.step, self._number(exchange.op), labels, _is_from_autograd(frames))
-            self._running[exchange] = call
+            call = _Call(collective, self._steps.step, self._number(collective.op), labels, _is_from_autograd(frames))
+            self._running[collective] = call
             if not moved:
                 self._read(call, "output", [torch.empty(0)])
-            elif self._wants_inputs or exchange.op == SEND:
-                self._read(call, "input", exchange.inputs)
+            elif self._wants_inputs or collective.op == SEND:
+                self._read(call, "input", collective.inputs)
 
-    def _on_issued(self, exchange: Exchange) -> None:
+    def _on_issued(self, collective: CollectiveCall) -> None:
         with self._lock:
-            call = self._running.get(exchange)
+            call = self._running.get(collective)
             if call is None:
                 return
-            call.versions = list(map(version_of, exchange.outputs))
-            call.addresses = frozenset(map(_address, exchange.outputs))
-            if exchange.work is None or not exchange.outputs:
+            call.versions = list(map(version_of, collective.outputs))
+            call.addresses = frozenset(map(_address, collective.outputs))
+            if collective.work is None or not collective.outputs:
                 self._finish(call)
 
     def on_return(self) -> None: ...
@@ -125,7 +125,7 @@ class CollectiveCollector(Collector):
         address = _address(what) if isinstance(what, torch.Tensor) and self._running else None
         with self._lock:
             for call in self._issued() if what is not None else ():
-                if call.exchange.work is what or address in call.addresses:
+                if call.collective.work is what or address in call.addresses:
                     self._finish(call)
 
     def _issued(self) -> list[_Call]:
@@ -133,42 +133,42 @@ class CollectiveCollector(Collector):
 
     def _read_unawaited(self, is_after_backward: bool) -> None:
         for call in self._issued():
-            if is_after_backward if call.is_from_autograd else call.exchange.has_finished():
+            if is_after_backward if call.is_from_autograd else call.collective.has_finished():
                 self._finish_if_unchanged(call)
 
-    def _read_before_reuse(self, exchange: Exchange) -> None:
+    def _read_before_reuse(self, collective: CollectiveCall) -> None:
         """A collective changes no version, so a result that it will overwrite is read now or never."""
-        targets = set(map(_address, exchange.outputs))
+        targets = set(map(_address, collective.outputs))
         for call in self._issued():
             is_overwritten = not targets.isdisjoint(call.addresses)
-            if is_overwritten and not (call.exchange.has_finished() and self._finish_if_unchanged(call)):
+            if is_overwritten and not (call.collective.has_finished() and self._finish_if_unchanged(call)):
                 self._give_up(call)
 
     def _finish_if_unchanged(self, call: _Call) -> bool:
-        is_unchanged = call.versions == list(map(version_of, call.exchange.outputs))
+        is_unchanged = call.versions == list(map(version_of, call.collective.outputs))
         if is_unchanged:
             self._finish(call)
         return is_unchanged
 
     def _finish(self, call: _Call) -> None:
-        del self._running[call.exchange]
-        if self._clock.observing:
-            if call.step != self._clock.step:
-                call.number = self._number(call.exchange.op)
-            self._read(call, "output", call.exchange.outputs)
+        del self._running[call.collective]
+        if self._steps.observing:
+            if call.step != self._steps.step:
+                call.number = self._number(call.collective.op)
+            self._read(call, "output", call.collective.outputs)
 
     def _give_up(self, call: _Call) -> None:
-        del self._running[call.exchange]
+        del self._running[call.collective]
         reason = "training did not wait for it with wait(), or changed it first"
-        self._clock.faults.not_observed(reason, f"the result of {call.exchange.op} at {call.labels['site']}")
+        self._steps.errors.not_observed(reason, f"the result of {call.collective.op} at {call.labels['site']}")
 
     def _read(self, call: _Call, side: str, tensors: list[torch.Tensor]) -> None:
-        key = Series(records.COLLECTIVES, f"{call.exchange.op}.{side}", call=call.number)
+        key = Series(records.COLLECTIVES, f"{call.collective.op}.{side}", call=call.number)
         if tensors:
-            readings = self._sheet.table.read_many(tensors, checksum=True)
+            readings = self._rows.table.read_many(tensors, checksum=True)
             shape = shape_of(tensors[0]) if len(tensors) == 1 else (sum(tensor.numel() for tensor in tensors),)
-            self._sheet.add_many([key] * len(tensors), readings._replace(shapes=[shape] * len(tensors)))
-            self._sheet.labels[key] = call.labels
+            self._rows.add_many([key] * len(tensors), readings._replace(shapes=[shape] * len(tensors)))
+            self._rows.labels[key] = call.labels
 
     @staticmethod
     def _log_once(logged: set[tuple[str, ...]], op: str, frames: list[FrameType]) -> None:
@@ -181,17 +181,17 @@ class CollectiveCollector(Collector):
         with self._lock:
             self._read_unawaited(is_after_backward=True)
 
-    def split_step(self, draft: Draft) -> None:
-        self.end_step(draft, is_last=False)
+    def split_step(self, buffer: StepBuffer) -> None:
+        self.end_step(buffer, is_last=False)
 
-    def end_step(self, draft: Draft, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
         with self._lock:
             self._read_unawaited(is_after_backward=False)
             for call in self._issued():
-                if call.step < draft.step:
+                if call.step < buffer.step:
                     self._give_up(call)
-            draft.sheets.append(self._sheet)
-            self._new_sheet()
+            buffer.row_buffers.append(self._rows)
+            self._new_rows()
 
     def set_observing(self, is_observing: bool) -> None:
         if not is_observing:
@@ -199,7 +199,7 @@ class CollectiveCollector(Collector):
                 self._running.clear()
 
     def detach(self) -> None:
-        TAP.stop_listening(self)
+        INTERCEPTOR.stop_listening(self)
 
 
 def _address(tensor: torch.Tensor) -> int:

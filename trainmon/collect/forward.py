@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from trainmon import records
-from trainmon.collect.draft import ModuleKey, Sheet, moments
-from trainmon.collect.roster import Member
-from trainmon.compat.config import selects_slot
+from trainmon.collect.buffers import ModuleKey, RowBuffer, seq_counter
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.config import MonitorConfig
-from trainmon.patterns import Pattern
-from trainmon.records import Series
+from trainmon.config.msprobe import selects_slot
+from trainmon.schema import records
+from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
+from trainmon.utils.patterns import Pattern
 
 _SOURCES = {
     records.ACTV: "activations",
@@ -21,17 +21,17 @@ _SOURCES = {
 }
 
 
-class Site:
+class HookedModule:
     """A hooked module, and the series that its slots are recorded under."""
 
-    def __init__(self, member: Member, config: MonitorConfig) -> None:
-        self.member = member
-        self.key: ModuleKey = (member.stage, member.name)
-        self._kinds = [kind for kind, source in _SOURCES.items() if member.is_target and source in config.collect]
+    def __init__(self, info: ModuleInfo, config: MonitorConfig) -> None:
+        self.info = info
+        self.key: ModuleKey = (info.stage, info.name)
+        self._kinds = [kind for kind, source in _SOURCES.items() if info.is_target and source in config.collect]
         self.is_recorded = bool(self._kinds)
-        self.is_linear = getattr(member.module.forward, "__func__", None) is nn.Linear.forward
+        self.is_linear = getattr(info.module.forward, "__func__", None) is nn.Linear.forward
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
-        self._slots = [slots for target, slots in chosen if Pattern(target).matches(member.name, member.stage)]
+        self._slots = [slots for target, slots in chosen if Pattern(target).matches(info.name, info.stage)]
         self._series: dict[tuple[str, str, int], Series | None] = {}
 
     def series(self, kind: str, slot: str, call: int) -> Series | None:
@@ -41,7 +41,7 @@ class Site:
         except KeyError:
             selected = (selects_slot(slots, slot, kind != records.ACTV) for slots in self._slots)
             wanted = kind in self._kinds and (not self._slots or any(selected))
-            series = Series(kind, f"{self.member.name}.{slot}", self.member.stage, 0, call) if wanted else None
+            series = Series(kind, f"{self.info.name}.{slot}", self.info.stage, 0, call) if wanted else None
             self._series[kind, slot, call] = series
             return series
 
@@ -49,10 +49,10 @@ class Site:
 class Call:
     """A call of a module. The autograd nodes that it made are numbered from `first_node` up to `end_node`."""
 
-    __slots__ = ("end_node", "first_node", "index", "site")
+    __slots__ = ("end_node", "first_node", "hooked", "index")
 
-    def __init__(self, site: Site, index: int | None, first_node: int) -> None:
-        self.site = site
+    def __init__(self, hooked: HookedModule, index: int | None, first_node: int) -> None:
+        self.hooked = hooked
         # None in a recomputation, until its gradient shows which original call it stands for.
         self.index = index
         self.first_node = self.end_node = first_node
@@ -62,24 +62,24 @@ class Forward:
     """Kept alive by the hooks on its outputs, so one that no backward can reach goes away with its graph."""
 
     def __init__(self, stage: int, eps: float) -> None:
-        self.moment = next(moments)
-        self.sheet = Sheet(StatTable(eps), stage)
+        self.seq = next(seq_counter)
+        self.rows = RowBuffer(StatTable(eps), stage)
         self.calls: dict[ModuleKey, int] = {}
         # Calls made without grad, whose gradients a reentrant checkpoint may bring in a recomputation.
-        self.awaiting: dict[Site, list[int]] = {}
+        self.awaiting: dict[HookedModule, list[int]] = {}
         self.is_counted = False
         self.has_failed = False
         self.backward_number = -1
-        self.gradients = self.sheet
+        self.gradients = self.rows
         self.leaf_hooks: list[Any] = []
         self.remove_leaf_hooks = weakref.finalize(self, _remove, self.leaf_hooks)
 
     def gradient_series(self, kind: str, call: Call, slot: str) -> Series | None:
-        if call.index is None and call.site in self.awaiting:
+        if call.index is None and call.hooked in self.awaiting:
             # Gradients arrive in the reverse order of the calls.
-            waiting = self.awaiting[call.site]
+            waiting = self.awaiting[call.hooked]
             call.index = waiting.pop() if waiting else 0
-        return None if call.index is None else call.site.series(kind, slot, call.index)
+        return None if call.index is None else call.hooked.series(kind, slot, call.index)
 
 
 def _remove(handles: list[Any]) -> None:

@@ -4,40 +4,38 @@ from collections.abc import Callable
 
 import torch
 
-from trainmon.collect.roster import Weight
+from trainmon.collect.model_index import ParamInfo
 from trainmon.engines.autograd import AccumulationHook
 
 
 class GradientHooks:
-    def __init__(self, hook_for: Callable[[Weight], Callable[[torch.Tensor], None]]) -> None:
+    def __init__(self, hook_for: Callable[[ParamInfo], Callable[[torch.Tensor], None]]) -> None:
         self._hook_for = hook_for
-        self._hooks: dict[Weight, AccumulationHook] = {}
-        self._leafless: list[Weight] = []
+        self._hooks: dict[ParamInfo, AccumulationHook] = {}
+        self._leafless: list[ParamInfo] = []
         self._is_active = True
 
-    def follow(self, weights: list[Weight]) -> None:
-        for weight in self._hooks.keys() - weights:
-            self._hooks.pop(weight).remove()
-        self._put_on(weights)
+    def follow(self, params: list[ParamInfo]) -> None:
+        for param in self._hooks.keys() - params:
+            self._hooks.pop(param).remove()
+        self._put_on(params)
 
     def catch_up(self) -> None:
         """An engine may make a leaf only in the first forward."""
         self._put_on(self._leafless)
 
-    def _put_on(self, weights: list[Weight]) -> None:
+    def _put_on(self, params: list[ParamInfo]) -> None:
         self._leafless = []
-        for weight in weights:
-            hook = self._hooks.get(weight)
+        for param in params:
+            hook = self._hooks.get(param)
             if hook is None or not hook.is_in_place():
                 if hook is not None:
-                    self._hooks.pop(weight).remove()
-                leaf = weight.holding.leaf()
+                    self._hooks.pop(param).remove()
+                leaf = param.accessor.leaf()
                 if leaf is None:
-                    self._leafless.append(weight)
+                    self._leafless.append(param)
                 elif AccumulationHook.fits(leaf):
-                    self._hooks[weight] = AccumulationHook(
-                        leaf, self._hook_for(weight), weight.holding.needs_first_hook
-                    )
+                    self._hooks[param] = AccumulationHook(leaf, self._hook_for(param), param.accessor.needs_first_hook)
 
     def set_active(self, is_active: bool) -> None:
         if is_active != self._is_active:

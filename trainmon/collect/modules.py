@@ -8,135 +8,137 @@ import torch
 from torch import nn
 
 from trainmon.collect.activations import ActivationReader
-from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.draft import Draft, ModuleKey
-from trainmon.collect.forward import Site
-from trainmon.collect.ledger import Ledger
-from trainmon.collect.probes.common import ForwardProbe
-from trainmon.collect.roster import Member, Roster
+from trainmon.collect.buffers import ModuleKey, StepBuffer
+from trainmon.collect.forward import HookedModule
+from trainmon.collect.forward_tracker import ForwardTracker
+from trainmon.collect.model_index import ModelIndex, ModuleInfo
+from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import Slots, input_tensors, output_tensors
+from trainmon.collect.step_tracker import Collector, StepTracker
 from trainmon.engines import compiler
-from trainmon.engines.engine import Stepper
+from trainmon.engines.engine import AnyOptimizer
 from trainmon.engines.module_hooks import ModuleHooks
 
 
 class ModuleCollector(Collector):
     """Hooks the targets, and the entries to the model, which show where a forward begins and what its loss is."""
 
-    part = "activations"
+    component = "activations"
 
-    def __init__(self, clock: Clock, roster: Roster, ledger: Ledger, probes: Sequence[ForwardProbe]) -> None:
-        self._clock = clock
-        self._roster = roster
-        self._ledger = ledger
-        self._reader = ActivationReader(clock, ledger, probes)
-        self._members: list[Member] = []
+    def __init__(
+        self, steps: StepTracker, model_index: ModelIndex, forwards: ForwardTracker, signals: Sequence[ForwardSignal]
+    ) -> None:
+        self._steps = steps
+        self._index = model_index
+        self._forwards = forwards
+        self._reader = ActivationReader(steps, forwards, signals)
+        self._modules: list[ModuleInfo] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self._resting_within: set[ModuleKey] = set()
         # One pair for all modules: what a hook has to itself is out of the CPU's cache each time that it runs.
-        self._enter, self._leave = (clock.faults.guard(self.part, one) for one in (self._on_enter, self._on_leave))
+        self._enter, self._leave = (steps.errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._roster.refresh()
-        if self._members is not self._roster.members:
-            self._members = self._roster.members
-            self._follow_roster()
+        self._index.refresh()
+        if self._modules is not self._index.modules:
+            self._modules = self._index.modules
+            self._follow_index()
         for hooks in self._hooks.values():
             hooks.move_last()
 
     def set_observing(self, is_observing: bool) -> None:
         """The clock must see each step begin, so only modules within one where forwards begin go without hooks."""
-        openers = set() if is_observing else self._reader.openers
-        if openers != self._resting_within:
-            self._resting_within = set(openers)
-            for member in self._members:
-                if member.module in self._hooks:
-                    self._hooks[member.module].set_active(member.is_entry or not _is_only_inner(member, openers))
+        outermost = set() if is_observing else self._reader.outermost
+        if outermost != self._resting_within:
+            self._resting_within = set(outermost)
+            for info in self._modules:
+                if info.module in self._hooks:
+                    self._hooks[info.module].set_active(info.is_entry or not _is_only_inner(info, outermost))
 
-    def _follow_roster(self) -> None:
-        current = {member.module: member for member in self._members}
+    def _follow_index(self) -> None:
+        current = {info.module: info for info in self._modules}
         for module in self._hooks.keys() - current.keys():
             self._hooks.pop(module).remove()
-        for module, member in current.items():
+        for module, info in current.items():
             if module in self._hooks:
                 continue
-            site = Site(member, self._clock.config)
+            hooked = HookedModule(info, self._steps.config)
             if isinstance(module, torch.jit.ScriptModule):
-                if site.is_recorded:
-                    self._clock.faults.not_observed("TorchScript modules take no hooks", member.name or "the model")
-            elif site.is_recorded or member.is_entry:
-                self._hooks[module] = self._hook(site)
+                if hooked.is_recorded:
+                    self._steps.errors.not_observed("TorchScript modules take no hooks", info.name or "the model")
+            elif hooked.is_recorded or info.is_entry:
+                self._hooks[module] = self._hook(hooked)
 
-    def _on_enter(self, site: Site, args: Any, kwargs: Any) -> None:
-        self._reader.enter(site, input_tensors(args, kwargs) if site.is_recorded else [], torch.is_grad_enabled())
+    def _on_enter(self, hooked: HookedModule, args: Any, kwargs: Any) -> None:
+        self._reader.enter(hooked, input_tensors(args, kwargs) if hooked.is_recorded else [], torch.is_grad_enabled())
 
-    def _on_leave(self, site: Site, output: Any) -> None:
+    def _on_leave(self, hooked: HookedModule, output: Any) -> None:
         has_raised = output is None and sys.exc_info()[1] is not None
-        self._reader.leave(site, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
+        self._reader.leave(hooked, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
 
-    def _hook(self, site: Site) -> ModuleHooks:
-        clock, guard = self._clock, self._clock.faults.guard
-        reader, is_recorded, is_root = self._reader, site.is_recorded, site.member.is_root
+    def _hook(self, hooked: HookedModule) -> ModuleHooks:
+        steps, guard = self._steps, self._steps.errors.guard
+        reader, is_recorded, is_root = self._reader, hooked.is_recorded, hooked.info.is_root
 
         def listen(is_output: bool, names: list[str], tensors: list[Any], places: Any, has_grad: bool) -> Any:
-            if clock.observing:
+            if steps.observing:
                 return (reader.leave if is_output else reader.enter)(
-                    site, list(zip(names, tensors, strict=True)), has_grad, places
+                    hooked, list(zip(names, tensors, strict=True)), has_grad, places
                 )
             return begin() if has_grad else None
 
         def begin() -> None:
-            if not clock.has_begun:
-                reader.openers.add(site.key)
-            clock.begin()
+            if not steps.has_begun:
+                reader.outermost.add(hooked.key)
+            steps.begin()
 
-        listener = compiler.ticket_for(guard(self.part, listen))
-        is_entry = site.member.is_entry
+        listener = compiler.ticket_for(guard(self.component, listen))
+        is_entry = hooked.info.is_entry
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             if torch.compiler.is_compiling():
-                if clock.observing or is_entry:
-                    _announce(listener, False, input_tensors(args, kwargs) if clock.observing and is_recorded else [])
-            elif clock.observing:
-                self._enter(site, args, kwargs)
-            elif not clock.has_begun and torch.is_grad_enabled():
+                if steps.observing or is_entry:
+                    _announce(listener, False, input_tensors(args, kwargs) if steps.observing and is_recorded else [])
+            elif steps.observing:
+                self._enter(hooked, args, kwargs)
+            elif not steps.has_begun and torch.is_grad_enabled():
                 begin()
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
-            if not clock.observing:
+            if not steps.observing:
                 return
             if torch.compiler.is_compiling():
                 _announce(listener, True, output_tensors(output) if is_recorded or is_root else [])
             else:
-                self._leave(site, output)
+                self._leave(hooked, output)
 
         compiler.never_compile(before.__code__)
         compiler.never_compile(after.__code__)
-        return ModuleHooks(site.member.module, before, after)
+        return ModuleHooks(hooked.info.module, before, after)
 
-    def after_update(self, optimizer: Stepper) -> None:
-        self._ledger.settle()
+    def after_update(self, optimizer: AnyOptimizer) -> None:
+        self._forwards.settle()
 
-    def end_step(self, draft: Draft, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
         for reason in (
-            compiler.refusals if {"activations", "activation_gradients"} & {*self._clock.config.collect} else ()
+            compiler.refusals if {"activations", "activation_gradients"} & {*self._steps.config.collect} else ()
         ):
-            self._clock.faults.not_observed(reason, "some activations")
+            self._steps.errors.not_observed(reason, "some activations")
         self._reader.forget_interrupted_calls()
-        self._ledger.end_step(draft, is_last)
+        self._forwards.end_step(buffer, is_last)
 
     def detach(self) -> None:
         for hooks in self._hooks.values():
             hooks.remove()
         self._hooks.clear()
-        self._ledger.detach()
+        self._forwards.detach()
 
 
-def _is_only_inner(member: Member, openers: set[ModuleKey]) -> bool:
-    parts = member.name.split(".")
-    ancestors = ((member.stage, ".".join(parts[:depth])) for depth in range(len(parts)))
-    return (member.stage, member.name) not in openers and not openers.isdisjoint(ancestors)
+def _is_only_inner(info: ModuleInfo, outermost: set[ModuleKey]) -> bool:
+    parts = info.name.split(".")
+    ancestors = ((info.stage, ".".join(parts[:depth])) for depth in range(len(parts)))
+    return (info.stage, info.name) not in outermost and not outermost.isdisjoint(ancestors)
 
 
 def _announce(listener: torch.Tensor, is_output: bool, slots: Slots) -> None:

@@ -6,13 +6,13 @@ from functools import lru_cache
 
 import torch
 
-from trainmon import records
-from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.pieces import tensors_of
-from trainmon.collect.roster import Roster, Weight
-from trainmon.collect.spread import Spread
-from trainmon.engines.engine import Stepper, states_of
-from trainmon.engines.placement import Piece
+from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.collect.sharding import ShardingTracker
+from trainmon.collect.shards import tensors_of
+from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.engines.engine import AnyOptimizer, states_of
+from trainmon.engines.shard_spec import LocalShard
+from trainmon.schema import records
 
 # Needed only for a 0-d parameter, whose moments look just like its counters.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -20,30 +20,30 @@ _NOT_PER_ELEMENT = "it belongs to many parameters laid flat, and cannot be cut i
 
 
 class OptimizerStateCollector(Collector):
-    part = "optimizer state"
+    component = "optimizer state"
 
-    def __init__(self, clock: Clock, roster: Roster, spread: Spread) -> None:
-        self._clock = clock
-        self._roster = roster
-        self._spread = spread
+    def __init__(self, steps: StepTracker, model_index: ModelIndex, sharding: ShardingTracker) -> None:
+        self._steps = steps
+        self._index = model_index
+        self._sharding = sharding
 
-    def after_update(self, optimizer: Stepper) -> None:
-        found: dict[object, dict[Weight, Piece]] = defaultdict(dict)
+    def after_update(self, optimizer: AnyOptimizer) -> None:
+        found: dict[object, dict[ParamInfo, LocalShard]] = defaultdict(dict)
         states = states_of(optimizer)
-        for weight in self._roster.weights_of(optimizer):
-            holding = weight.holding
-            state = states.get(holding.master) if weight.is_target else None
+        for param in self._index.params_of(optimizer):
+            accessor = param.accessor
+            state = states.get(accessor.master) if param.is_target else None
             for key, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor) and (value.ndim or not (key in _COUNTERS or weight.parameter.ndim)):
-                    if (piece := holding.share_of(value)) is not None:
-                        found[key][weight] = piece
-                    elif holding.master is not None and holding.master_weight() is not None:
-                        self._clock.faults.not_observed(_NOT_PER_ELEMENT, _kind_of(key))
-        sheet = self._clock.draft.new_sheet()
-        series = [weight.series[kind] for key, pieces in found.items() for kind in [_kind_of(key)] for weight in pieces]
-        sheet.add_many(series, sheet.table.read_many([tensor for own in found.values() for tensor in tensors_of(own)]))
-        for key, pieces in found.items():
-            self._spread.note(_kind_of(key), pieces)
+                if isinstance(value, torch.Tensor) and (value.ndim or not (key in _COUNTERS or param.parameter.ndim)):
+                    if (shard := accessor.share_of(value)) is not None:
+                        found[key][param] = shard
+                    elif accessor.master is not None and accessor.master_weight() is not None:
+                        self._steps.errors.not_observed(_NOT_PER_ELEMENT, _kind_of(key))
+        rows = self._steps.buffer.new_rows()
+        series = [param.series[kind] for key, shards in found.items() for kind in [_kind_of(key)] for param in shards]
+        rows.add_many(series, rows.table.read_many([tensor for own in found.values() for tensor in tensors_of(own)]))
+        for key, shards in found.items():
+            self._sharding.note(_kind_of(key), shards)
 
 
 @lru_cache(maxsize=256)

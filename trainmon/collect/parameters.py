@@ -2,62 +2,62 @@
 
 import torch
 
-from trainmon import records
-from trainmon.collect import pieces
-from trainmon.collect.clock import Clock, Collector
-from trainmon.collect.draft import Draft
-from trainmon.collect.roster import Roster, Weight
-from trainmon.collect.spread import Spread
-from trainmon.engines.engine import Stepper
+from trainmon.collect import shards
+from trainmon.collect.buffers import StepBuffer
+from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.collect.sharding import ShardingTracker
+from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.engines.engine import AnyOptimizer
+from trainmon.schema import records
 from trainmon.stats.table import Samples
 
 
 class ParameterCollector(Collector):
-    part = "parameters"
+    component = "parameters"
 
-    def __init__(self, clock: Clock, roster: Roster, spread: Spread) -> None:
-        self._clock = clock
-        self._roster = roster
-        self._spread = spread
+    def __init__(self, steps: StepTracker, model_index: ModelIndex, sharding: ShardingTracker) -> None:
+        self._steps = steps
+        self._index = model_index
+        self._sharding = sharding
         # The trained weights; those that this rank steps; their samples.
-        self._before: dict[Stepper, tuple[list[Weight], list[Weight], Samples]] = {}
-        self._read_before: set[Weight] = set()
+        self._before: dict[AnyOptimizer, tuple[list[ParamInfo], list[ParamInfo], Samples]] = {}
+        self._read_before: set[ParamInfo] = set()
 
-    def before_update(self, optimizer: Stepper) -> None:
-        weights = _readable(self._roster.weights_of(optimizer))
-        self._read(records.PARAM_ORIGIN, weights)
-        self._read_before.update(weights)
-        trained = [weight for weight in weights if weight.parameter.requires_grad or weight.parameter.grad is not None]
-        masters = pieces.pieces_of(trained, pieces.MASTER)
-        self._before[optimizer] = trained, list(masters), Samples(pieces.tensors_of(masters))
+    def before_update(self, optimizer: AnyOptimizer) -> None:
+        params = _readable(self._index.params_of(optimizer))
+        self._read(records.PARAM_ORIGIN, params)
+        self._read_before.update(params)
+        trained = [param for param in params if param.parameter.requires_grad or param.parameter.grad is not None]
+        masters = shards.fetch_shards(trained, shards.MASTER)
+        self._before[optimizer] = trained, list(masters), Samples(shards.tensors_of(masters))
 
-    def after_update(self, optimizer: Stepper) -> None:
+    def after_update(self, optimizer: AnyOptimizer) -> None:
         if optimizer not in self._before:
             return
         trained, stepped, samples = self._before.pop(optimizer)
         self._read(records.PARAM_UPDATED, trained)
-        sheet, masters = self._clock.draft.new_sheet(), pieces.pieces_of(stepped, pieces.MASTER)
+        rows, masters = self._steps.buffer.new_rows(), shards.fetch_shards(stepped, shards.MASTER)
         if len(masters) == len(stepped):
-            changes = sheet.table.read_changes(samples, pieces.tensors_of(masters))
-            sheet.add_many([weight.series[records.UPDATE] for weight in stepped], changes)
-            self._spread.note(records.UPDATE, masters)
+            changes = rows.table.read_changes(samples, shards.tensors_of(masters))
+            rows.add_many([param.series[records.UPDATE] for param in stepped], changes)
+            self._sharding.note(records.UPDATE, masters)
 
-    def split_step(self, draft: Draft) -> None:
-        self.end_step(draft, is_last=False)
+    def split_step(self, buffer: StepBuffer) -> None:
+        self.end_step(buffer, is_last=False)
 
-    def end_step(self, draft: Draft, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
         # Frozen weights, and those of a step that died, can be the cause of a fault too.
-        if self._clock.has_work:
-            changed_by_hand = not self._roster.stack.optimizers and not is_last
-            rest = _readable([weight for weight in self._roster.weights if weight not in self._read_before])
+        if self._steps.has_work:
+            changed_by_hand = not self._index.setup.optimizers and not is_last
+            rest = _readable([param for param in self._index.params if param not in self._read_before])
             self._read(records.PARAM_UPDATED if changed_by_hand else records.PARAM_ORIGIN, rest)
         self._read_before.clear()
         self._before.clear()
 
-    def _read(self, kind: str, weights: list[Weight]) -> None:
-        found = pieces.pieces_of(weights, pieces.WEIGHT if kind == records.PARAM_ORIGIN else pieces.UPDATED_WEIGHT)
-        pieces.add_pieces(self._clock.draft.new_sheet(), self._spread, kind, found, checksum=True)
+    def _read(self, kind: str, params: list[ParamInfo]) -> None:
+        found = shards.fetch_shards(params, shards.WEIGHT if kind == records.PARAM_ORIGIN else shards.UPDATED_WEIGHT)
+        shards.add_shards(self._steps.buffer.new_rows(), self._sharding, kind, found, checksum=True)
 
 
-def _readable(weights: list[Weight]) -> list[Weight]:
-    return [weight for weight in weights if weight.is_target and not torch.nn.parameter.is_lazy(weight.parameter)]
+def _readable(params: list[ParamInfo]) -> list[ParamInfo]:
+    return [param for param in params if param.is_target and not torch.nn.parameter.is_lazy(param.parameter)]

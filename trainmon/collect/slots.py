@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainmon.text import printable
+from trainmon.utils.text import printable
 
 MAX_DEPTH = 6
 LOSS_SLOT = "loss"

@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from trainmon.compare.renaming import Renaming
-from trainmon.errors import InputError
-from trainmon.patterns import drop_wrapper_parts
-from trainmon.store.progress import file_progress
+from trainmon.schema.errors import InputError
+from trainmon.utils.patterns import drop_wrapper_names
+from trainmon.utils.progress import file_progress
 
 CHUNK = 1 << 22
 _MOST_DEPTH = 16
@@ -62,7 +62,7 @@ def _open(path: Path) -> Tensors:
         raise InputError(f"{path}: is damaged, or is neither from torch.save nor safetensors") from None
     if not found:
         raise InputError(f"{path}: holds no tensor")
-    own = {drop_wrapper_parts(name): load for name, load in found.items()}
+    own = {drop_wrapper_names(name): load for name, load in found.items()}
     return own if len(own) == len(found) else found
 
 
@@ -92,14 +92,14 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
         return {"verdict": "reshaped", "differs": True, **forms}
     if one.is_meta or other.is_meta:
         return {"verdict": "no values", "differs": one.is_meta != other.is_meta, **forms}
-    sums, spoilt, largest, unlike = torch.zeros(4, dtype=torch.float64), [0, 0], 0.0, 0
+    sums, non_finite, largest, unlike = torch.zeros(4, dtype=torch.float64), [0, 0], 0.0, 0
     chunks = list(zip(_flat(one).split(CHUNK), _flat(other).split(CHUNK), strict=True))
     # Only float64 has values whose squares leave its range.
     wide = (part for parts in chunks for part in parts if part.dtype is torch.float64 and len(part))
     unit = max((part.nan_to_num(0, 0, 0).abs().max().item() for part in wide), default=1.0) or 1.0
     for parts in chunks:
         a, b = (part.double() for part in parts)
-        spoilt = [count + int((~part.isfinite()).sum()) for count, part in zip(spoilt, (a, b), strict=True)]
+        non_finite = [count + int((~part.isfinite()).sum()) for count, part in zip(non_finite, (a, b), strict=True)]
         is_finite = a.isfinite() & b.isfinite()
         unlike += int((~is_finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
         if not (one.is_floating_point() or one.is_complex()) and one.dtype == other.dtype:
@@ -113,6 +113,6 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
     relative = distance / first if first else math.inf if distance else 0.0
     cosine = max(-1.0, min(1.0, product / first / second)) if first and second else float(first == second)
     differs = bool(unlike or not relative <= rtol)
-    verdict = "not finite" if any(spoilt) else "differs" if differs else "close" if largest else "same"
-    measures = {"cosine": cosine, "relative_l2": relative, "largest_difference": largest, "non_finite": spoilt}
+    verdict = "not finite" if any(non_finite) else "differs" if differs else "close" if largest else "same"
+    measures = {"cosine": cosine, "relative_l2": relative, "largest_difference": largest, "non_finite": non_finite}
     return {"verdict": verdict, "differs": differs, **forms, **measures}

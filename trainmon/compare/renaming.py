@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from trainmon.errors import InputError
+from trainmon.schema.errors import InputError
 
 
 class Renaming:

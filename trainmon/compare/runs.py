@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trainmon import records
 from trainmon.compare.renaming import Renaming
 from trainmon.compare.setups import differences, flat_setup
-from trainmon.compat.rows import execution_order
 from trainmon.detect import order
-from trainmon.errors import InputError
-from trainmon.records import Layout, Series, StepRecord
+from trainmon.schema import records
+from trainmon.schema.errors import InputError
+from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.store.frame import frame_of
 from trainmon.store.merge import PER_RANK_KINDS
-from trainmon.store.progress import file_progress
+from trainmon.store.msprobe_rows import execution_order
 from trainmon.store.reader import Selection, last_step, read_file
 from trainmon.store.runs import Run, choose_run, output_folder, require_runs
+from trainmon.utils.progress import file_progress
 
 WINDOW = 100
 GROWTH_LINES = 12

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from trainmon.errors import InputError
+from trainmon.schema.errors import InputError
 from trainmon.store.csv2tb import convert
 
 

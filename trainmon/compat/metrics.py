@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from trainmon import records
-from trainmon.compat.anomaly_dump import tag_name
-from trainmon.records import StepRecord
+from trainmon.schema import records
+from trainmon.schema.records import StepRecord
+from trainmon.sinks.anomaly_dump import tag_name
 
 Metrics = dict[str, dict[str, Any]]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect.order import Phase
-from trainmon.records import Series, StepRecord, is_inside, split_slot
+from trainmon.schema import records
+from trainmon.schema.records import Series, StepRecord, is_inside, split_slot
 
 
 @dataclass(frozen=True)
@@ -57,23 +57,23 @@ def came_through_collective(record: StepRecord, row: int) -> bool:
     is_call = record.layout.mask(records.COLLECTIVES)
     earlier = record.seq < record.seq[row]
     is_recent = record.seq > record.seq[earlier & ~is_call].max(initial=-1)
-    spoilt = record.non_finite()
-    given = {record.layout.series[one] for one in np.flatnonzero(is_call & spoilt)}
-    brought = (record.layout.series[one] for one in np.flatnonzero(is_call & earlier & is_recent & spoilt))
+    non_finite = record.non_finite()
+    given = {record.layout.series[one] for one in np.flatnonzero(is_call & non_finite)}
+    brought = (record.layout.series[one] for one in np.flatnonzero(is_call & earlier & is_recent & non_finite))
     return any(
         series.name.endswith(".output") and series._replace(name=series.name.replace(".output", ".input")) not in given
         for series in brought
     )
 
 
-def muted_source(record: StepRecord, row: int, audible: np.ndarray) -> Series | None:
+def muted_source(record: StepRecord, row: int, unmuted: np.ndarray) -> Series | None:
     """The row right before a non-finite one, if that is non-finite too, and muted."""
-    kind, spoilt = record.layout.series[row].kind, record.non_finite()
+    kind, non_finite = record.layout.series[row].kind, record.non_finite()
     earlier = np.flatnonzero(record.layout.mask(kind) & (record.seq < record.seq[row]))
-    if kind not in (records.ACTV, records.ACTV_GRAD) or not (spoilt[row] and len(earlier)):
+    if kind not in (records.ACTV, records.ACTV_GRAD) or not (non_finite[row] and len(earlier)):
         return None
     last = earlier[record.seq[earlier].argmax()]
-    return record.layout.series[last] if spoilt[last] and not audible[last] else None
+    return record.layout.series[last] if non_finite[last] and not unmuted[last] else None
 
 
 def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect import order
 from trainmon.detect.blame import (
     Blame,
@@ -18,7 +17,8 @@ from trainmon.detect.blame import (
 )
 from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
-from trainmon.records import StepRecord
+from trainmon.schema import records
+from trainmon.schema.records import StepRecord
 
 MAX_CHAIN = 12
 MAX_CANDIDATES = 12
@@ -119,11 +119,11 @@ class StepFindings:
         flags: Flags,
         rank: int,
         pp_stage: int,
-        audible: np.ndarray | None = None,
+        unmuted: np.ndarray | None = None,
         unobserved: range = range(0),
     ) -> None:
-        """`audible` marks the rows that are not muted, and `unobserved` is the steps right before this one."""
-        self.rule, self._audible, self._unobserved = rule, audible, unobserved
+        """`unmuted` marks the rows that are not muted, and `unobserved` is the steps right before this one."""
+        self.rule, self._unmuted, self._unobserved = rule, unmuted, unobserved
         self._record, self._flags, self._rank, self._pp_stage = record, flags, rank, pp_stage
 
     def __len__(self) -> int:
@@ -173,7 +173,7 @@ class StepFindings:
         record, first, gap = self._record, flagged[0], self._unobserved
         if came_through_collective(record, first):
             return Blame(first, "collective", inherited=True)
-        if self._audible is not None and (muted := muted_source(record, first, self._audible)):
+        if self._unmuted is not None and (muted := muted_source(record, first, self._unmuted)):
             return Blame(first, "muted", inherited=True, source=f"It came from {muted.name}, which is muted.")
         blame = find_origin(record, flagged, places, self._pp_stage)
         if blame.cause == "weights" and gap and not self.rule.is_gradual:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from trainmon.config.alerts import RULES
 from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
 from trainmon.detect.rule import SEVERITIES, Rule
-from trainmon.detect.settings import RULES
-from trainmon.records import ACTV
-from trainmon.text import printable
+from trainmon.schema.records import ACTV
+from trainmon.utils.text import printable
 
 
 @dataclass(frozen=True)

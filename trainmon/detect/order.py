@@ -4,8 +4,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from trainmon import records
-from trainmon.records import Layout, StepRecord
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
 
 
 class Phase(IntEnum):

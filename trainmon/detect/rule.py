@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from trainmon import records
-from trainmon.records import Layout, Series, StepRecord
-from trainmon.validation import Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.schema.validation import Settings
 
 SEVERITIES = ("critical", "warning", "info")
 
@@ -111,7 +111,7 @@ def usable_rows(record: StepRecord) -> np.ndarray:
     usable = record.layout.derive(_of_the_model)
     scale = record.scalar(records.LOSS_SCALE)
     if record.scalar(records.SKIPPED) and (scale is None or scale > 1):
-        return usable & ~record.layout.derive(_spoilt_by_skipping)
+        return usable & ~record.layout.derive(_overflowed_rows)
     return usable
 
 
@@ -125,7 +125,7 @@ def floating_rows(layout: Layout) -> np.ndarray:
     return np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
 
 
-def _spoilt_by_skipping(layout: Layout) -> np.ndarray:
-    spoilt = layout.mask(*records.GRADIENT_KINDS, records.UPDATE, records.ADAM)
-    spoilt[[row for name, row in layout.scalar_rows.items() if name in records.NORMS]] = True
-    return spoilt
+def _overflowed_rows(layout: Layout) -> np.ndarray:
+    non_finite = layout.mask(*records.GRADIENT_KINDS, records.UPDATE, records.ADAM)
+    non_finite[[row for name, row in layout.scalar_rows.items() if name in records.NORMS]] = True
+    return non_finite

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainmon.errors import ConfigError
+from trainmon.schema.errors import ConfigError
 
 _agreements = itertools.count()
 _within: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[DistributedDataParallel]]] = weakref.WeakKeyDictionary()

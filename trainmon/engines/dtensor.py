@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from trainmon.engines.patches import is_instance
-from trainmon.engines.placement import Piece, Placement, Ranks
+from trainmon.engines.shard_spec import LocalShard, Ranks, ShardSpec
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -28,17 +28,17 @@ def arrived(tensor: torch.Tensor) -> torch.Tensor:
     return local.elem if local.completed else torch.ops._c10d_functional.wait_tensor(local.elem)
 
 
-def is_spread(tensor: Any) -> bool:
+def is_split(tensor: Any) -> bool:
     """Whether this rank has only a part of it, or a term."""
-    return is_dtensor(tensor) and bool(_placement(tensor._spec, 0).part)
+    return is_dtensor(tensor) and bool(_shard_spec(tensor._spec, 0).part)
 
 
-def piece_of(tensor: Any) -> Piece | None:
+def local_shard(tensor: Any) -> LocalShard | None:
     """None on a rank that has no elements of it."""
     local = local_of(tensor)
     if local is tensor:
         return tensor, None
-    return (local, _placement(tensor._spec, local.numel())) if local.numel() or not tensor.numel() else None
+    return (local, _shard_spec(tensor._spec, local.numel())) if local.numel() or not tensor.numel() else None
 
 
 @lru_cache(maxsize=64)
@@ -50,11 +50,11 @@ def lines_of(mesh: Any) -> list[Ranks]:
 
 
 @lru_cache(maxsize=4096)
-def _placement(spec: Any, size: int) -> Placement:
-    axes = zip(spec.placements, spec.mesh.get_coordinate() or (), lines_of(spec.mesh), strict=False)
+def _shard_spec(spec: Any, size: int) -> ShardSpec:
+    axes = zip(spec.specs, spec.mesh.get_coordinate() or (), lines_of(spec.mesh), strict=False)
     split = [(how, index, line) for how, index, line in axes if len(line) > 1 and not how.is_replicate()]
     partial = [(str(how.reduce_op), len(line)) for how, _, line in split if how.is_partial()]
-    return Placement(
+    return ShardSpec(
         tuple(spec.shape),
         size,
         " ".join(f"{index}/{len(line)}" for _, index, line in split),

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainmon.engines.holding import Holding
+from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.patches import Patches, is_instance
-from trainmon.engines.placement import Placement, Ranks
+from trainmon.engines.shard_spec import Ranks, ShardSpec
 
 
 @dataclass(eq=False)
-class Driver:
+class EngineOptimizer:
     """An engine's optimizer. Its `step` unscales and clips, and then runs torch optimizers on master weights or not."""
 
     outer: Any
@@ -37,18 +37,18 @@ class Driver:
         return [group for optimizer in self.inner for group in optimizer.param_groups]
 
 
-Stepper = Optimizer | Driver
+AnyOptimizer = Optimizer | EngineOptimizer
 
 
-def groups_of(optimizer: Stepper) -> list[list[torch.Tensor]]:
-    if isinstance(optimizer, Driver):
+def groups_of(optimizer: AnyOptimizer) -> list[list[torch.Tensor]]:
+    if isinstance(optimizer, EngineOptimizer):
         return [optimizer.parameters]
     return [group["params"] for group in optimizer.param_groups]
 
 
 def states_of(optimizer: Any) -> Mapping[Any, Any]:
     """By master. It may be a defaultdict: indexing it would add entries to the user's checkpoints."""
-    if isinstance(optimizer, Driver):
+    if isinstance(optimizer, EngineOptimizer):
         return {master: state for inner in optimizer.inner for master, state in inner.state.items()}
     is_sharded = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
     return (getattr(optimizer, "optim", optimizer) if is_sharded else optimizer).state
@@ -60,7 +60,7 @@ def living_optimizers() -> list[Optimizer]:
 
 
 class Listener(Protocol):
-    def on_handover(self, parameters: Iterable[torch.Tensor]) -> None:
+    def on_pre_reduce(self, parameters: Iterable[torch.Tensor]) -> None:
         """Their gradients are about to be reduced."""
 
     def on_reduced(self, module: nn.Module) -> None:
@@ -69,7 +69,7 @@ class Listener(Protocol):
     def on_pipeline(self, ranks: Ranks) -> None:
         """The model runs as a stage of this pipeline."""
 
-    def rehearsal(self) -> AbstractContextManager[None]:
+    def dry_run(self) -> AbstractContextManager[None]:
         """Within it, the model runs only to show its shapes."""
 
 
@@ -82,9 +82,9 @@ class Engine:
     tp_ranks: Ranks | None = None
     pp_ranks: Ranks | None = None
     # Per module, the parameters that the engine swaps or takes out of it, by name. None hides one of its own making.
-    swapped: Mapping[nn.Module, Mapping[str, Holding | None]] = {}
+    swapped: Mapping[nn.Module, Mapping[str, ParamAccessor | None]] = {}
 
-    def stepper(self, optimizer: Any) -> Any:
+    def optimizer_for(self, optimizer: Any) -> Any:
         """What to follow in place of an optimizer that the user gave."""
         return optimizer
 
@@ -92,7 +92,7 @@ class Engine:
         """For a user who gave none."""
         return []
 
-    def holding(self, parameter: torch.Tensor, placed: Placement | None) -> Holding | None:
+    def accessor(self, parameter: torch.Tensor, spec: ShardSpec | None) -> ParamAccessor | None:
         return None
 
     def is_reducing(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainmon.engines.patches import is_instance
-from trainmon.patterns import WRAPPER_PARTS
+from trainmon.utils.patterns import WRAPPER_NAMES
 
 # Each keeps the user's as `module`.
 _MODULE_WRAPPERS = (
@@ -34,7 +34,7 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside, if `module` is a wrapper."""
     if any(is_instance(module, *wrapper) for wrapper in _MODULE_WRAPPERS):
         return module.get_submodule("module")
-    return next((child for name, child in module.named_children() if name in WRAPPER_PARTS), None)
+    return next((child for name, child in module.named_children() if name in WRAPPER_NAMES), None)
 
 
 def walk(module: nn.Module, name: str, visited: set[nn.Module]) -> Iterator[tuple[str, nn.Module, bool]]:

@@ -10,7 +10,7 @@ import torch
 
 from trainmon.engines.autograd import unintercepted
 from trainmon.stats.kernel import SAMPLE_COUNT, Kernel, Scale
-from trainmon.stats.rows import Rows
+from trainmon.stats.results import ResultRows
 
 logger = logging.getLogger("trainmon")
 
@@ -35,14 +35,14 @@ class CpuKernel(Kernel):
         # Hooks call this the most. Their arguments are always of the same types, so they can skip Numba's dispatch.
         self._scan = compiled.scan.get_overload(compiled.scan.signatures[0])
 
-    def read(self, rows: Rows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
+    def read(self, rows: ResultRows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
         divisor = 1.0 if scale is None else _number(scale)
         self._scan(address, count, code, rows.eps, divisor, False, rows.host, row)
 
-    def read_many(self, rows: Rows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
+    def read_many(self, rows: ResultRows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
         self._compiled.scan_many(jobs, rows.eps, _number(scale), checksum, rows.host, first)
 
-    def read_strided(self, rows: Rows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
+    def read_strided(self, rows: ResultRows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
         common = (self.codes[elements.dtype], rows.eps, _number(scale), checksum, rows.host, row)
         if elements.is_contiguous():
             self._compiled.scan(elements.data_ptr(), elements.numel(), *common)
@@ -56,7 +56,7 @@ class CpuKernel(Kernel):
         self._compiled.sample_many(jobs, samples)
         return samples
 
-    def read_changes(self, rows: Rows, first: int, jobs: np.ndarray, before: np.ndarray) -> None:
+    def read_changes(self, rows: ResultRows, first: int, jobs: np.ndarray, before: np.ndarray) -> None:
         self._compiled.scan_changes(jobs, before, np.empty(jobs[:, SAMPLE_COUNT].max()), rows.eps, rows.host, first)
 
 

@@ -12,8 +12,8 @@ import torch
 from trainmon.engines.autograd import unintercepted
 from trainmon.stats import self_check, streams
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
-from trainmon.stats.rows import Parts, Rows
-from trainmon.stats.torch_kernel import PART
+from trainmon.stats.results import Partials, ResultRows
+from trainmon.stats.torch_kernel import PARTIAL_COLUMNS
 
 logger = logging.getLogger("trainmon")
 
@@ -47,10 +47,10 @@ class GpuKernel(Kernel):
             torch.bool: compiled.UINT8.value,
         }
 
-    def read(self, rows: Rows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
+    def read(self, rows: ResultRows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
         self._read_one(rows, row, (address, count, code, count, 1, 0), scale, False)
 
-    def read_strided(self, rows: Rows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
+    def read_strided(self, rows: ResultRows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
         if elements.dim() > 2:
             return False
         length, (line_stride, stride) = (1, *elements.shape)[-1], (0, 1, *elements.stride())[-2:]
@@ -58,11 +58,11 @@ class GpuKernel(Kernel):
         self._read_one(rows, row, tensor, scale, checksum)
         return True
 
-    def _read_one(self, rows: Rows, row: int, tensor: tuple[int, ...], scale: Scale, checksum: bool) -> None:
+    def _read_one(self, rows: ResultRows, row: int, tensor: tuple[int, ...], scale: Scale, checksum: bool) -> None:
         span = _span_for(tensor[1])
         self._measure(rows, [row], -(-tensor[1] // span), (0, 0, *tensor, span), scale, checksum)
 
-    def read_many(self, rows: Rows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
+    def read_many(self, rows: ResultRows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
         span = _span_for(int(jobs[:, COUNT].sum()))
         programs = -(-jobs[:, COUNT] // span)
         table = self._upload(jobs, np.cumsum(programs) - programs)
@@ -75,13 +75,13 @@ class GpuKernel(Kernel):
         self._launch(self._compiled.sample, len(jobs), table.data_ptr(), samples.data_ptr(), 0, 0.0)
         return samples
 
-    def read_changes(self, rows: Rows, first: int, jobs: np.ndarray, before: torch.Tensor) -> None:
+    def read_changes(self, rows: ResultRows, first: int, jobs: np.ndarray, before: torch.Tensor) -> None:
         table = self._upload(jobs, np.zeros(len(jobs), np.int64))
         output = self._output(rows, (first + jobs[:, INDEX]).tolist(), streams.current(self._device))
         self._launch(self._compiled.sample, len(jobs), table.data_ptr(), before.data_ptr(), output, rows.eps)
 
     def _measure(
-        self, rows: Rows, owners: list[int], programs: int, what: tuple[int, ...], scale: Scale, checksum: bool
+        self, rows: ResultRows, owners: list[int], programs: int, what: tuple[int, ...], scale: Scale, checksum: bool
     ) -> None:
         stream = streams.current(self._device)
         space = self._workspace(stream, programs)
@@ -96,16 +96,16 @@ class GpuKernel(Kernel):
         with streams.using(self._device):
             function[(programs,)](*arguments, **self._compiled.OPTIONS)
 
-    def _output(self, rows: Rows, owners: Sequence[int], stream: torch.Stream | None) -> int:
+    def _output(self, rows: ResultRows, owners: Sequence[int], stream: torch.Stream | None) -> int:
         """The address of a line for each of `owners`, in memory that belongs to this stream."""
-        parts = rows.unfilled.get((self, stream))
-        if parts is None or len(parts.owners) + len(owners) > len(parts.values):
-            values = self._empty((len(owners) + SPARE_LINES, len(PART)), torch.float64)
-            parts = rows.unfilled[self, stream] = Parts(values, [], stream)
-            rows.on_device.append(parts)
-        filled = len(parts.owners)
-        parts.owners.extend(owners)
-        return parts.values.data_ptr() + 8 * len(PART) * filled
+        partials = rows.unfilled.get((self, stream))
+        if partials is None or len(partials.owners) + len(owners) > len(partials.values):
+            values = self._empty((len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
+            partials = rows.unfilled[self, stream] = Partials(values, [], stream)
+            rows.on_device.append(partials)
+        filled = len(partials.owners)
+        partials.owners.extend(owners)
+        return partials.values.data_ptr() + 8 * len(PARTIAL_COLUMNS) * filled
 
     def _workspace(self, stream: torch.Stream | None, programs: int) -> _Workspace:
         space = self._workspaces.get(stream)

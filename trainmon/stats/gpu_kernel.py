@@ -262,15 +262,15 @@ def _store_row(
 
 
 @triton.jit
-def _merge(parts: tl.tensor, part_count: tl.tensor, count: tl.tensor, scale: tl.tensor, row: tl.tensor) -> None:
+def _merge(partials: tl.tensor, part_count: tl.tensor, count: tl.tensor, scale: tl.tensor, row: tl.tensor) -> None:
     # Volatile, since other programs wrote them. Deviations are taken from the first part's mean, then moved.
-    origin = tl.load(parts + 3, volatile=True)
+    origin = tl.load(partials + 3, volatile=True)
     low, high = tl.full([128], INF, tl.float64), tl.full([128], -INF, tl.float64)
     zero = tl.zeros([128], tl.float64)
     total, deviations, small, nans, infs, digest = zero, zero, zero, zero, zero, zero
     for done in range(0, part_count.to(tl.int32), 128):
         index = done + tl.arange(0, 128)
-        at, mask = parts + index * SCRATCH_WIDTH, index < part_count
+        at, mask = partials + index * SCRATCH_WIDTH, index < part_count
         size, gap = tl.load(at, mask, 0.0, volatile=True), tl.load(at + 3, mask, 0.0, volatile=True) - origin
         low = tl.minimum(low, tl.load(at + 1, mask, INF, volatile=True))
         high = tl.maximum(high, tl.load(at + 2, mask, -INF, volatile=True))
@@ -329,15 +329,17 @@ def measure(
     if scale_at != 0:
         scale = tl.load(_pointer(scale_at, tl.float32))
 
-    parts, begin = _pointer(scratch, tl.float64), (program - first) * span
-    end, own = tl.minimum(begin + span, count), parts + program * SCRATCH_WIDTH
+    partials, begin = _pointer(scratch, tl.float64), (program - first) * span
+    end, own = tl.minimum(begin + span, count), partials + program * SCRATCH_WIDTH
     _measure_span(address, code, length, stride, line_stride, begin, end, eps * scale, own, DIGEST)
 
     tl.debug_barrier()
     arrived, part_count = _pointer(arrivals, tl.int32) + job, (count + span - 1) // span
     if tl.atomic_add(arrived, 1, sem="acq_rel") == part_count - 1:
         tl.store(arrived, 0)
-        _merge(parts + first * SCRATCH_WIDTH, part_count, count, scale, _pointer(output, tl.float64) + job * PART_WIDTH)
+        _merge(
+            partials + first * SCRATCH_WIDTH, part_count, count, scale, _pointer(output, tl.float64) + job * PART_WIDTH
+        )
 
 
 @triton.jit(do_not_specialize=("jobs", "samples", "output"))

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from trainmon import records
+from trainmon.schema import records
 from trainmon.stats import torch_kernel
 from trainmon.stats.kernel import Kernel
-from trainmon.stats.rows import Rows, Transfer
+from trainmon.stats.results import ResultRows, Transfer
 from trainmon.stats.views import sample_plan
 
 EPS = 0.01
@@ -35,7 +35,7 @@ def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
     lines = [(tensor.data_ptr(), len(tensor), kernel.codes[tensor.dtype]) for tensor in tensors]
     jobs = np.array([(*line, index, *sample_plan(line[1])) for index, line in enumerate(lines)], np.int64)
     wave, columns = tensors[0], tensors[0].view(100, -1)[:, :50]
-    found, expected = Rows(EPS), Rows(EPS)
+    found, expected = ResultRows(EPS), ResultRows(EPS)
 
     kernel.read_many(found, found.reserve(len(jobs)), jobs, scale, True)
     kernel.read_strided(found, found.reserve(1), columns, scale, True)
@@ -50,8 +50,8 @@ def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
     kernel.read_changes(found, found.reserve(1), jobs[:1], before)
     results.append(torch_kernel.measure_change(old, torch_kernel.sample(wave), EPS))
 
-    for parts in results:
-        expected.add_parts(expected.reserve(1), parts)
+    for partials in results:
+        expected.add_partials(expected.reserve(1), partials)
     ours, theirs = np.split(Transfer([found, expected]).wait(), 2)
     ours[with_checksum:, records.CHECKSUM] = 0
     # A mean may be near zero, so it is held to the size of the elements; a checksum is held exactly.

@@ -10,9 +10,9 @@ import torch
 from trainmon.engines.autograd import unintercepted
 from trainmon.stats import streams, torch_kernel
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
-from trainmon.stats.rows import Rows, row_of
-from trainmon.stats.survey import kernel_for, locate, survey_of
-from trainmon.stats.views import SAMPLE_SIZE, Stored, stored_elements
+from trainmon.stats.launch_plan import kernel_for, locate, plan_for
+from trainmon.stats.results import ResultRows, row_of
+from trainmon.stats.views import SAMPLE_SIZE, StoredElements, stored_elements
 
 
 class Readings(NamedTuple):
@@ -27,15 +27,15 @@ class Samples:
     """A fixed sample of each of some tensors, kept to measure their change."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        survey = survey_of(tensors)
+        plan = plan_for(tensors)
         self.by_kernel: dict[Kernel, tuple[np.ndarray, Any]] = {}
-        for kernel, jobs in survey.jobs.items():
+        for kernel, jobs in plan.jobs.items():
             with contextlib.suppress(RuntimeError):  # the tensors' own rows report the reason
                 self.by_kernel[kernel] = jobs, kernel.sample(jobs)
-        self.unusual = {index: _sample_unusual(tensors[index]) for index in survey.unusual}
+        self.unusual = {index: _sample_unusual(tensors[index]) for index in plan.unusual}
 
 
-class StatTable(Rows):
+class StatTable(ResultRows):
     """A RuntimeError, as from an op that a device or dtype lacks, costs only the tensors that it concerns."""
 
     def read(self, tensor: torch.Tensor, scale: Scale = None) -> int:
@@ -53,15 +53,15 @@ class StatTable(Rows):
         return row
 
     def read_many(self, tensors: Sequence[torch.Tensor], scale: Scale = None, checksum: bool = False) -> Readings:
-        first, survey = self.reserve(len(tensors)), survey_of(tensors)
-        for kernel, jobs in survey.jobs.items():
+        first, plan = self.reserve(len(tensors)), plan_for(tensors)
+        for kernel, jobs in plan.jobs.items():
             try:
                 kernel.read_many(self, first, jobs, scale, checksum)
             except RuntimeError as reason:
                 self._give_up((first + jobs[:, INDEX]).tolist(), reason)
-        for index in survey.unusual:
+        for index in plan.unusual:
             self._read_unusual(tensors[index], scale, checksum, first + index)
-        return Readings(range(first, first + len(tensors)), survey.shapes, survey.dtypes)
+        return Readings(range(first, first + len(tensors)), plan.shapes, plan.dtypes)
 
     def put(self, number: float) -> int:
         """A row that holds a number which the host already has."""
@@ -74,9 +74,9 @@ class StatTable(Rows):
 
         A row has no elements where that norm is zero or the tensor could not be sampled alike both times.
         """
-        first, survey = self.reserve(len(tensors)), survey_of(tensors)
+        first, plan = self.reserve(len(tensors)), plan_for(tensors)
         for kernel, (old_jobs, old) in before.by_kernel.items():
-            jobs = survey.jobs.get(kernel)
+            jobs = plan.jobs.get(kernel)
             if jobs is not None and np.array_equal(jobs[:, COUNT:], old_jobs[:, COUNT:]):
                 try:
                     kernel.read_changes(self, first, jobs, old)
@@ -86,9 +86,9 @@ class StatTable(Rows):
             new = _sample_unusual(tensors[index])
             if old is not None and new is not None and (new.shape, new.device) == (old.shape, old.device):
                 with unintercepted():
-                    self.add_parts(first + index, torch_kernel.measure_change(old, new, self.eps))
+                    self.add_partials(first + index, torch_kernel.measure_change(old, new, self.eps))
         shapes = [_SAMPLE_SHAPES[min(count, SAMPLE_SIZE)] for count in map(torch.Tensor.numel, tensors)]
-        return Readings(range(first, first + len(tensors)), shapes, survey.dtypes)
+        return Readings(range(first, first + len(tensors)), shapes, plan.dtypes)
 
     def _read_unusual(self, tensor: torch.Tensor, scale: Scale, checksum: bool, row: int) -> None:
         try:
@@ -97,7 +97,7 @@ class StatTable(Rows):
                 if elements.numel():
                     found = kernel_for(elements.device, elements.dtype)
                     if found is None or not found[0].read_strided(self, row, elements, scale, checksum):
-                        self.add_parts(row, torch_kernel.measure(elements, self.eps, scale, checksum))
+                        self.add_partials(row, torch_kernel.measure(elements, self.eps, scale, checksum))
         except RuntimeError as reason:
             self._give_up([row], reason)
             return
@@ -111,7 +111,7 @@ class StatTable(Rows):
 _SAMPLE_SHAPES = [(size,) for size in range(SAMPLE_SIZE + 1)]
 
 
-def _readable_now(tensor: torch.Tensor) -> Stored:
+def _readable_now(tensor: torch.Tensor) -> StoredElements:
     streams.refuse_capture(tensor.device)
     return stored_elements(tensor)
 

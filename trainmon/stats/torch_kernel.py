@@ -9,13 +9,27 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from trainmon import records
+from trainmon.schema import records
 from trainmon.stats.views import sample_plan
 
 CHUNK = 1 << 20
 # Of count elements: mean = (pivot + offset) * unit, variance = (squares - offset**2) * unit**2, all before `scale`
 # divides them, and checksum = even + odd * 65536.
-PART = ("count", "low", "high", "unit", "pivot", "offset", "squares", "small", "nans", "infs", "scale", "even", "odd")
+PARTIAL_COLUMNS = (
+    "count",
+    "low",
+    "high",
+    "unit",
+    "pivot",
+    "offset",
+    "squares",
+    "small",
+    "nans",
+    "infs",
+    "scale",
+    "even",
+    "odd",
+)
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
@@ -56,7 +70,7 @@ def measure(tensor: torch.Tensor, eps: float, scale: torch.Tensor | None, digest
         centred = values / unit
         pivot = centred.mean()
         centred -= pivot
-        parts = [
+        partials = [
             values.new_full((), len(values)),
             low,
             high,
@@ -70,15 +84,15 @@ def measure(tensor: torch.Tensor, eps: float, scale: torch.Tensor | None, digest
             divisor,
             *(_checksum_halves(chunk, first) if digest else [values.new_zeros(())] * 2),
         ]
-        rows.append(torch.stack([part.to(values.dtype) for part in parts]))
+        rows.append(torch.stack([part.to(values.dtype) for part in partials]))
         first += len(values)
     return torch.stack(rows)
 
 
-def combine(parts: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def combine(partials: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Table rows from the parts of many tensors, on the host. Each tensor's chunks begin at one of `starts`."""
-    count, low, high, unit, pivot, offset, squares, small, nans, infs, scale, even, odd = parts.astype(float).T
-    values = np.zeros((len(parts), len(records.STATS)))
+    count, low, high, unit, pivot, offset, squares, small, nans, infs, scale, even, odd = partials.astype(float).T
+    values = np.zeros((len(partials), len(records.STATS)))
     with np.errstate(all="ignore"):
         mean = np.where(nans + infs > 0, low + high, (pivot + offset) * unit)
         mean = np.where(low == high, low, mean)
@@ -102,6 +116,6 @@ def measure_change(before: torch.Tensor, after: torch.Tensor, eps: float) -> tor
     """Parts of `(after - before) / norm(before)`. A sample of zeros gives a row of no elements."""
     peak = before.abs().max().clamp(min=torch.finfo(before.dtype).tiny)
     norm = (before / peak).norm() * peak
-    parts = measure(after - before, eps, norm, False)
-    parts[:, 0] *= norm != 0
-    return parts
+    partials = measure(after - before, eps, norm, False)
+    partials[:, 0] *= norm != 0
+    return partials

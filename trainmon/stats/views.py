@@ -16,7 +16,7 @@ class Unobservable(RuntimeError):
     """A tensor whose values cannot be read. The message is the reason."""
 
 
-class Stored(NamedTuple):
+class StoredElements(NamedTuple):
     """A tensor as `elements`, each standing `repeats` times, plus `implicit_zeros`."""
 
     elements: torch.Tensor
@@ -24,24 +24,24 @@ class Stored(NamedTuple):
     implicit_zeros: int
 
 
-def stored_elements(tensor: torch.Tensor) -> Stored:
+def stored_elements(tensor: torch.Tensor) -> StoredElements:
     """A detached view of what `tensor` stores, with its axes in memory order."""
     tensor = arrived(tensor)
     _check_readable(tensor)
     tensor = tensor.detach()
     if tensor.is_nested:
-        return Stored(stored_elements(tensor.values()).elements, 1, 0)
+        return StoredElements(stored_elements(tensor.values()).elements, 1, 0)
     if tensor.layout is not torch.strided:
         values = (tensor.coalesce() if tensor.layout is torch.sparse_coo else tensor).values()
         stored = stored_elements(values)
         return stored._replace(implicit_zeros=tensor.numel() - values.numel())
     if tensor._is_zerotensor() or not tensor.numel():
-        return Stored(torch.empty(0), 1, tensor.numel())
+        return StoredElements(torch.empty(0), 1, tensor.numel())
     if not tensor.untyped_storage().nbytes():
         raise Unobservable("its memory has been freed")
     tensor = tensor.resolve_neg()
     view = tensor.as_strided(*_memory_axes(tensor.shape, tensor.stride()))
-    return Stored(view, tensor.numel() // view.numel(), 0)
+    return StoredElements(view, tensor.numel() // view.numel(), 0)
 
 
 @lru_cache(maxsize=1024)

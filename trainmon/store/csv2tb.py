@@ -10,18 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmon import records
-from trainmon.errors import InputError
-from trainmon.records import StepRecord
-from trainmon.store import names
-from trainmon.store.disk import replace_file
+from trainmon.schema import names, records
+from trainmon.schema.errors import InputError
+from trainmon.schema.records import StepRecord
+from trainmon.sinks.file_writer import replace_file
 from trainmon.store.events import EventEncoder, file_header
 from trainmon.store.gather import Gatherer
 from trainmon.store.merge import PER_RANK_KINDS, Merger, told_apart
-from trainmon.store.progress import file_progress
 from trainmon.store.reader import RecordReader, Selection, check_kinds
 from trainmon.store.runs import CsvFile, RankFolder, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
+from trainmon.utils.progress import file_progress
 
 DEFAULT_FOLDER = "csv2tb"
 MERGED = "merged"
@@ -109,7 +108,7 @@ class _MergedJob(_Job):
 def _jobs(run: Run, output: Path, kinds: Collection[str] | None) -> Iterator[_Job]:
     yield from (_Job(output / run.label / f"rank{rank}", run.stretches(rank), kinds) for rank in run.ranks)
     launches = [attempt for attempt in run.attempts if attempt.described]
-    if len(run.ranks) > 1 and any(Sharding(attempt.described, []).is_spread for attempt in launches):
+    if len(run.ranks) > 1 and any(Sharding(attempt.described, []).shares_model for attempt in launches):
         stretches = [(folder, attempt.abandoned_from) for attempt in launches for folder in attempt.described]
         yield _MergedJob(output / run.label / MERGED, stretches, kinds)
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from trainmon import records
-from trainmon.store.loose_csv import KEY_COLUMNS, TEXT_COLUMNS, is_untouched, read_loosely
-from trainmon.store.names import unescape_cell
+from trainmon.schema import records
+from trainmon.schema.names import unescape_cell
+from trainmon.store.resaved_csv import KEY_COLUMNS, TEXT_COLUMNS, is_as_written, read_resaved
 
 _TYPES = {
     **dict.fromkeys((*records.STATS, "value"), pa.float64()),
@@ -34,7 +34,7 @@ class Texts:
 
 
 @dataclass
-class Rows:
+class RowTable:
     """A file's rows. `keys` and `texts` hold only the columns that it has; `measures` names its other ones."""
 
     kind: str
@@ -60,13 +60,13 @@ class Rows:
         values[:, places], present[:, places] = self.values, self.present
         return values, present
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "RowTable":
         keys = {name: column[rows] for name, column in self.keys.items()}
         texts = {name: column[rows] for name, column in self.texts.items()}
         return replace(self, keys=keys, texts=texts, values=self.values[rows], present=self.present[rows])
 
 
-def read_rows(path: Path, kind: str, notes: list[str]) -> Rows | None:
+def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
     """None, with a note, for a file that cannot be read."""
     try:
         data = path.read_bytes()
@@ -76,16 +76,16 @@ def read_rows(path: Path, kind: str, notes: list[str]) -> Rows | None:
     return parse_rows(data, path, kind, notes)
 
 
-def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> Rows | None:
+def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> RowTable | None:
     try:
-        if data and is_untouched(data) and not data.endswith(b"\n"):
+        if data and is_as_written(data) and not data.endswith(b"\n"):
             notes.append(f"{path}: skipped its last line, which has no line end and may be torn")
             data = data[: data.rfind(b"\n") + 1]
         if not data:  # its writer has only just made it
             return None
         table = _read_strictly(data)
         if table is None:
-            table = read_loosely(data, lambda note: notes.append(f"{path}: {note}"))
+            table = read_resaved(data, lambda note: notes.append(f"{path}: {note}"))
     except ValueError as error:
         notes.append(f"{path}: skipped: {error}")
         return None
@@ -94,7 +94,7 @@ def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> Rows | N
 
 def _read_strictly(data: bytes) -> Any:
     """The fast way, for a file as it was written; None for any other."""
-    if not is_untouched(data):
+    if not is_as_written(data):
         return None
     try:
         table = arrow_csv.read_csv(
@@ -111,7 +111,7 @@ def _read_strictly(data: bytes) -> Any:
     return table if all(name in _TYPES or table[name].type != pa.string() for name in columns) else None
 
 
-def _columns(table: Any, kind: str) -> Rows:
+def _columns(table: Any, kind: str) -> RowTable:
     keys = {name: _numbers(table[name], np.int64) for name in KEY_COLUMNS if name in table.column_names}
     keys.setdefault("vpp_stage", np.zeros(len(table), np.int64))
     texts = {}
@@ -132,7 +132,7 @@ def _columns(table: Any, kind: str) -> Rows:
         values[:, index] = _numbers(table[name], np.float64)
         if table[name].null_count:
             present[:, index] = _numbers(table[name].is_valid(), bool)
-    return Rows(kind, keys, texts, measures, values, present)
+    return RowTable(kind, keys, texts, measures, values, present)
 
 
 def _numbers(column: Any, dtype: Any) -> np.ndarray:

@@ -8,8 +8,8 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from trainmon import records
-from trainmon.records import Layout, StepRecord
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _HISTOGRAM = "histogram"

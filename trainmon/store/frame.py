@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trainmon import records
-from trainmon.errors import InputError
-from trainmon.patterns import Patterns
-from trainmon.records import StepRecord
-from trainmon.store.csv_reader import Rows
-from trainmon.store.csv_writer import columns_of
+from trainmon.schema import records
+from trainmon.schema.errors import InputError
+from trainmon.schema.records import StepRecord
+from trainmon.sinks.csv_writer import columns_of
+from trainmon.store.csv_reader import RowTable
 from trainmon.store.gather import Gatherer
 from trainmon.store.merge import PER_RANK_KINDS, Merger
 from trainmon.store.reader import Selection, check_kinds, read_file
 from trainmon.store.runs import Attempt, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
+from trainmon.utils.patterns import Patterns
 
 logger = logging.getLogger("trainmon")
 
@@ -99,7 +99,7 @@ def frame_of(
 
 def _read(
     attempt: Attempt, selection: Selection, ranks: Any, merge: bool, notes: list[str]
-) -> Iterator[tuple[Rows, dict[str, Any]]]:
+) -> Iterator[tuple[RowTable, dict[str, Any]]]:
     """Rows, each with the columns that they lack."""
     merged = attempt.described if merge else []
     for kinds in Merger(Sharding(merged, notes), Gatherer(notes)).merge(selection) if merged else ():
@@ -149,7 +149,7 @@ def _bounds(steps: Any) -> tuple[float, float]:
     return (min(ends), max(ends) + 1) if ends else (0, 0)
 
 
-def _filtered(rows: Rows, patterns: Patterns | None, steps: Any) -> Rows:
+def _filtered(rows: RowTable, patterns: Patterns | None, steps: Any) -> RowTable:
     kept = np.ones(len(rows), bool)
     if steps is not None:
         kept &= np.isin(rows.keys["step"], [step for step in np.unique(rows.keys["step"]).tolist() if step in steps])
@@ -161,7 +161,7 @@ def _filtered(rows: Rows, patterns: Patterns | None, steps: Any) -> Rows:
     return rows.take(np.flatnonzero(kept))
 
 
-def _frame(rows: Rows) -> pd.DataFrame:
+def _frame(rows: RowTable) -> pd.DataFrame:
     measures = dict(zip(rows.measures, np.where(rows.present, rows.values, np.nan).T, strict=True))
     texts = {name: column.spelt() for name, column in rows.texts.items()}
     return pd.DataFrame({**rows.keys, **texts, **measures, "kind": rows.kind})

@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from trainmon import records
-from trainmon.store.csv_reader import Rows
+from trainmon.schema import records
+from trainmon.store.csv_reader import RowTable
 from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import CsvFile, RankFolder
-from trainmon.store.sharding import Part, Sharding
+from trainmon.store.sharding import Sharding, ShardKey
 
 # Of CSV text. Files with more than this between them are read several times, for fewer steps each.
 MAX_BYTES = 256 << 20
@@ -38,7 +38,7 @@ class Gathered:
 
     folder: np.ndarray
     step: np.ndarray
-    part: np.ndarray
+    shard: np.ndarray
     seq: np.ndarray
     dtype: np.ndarray
     shape: np.ndarray
@@ -79,12 +79,12 @@ class Gatherer:
     def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
         self.notes = notes
         self.on_file = on_file
-        self.parts: Numbering[Part] = Numbering()
+        self.shards: Numbering[ShardKey] = Numbering()
         self.texts: Numbering[str] = Numbering()
         # The columns that the files have had; other statistics are derived from them.
         self.measures: set[str] = set()
 
-    def rows(self, folders: Sequence[RankFolder], kind: str, window: Selection) -> Iterator[tuple[int, Rows]]:
+    def rows(self, folders: Sequence[RankFolder], kind: str, window: Selection) -> Iterator[tuple[int, RowTable]]:
         selection = Selection(window.start, window.stop, [kind])
         for index, folder in enumerate(folders):
             for file in selection.files(folder):
@@ -101,23 +101,23 @@ class Gatherer:
             return None
         found = Gathered(*(np.concatenate([vars(block)[column] for block in blocks]) for column in vars(blocks[0])))
         del blocks
-        order = np.lexsort((found.folder, found.part, found.step))
-        is_last = np.append(changes(found.step[order], found.part[order], found.folder[order])[1:], True)
+        order = np.lexsort((found.folder, found.shard, found.step))
+        is_last = np.append(changes(found.step[order], found.shard[order], found.folder[order])[1:], True)
         return found.take(order[is_last])
 
-    def _block(self, sharding: Sharding, index: int, rows: Rows, stats: Sequence[int]) -> Gathered:
+    def _block(self, sharding: Sharding, index: int, rows: RowTable, stats: Sequence[int]) -> Gathered:
         names, folder = rows.texts["name"], sharding.folders[index]
         stages, stage_codes = np.unique(rows.keys["vpp_stage"], return_inverse=True)
         keys, inverse = np.unique(stage_codes * len(names.words) + names.codes, return_inverse=True)
         places = (divmod(key, len(names.words)) for key in keys.tolist())
-        parts = [sharding.part_of(folder, rows.kind, int(stages[stage]), names.words[name]) for stage, name in places]
+        shards = [sharding.shard_of(folder, rows.kind, int(stages[stage]), names.words[name]) for stage, name in places]
         self.measures.update(rows.measures)
         values, present = rows.statistics()
         records.derive_stats(values, present)
         return Gathered(
             np.full(len(rows), index, np.int32),
             rows.keys["step"],
-            np.array(list(map(self.parts, parts)), np.int32)[inverse],
+            np.array(list(map(self.shards, shards)), np.int32)[inverse],
             rows.keys.get("seq", np.arange(len(rows))).astype(np.int32),
             self._coded(rows, "dtype"),
             self._coded(rows, "shape"),
@@ -125,7 +125,7 @@ class Gatherer:
             present[:, stats],
         )
 
-    def _coded(self, rows: Rows, column: str) -> np.ndarray:
+    def _coded(self, rows: RowTable, column: str) -> np.ndarray:
         texts = rows.texts.get(column)
         if texts is None:
             return np.full(len(rows), self.texts(""), np.int32)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trainmon import records
-from trainmon.records import CHECKSUM, INFS, MEAN, NANS, NORM, NUMEL
-from trainmon.store.csv_reader import Rows, Texts
+from trainmon.schema import records
+from trainmon.schema.records import CHECKSUM, INFS, MEAN, NANS, NORM, NUMEL
+from trainmon.store.csv_reader import RowTable, Texts
 from trainmon.store.gather import Gathered, Gatherer, Numbering, changes, windows
 from trainmon.store.reader import Selection, kind_of
-from trainmon.store.sharding import Part, Sharding
+from trainmon.store.sharding import Sharding, ShardKey
 
 PER_RANK_KINDS = (
     *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, *records.EVIDENCE_KINDS),
@@ -26,7 +26,7 @@ class Merger:
         self._sharding = sharding
         self._gatherer = gatherer
 
-    def merge(self, selection: Selection) -> Iterator[list[Rows]]:
+    def merge(self, selection: Selection) -> Iterator[list[RowTable]]:
         """For one stretch of steps after another, the rows of each kind."""
         folders = self._sharding.folders
         kinds = sorted({kind_of(file) for folder in folders for file in selection.files(folder)} - {*PER_RANK_KINDS})
@@ -34,12 +34,12 @@ class Merger:
             gathered = ((kind, self._gatherer.gather(self._sharding, kind, window, _ALL_STATS)) for kind in kinds)
             yield [rows for kind, found in gathered if found and (rows := self._merged(kind, found))]
 
-    def _merged(self, kind: str, found: Gathered) -> Rows:
-        parts = self._gatherer.parts.keys
+    def _merged(self, kind: str, found: Gathered) -> RowTable:
+        shards = self._gatherer.shards.keys
         if kind != records.SCALARS:
-            found = found.take(np.flatnonzero(changes(found.step, found.part)))  # of replicas, the lowest rank's
+            found = found.take(np.flatnonzero(changes(found.step, found.shard)))  # of replicas, the lowest rank's
         tensors: Numbering[tuple[int, int, str]] = Numbering()
-        tensor = np.array([tensors(part[:3]) for part in parts])[found.part]
+        tensor = np.array([tensors(shard[:3]) for shard in shards])[found.shard]
         order = np.lexsort((tensor, found.step))
         found, starts = found.take(order), np.flatnonzero(changes(found.step[order], tensor[order]))
         merged = found.take(starts)
@@ -50,17 +50,17 @@ class Merger:
             is_whole = self._merge_tensors(kind, found, starts, merged)
         return self._as_rows(kind, merged.take(np.flatnonzero(is_whole)), np.logical_or.reduce(found.present))
 
-    def _per_part(self, found: Gathered, fact: Callable[[Part], object]) -> np.ndarray:
-        return np.array(list(map(fact, tuple(self._gatherer.parts.keys))))[found.part]
+    def _per_shard(self, found: Gathered, fact: Callable[[ShardKey], object]) -> np.ndarray:
+        return np.array(list(map(fact, tuple(self._gatherer.shards.keys))))[found.shard]
 
     def _merge_tensors(self, kind: str, found: Gathered, starts: np.ndarray, merged: Gathered) -> np.ndarray:
         merged.values, merged.present = records.pool_stats(found.values, found.present, starts)
         # A statistic that one shard lacks, such as under other `ops`, would leave that shard out.
         merged.present &= np.logical_and.reduceat(found.present, starts)
-        is_shard = self._per_part(merged, lambda part: bool(part.part))
-        sizes = self._per_part(found, lambda part: part.size)
+        is_shard = self._per_shard(merged, lambda shard: bool(shard.part))
+        sizes = self._per_shard(found, lambda shard: shard.size)
         size = np.add.reduceat(sizes, starts)
-        wanted = self._per_part(merged, lambda part: math.prod(part.shape or ()) * part.terms)
+        wanted = self._per_shard(merged, lambda shard: math.prod(shard.shape or ()) * shard.terms)
         if kind == records.UPDATE:
             # Each shard's change is relative to its own norm, which is taken to go with its size.
             with np.errstate(all="ignore"):
@@ -70,12 +70,12 @@ class Merger:
             merged.shape[is_shard] = self._gatherer.texts("")
             return np.ones(len(merged), bool)
 
-        shapes = self._per_part(merged, lambda part: self._gatherer.texts(str(list(part.shape or ()))))
-        merged.shape = np.where(self._per_part(merged, lambda part: part.shape is not None), shapes, merged.shape)
+        shapes = self._per_shard(merged, lambda shard: self._gatherer.texts(str(list(shard.shape or ()))))
+        merged.shape = np.where(self._per_shard(merged, lambda shard: shard.shape is not None), shapes, merged.shape)
         merged.present[is_shard, CHECKSUM] = False
         is_whole = ~is_shard | ((size == wanted) & (np.add.reduceat(found.values[:, NUMEL], starts) == size))
         # Of a sum, only the mean follows from the terms'.
-        terms, is_sum = (self._per_part(merged, fact) for fact in (lambda p: p.terms, lambda p: p.partial == "sum"))
+        terms, is_sum = (self._per_shard(merged, fact) for fact in (lambda p: p.terms, lambda p: p.partial == "sum"))
         merged.values[:, MEAN] *= terms
         merged.values[:, NUMEL] /= terms
         merged.present[terms > 1] &= np.isin(_ALL_STATS, (MEAN, NUMEL))
@@ -88,7 +88,7 @@ class Merger:
 
     def _merge_scalars(self, found: Gathered, starts: np.ndarray, merged: Gathered) -> np.ndarray:
         value, counts = found.values[:, MEAN], np.diff(starts, append=len(found))
-        names = self._per_part(merged, lambda part: part.name)
+        names = self._per_shard(merged, lambda shard: shard.name)
         is_part = names == records.GRAD_NORM_PART
         low, high = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
         with np.errstate(all="ignore"):
@@ -101,34 +101,34 @@ class Merger:
         is_logged = np.bincount(step_of, names == records.GRAD_NORM, len(steps)) > 0
         if (is_part & ~(has_all_ranks | is_logged)[step_of]).any():
             self._gatherer.notes.append("grad_norm is left out of the merge at steps that not all ranks recorded")
-        as_norm = self._per_part(merged, lambda part: self._gatherer.parts(part._replace(name=records.GRAD_NORM)))
-        merged.part = np.where(is_part, as_norm, merged.part)
+        as_norm = self._per_shard(merged, lambda shard: self._gatherer.shards(shard._replace(name=records.GRAD_NORM)))
+        merged.shard = np.where(is_part, as_norm, merged.shard)
         return ~is_part | (has_all_ranks & ~is_logged)[step_of]
 
-    def _as_rows(self, kind: str, merged: Gathered, is_known: np.ndarray) -> Rows:
-        def column(fact: Callable[[Part], object]) -> np.ndarray:
-            return self._per_part(merged, fact).astype(np.int64)
+    def _as_rows(self, kind: str, merged: Gathered, is_known: np.ndarray) -> RowTable:
+        def column(fact: Callable[[ShardKey], object]) -> np.ndarray:
+            return self._per_shard(merged, fact).astype(np.int64)
 
         stages = {folder.rank: folder.pp_stage for folder in self._sharding.folders} | self._sharding.pp_stages
         keys = {
-            "rank": column(lambda part: part.home),
-            "pp_stage": column(lambda part: stages.get(part.home, 0)),
-            "vpp_stage": column(lambda part: part.vpp_stage),
+            "rank": column(lambda shard: shard.home),
+            "pp_stage": column(lambda shard: stages.get(shard.home, 0)),
+            "vpp_stage": column(lambda shard: shard.vpp_stage),
             "step": merged.step,
             "seq": merged.seq.astype(np.int64),
-            "partial": column(lambda part: part.terms > 1),
+            "partial": column(lambda shard: shard.terms > 1),
         }
-        texts = {"name": Texts(merged.part, [part.name for part in self._gatherer.parts.keys])}
+        texts = {"name": Texts(merged.shard, [shard.name for shard in self._gatherer.shards.keys])}
         if kind == records.SCALARS:
-            return Rows(kind, keys, texts, ["value"], merged.values[:, [MEAN]], merged.present[:, [MEAN]])
+            return RowTable(kind, keys, texts, ["value"], merged.values[:, [MEAN]], merged.present[:, [MEAN]])
         texts.update((name, Texts(vars(merged)[name], self._gatherer.texts.keys)) for name in ("shape", "dtype"))
         stats = [stat for stat in _ALL_STATS if is_known[stat] and records.STATS[stat] in self._gatherer.measures]
-        return Rows(
+        return RowTable(
             kind, keys, texts, [records.STATS[s] for s in stats], merged.values[:, stats], merged.present[:, stats]
         )
 
 
-def told_apart(kinds: list[Rows]) -> list[Rows]:
+def told_apart(kinds: list[RowTable]) -> list[RowTable]:
     """With the stage, or else the rank, before each name that stands for several tensors."""
     owners: dict[tuple[int, str], set[tuple[int, int]]] = {}
     keyed = []

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmon import records
-from trainmon.compat import rows as msprobe
-from trainmon.errors import InputError, suggest
-from trainmon.records import Layout, Series, StepRecord
-from trainmon.store.csv_reader import Rows, read_rows
+from trainmon.schema import records
+from trainmon.schema.errors import InputError, suggest
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.store import msprobe_rows as msprobe
+from trainmon.store.csv_reader import RowTable, read_rows
 from trainmon.store.runs import CsvFile, RankFolder, Run
 
 
@@ -51,11 +51,11 @@ def _earliest(folder: RankFolder, file: CsvFile) -> int:
     return file.first - (not folder.facts and file.kind in msprobe.LAGGING_KINDS)
 
 
-def in_our_terms(folder: RankFolder, rows: Rows) -> Rows:
+def in_our_terms(folder: RankFolder, rows: RowTable) -> RowTable:
     return rows if folder.facts or "seq" in rows.keys else msprobe.normalise(rows)
 
 
-def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: list[str]) -> Rows | None:
+def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: list[str]) -> RowTable | None:
     rows = read_rows(file.path, file.kind, notes)
     if rows is None:
         return None
@@ -109,13 +109,13 @@ class RecordReader:
         for step in sorted(pending):
             yield self._record(step, pending[step])
 
-    def records_of(self, kinds: list[Rows]) -> Iterator[StepRecord]:
+    def records_of(self, kinds: list[RowTable]) -> Iterator[StepRecord]:
         by_step: dict[int, list[_Block]] = {}
         for step, block in (item for rows in kinds for item in self._blocks(rows)):
             by_step.setdefault(step, []).append(block)
         return (self._record(step, by_step[step]) for step in sorted(by_step))
 
-    def _blocks(self, rows: Rows) -> Iterator[tuple[int, _Block]]:
+    def _blocks(self, rows: RowTable) -> Iterator[tuple[int, _Block]]:
         if (np.diff(rows.keys["step"]) < 0).any():
             rows = rows.take(np.argsort(rows.keys["step"], kind="stable"))
         extra, (values, present) = rows.extra_columns, rows.statistics()
@@ -125,7 +125,7 @@ class RecordReader:
             block = _Block(ids[part], values[part], present[part], None if seq is None else seq[part], extra)
             yield int(steps[part.start]), block
 
-    def _identify(self, rows: Rows) -> np.ndarray:
+    def _identify(self, rows: RowTable) -> np.ndarray:
         """A number for each row's series and dtype, the same in every file."""
         names, dtypes = rows.texts["name"], rows.texts.get("dtype")
         micro_steps, calls = rows.keys.get("micro_step"), rows.keys.get("call")

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainmon.errors import InputError, suggest
-from trainmon.store import names
-from trainmon.text import decode
+from trainmon.schema import names
+from trainmon.schema.errors import InputError, suggest
+from trainmon.utils.text import decode
 
 # msProbe stamps each rank's folder on its own, in UTC+8.
 _MSPROBE_ZONE = timezone(timedelta(hours=8))

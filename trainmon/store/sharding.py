@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmon import records
-from trainmon.store.names import sharding_key
+from trainmon.schema import records
+from trainmon.schema.names import sharding_key
 from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import RankFolder
 
 
-class Part(NamedTuple):
-    """Ranks with the same `Part` have replicas. The first three fields name the whole tensor."""
+class ShardKey(NamedTuple):
+    """Ranks with the same `ShardKey` have replicas. The first three fields name the whole tensor."""
 
     # The lowest rank of those that hold it.
     home: int
@@ -67,28 +67,30 @@ class Sharding:
         return self._models.lowest(folder.rank)
 
     @property
-    def is_spread(self) -> bool:
+    def shares_model(self) -> bool:
         return any(self.model_home(folder) != folder.rank for folder in self.folders)
 
-    def part_of(self, folder: RankFolder, kind: str, vpp_stage: int, name: str) -> Part:
+    def shard_of(self, folder: RankFolder, kind: str, vpp_stage: int, name: str) -> ShardKey:
         if kind == records.SCALARS:
-            return Part(self.model_home(folder), vpp_stage, name)
+            return ShardKey(self.model_home(folder), vpp_stage, name)
         home = self.home(folder)
         try:
             for entry in folder.facts.get("sharding", {}).get(sharding_key(vpp_stage, name), ()):
                 if kind in entry["kinds"]:
                     return (
-                        Part(folder.rank, vpp_stage, name) if entry.get("own") else _part(home, vpp_stage, name, entry)
+                        ShardKey(folder.rank, vpp_stage, name)
+                        if entry.get("own")
+                        else _shard(home, vpp_stage, name, entry)
                     )
         except (AttributeError, KeyError, TypeError, ValueError):
             self._notes.append(f"{folder.path}: its run.json has a damaged placement; such tensors stay per rank")
             home = folder.rank
-        return Part(home, vpp_stage, name)
+        return ShardKey(home, vpp_stage, name)
 
 
-def _part(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> Part:
+def _shard(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> ShardKey:
     shape, terms = tuple(map(int, entry["shape"])), int(entry.get("terms", 1))
-    return Part(
+    return ShardKey(
         home, vpp_stage, name, str(entry["part"]), shape, int(entry["size"]), str(entry.get("partial", "")), terms
     )
 

@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule, floating_rows
 from trainmon.detect.rules import streaks
-from trainmon.records import Layout, Series, StepRecord, split_slot
-from trainmon.validation import Number, Positive, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, Series, StepRecord, split_slot
+from trainmon.schema.validation import Number, Positive, Settings
 
 LEAST_SIZE = 32
 # The share of live elements must have fallen this many times, so that outputs that are sparse by design pass.

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from trainmon.loop_facts import Groups
-from trainmon.records import Layout, StepRecord
+from trainmon.schema.loop import Groups
+from trainmon.schema.records import Layout, StepRecord
 
 
 def groups_in(record: StepRecord) -> Groups:

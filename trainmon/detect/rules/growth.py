@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule, floating_rows
-from trainmon.records import Layout, Series, StepRecord, split_slot
-from trainmon.validation import Number, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, Series, StepRecord, split_slot
+from trainmon.schema.validation import Number, Settings
 
 WARM_UP = 20
 # Losses and gradients are noisier than activations and weights.

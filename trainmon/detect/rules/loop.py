@@ -5,11 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect.rule import Flags, Rule
-from trainmon.loop_facts import Drought, Key, LoopFacts
-from trainmon.records import Layout, Series, StepRecord, split_slot
-from trainmon.validation import Positive, Settings
+from trainmon.schema import records
+from trainmon.schema.loop import Key, LoopFacts, MissingGradStreak
+from trainmon.schema.records import Layout, Series, StepRecord, split_slot
+from trainmon.schema.validation import Positive, Settings
 
 
 class Suspects(NamedTuple):
@@ -107,23 +107,21 @@ class NoGradient(LoopRule):
         steps: Positive = 10
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
-        self.forget_all_but(loop.droughts)
-        if not loop.droughts:
+        self.forget_all_but(loop.missing_grads)
+        if not loop.missing_grads:
             return None
-        dry = {key: loop.droughts[key] for key in self.unchanged(record, loop.droughts)}
-        dry = {key: drought for key, drought in dry.items() if self._is_too_long(drought)}
-        called = {key: drought.since for key, drought in dry.items() if drought.calls}
+        dry = {key: loop.missing_grads[key] for key in self.unchanged(record, loop.missing_grads)}
+        dry = {key: streak for key, streak in dry.items() if self._is_too_long(streak)}
+        called = {key: streak.since for key, streak in dry.items() if streak.calls}
         return Suspects("cut", called, {}) if called else Suspects("unused", {key: dry[key].since for key in dry}, {})
 
-    def _is_too_long(self, drought: Drought) -> bool:
+    def _is_too_long(self, streak: MissingGradStreak) -> bool:
         """The less sure it is that the parameter was used, the longer the wait."""
-        if drought.is_alternative:
+        if streak.is_alternative:
             return False
-        if drought.has_had_gradient:
-            return drought.is_in_leaf and drought.calls >= 2 * self.args.steps
-        return (
-            drought.calls >= (1 if drought.is_in_leaf else 5) * self.args.steps or drought.steps >= 20 * self.args.steps
-        )
+        if streak.has_had_gradient:
+            return streak.is_in_leaf and streak.calls >= 2 * self.args.steps
+        return streak.calls >= (1 if streak.is_in_leaf else 5) * self.args.steps or streak.steps >= 20 * self.args.steps
 
 
 class StaleGradient(LoopRule):

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect.order import Phase, phases
 from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.records import Layout, StepRecord, split_slot
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord, split_slot
 
 _UNSEEN, _SEEN, _OWN = range(3)
 

@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.records import Layout, StepRecord
-from trainmon.validation import Number, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.validation import Number, Settings
 
 LARGEST = {
     "torch.float16": 65504.0,

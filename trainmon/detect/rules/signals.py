@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule
 from trainmon.detect.rules import streaks
-from trainmon.records import StepRecord
-from trainmon.validation import Number, Positive, Settings
+from trainmon.schema import records
+from trainmon.schema.records import StepRecord
+from trainmon.schema.validation import Number, Positive, Settings
 
 # A series' first values say what is usual for it: a pretrained model may have large logits and sharp heads.
 WARM_UP = 10

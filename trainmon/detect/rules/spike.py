@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import Flags, Rule, floating_rows
 from trainmon.detect.rules.overflow import MASK_SHARE
-from trainmon.records import Layout, StepRecord
-from trainmon.validation import Number, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.validation import Number, Settings
 
 WARM_UP = 20
 # A series that stays high this long has a new level, and is learnt again.

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule
 from trainmon.detect.rules import streaks
 from trainmon.detect.rules.groups import group_numbers, groups_in
 from trainmon.detect.rules.overflow import LARGEST
-from trainmon.records import Layout, StepRecord
-from trainmon.validation import Positive, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.validation import Positive, Settings
 
 # A schedule has run down once the learning rate is under this share of its highest.
 RUN_DOWN = 0.1

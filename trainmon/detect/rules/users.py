@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.records import Layout, StepRecord
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Check = Callable[["pd.DataFrame"], Any]
 
 
-class UsersRule(Rule):
+class UserRule(Rule):
     needs_live = "wholly"
     is_lasting = is_mistake = True
     check: ClassVar[Check]

@@ -5,12 +5,12 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon import records
 from trainmon.detect.rule import NOTHING, Flags, Rule
 from trainmon.detect.rules import streaks
 from trainmon.detect.rules.groups import eps_of, groups_in
-from trainmon.records import Layout, StepRecord
-from trainmon.validation import Number, Positive, Settings
+from trainmon.schema import records
+from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.validation import Number, Positive, Settings
 
 LEAST_SIZE = 16
 # A gradient that has grown this many times is waking up, as behind a layer that starts at zero.

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from trainmon.engines.accessors import ParamAccessor, SlicedAccessor, added
 from trainmon.engines.distributed import ranks_of
-from trainmon.engines.engine import Driver, Engine, Listener
-from trainmon.engines.holding import Holding, SlicedHolding, added
+from trainmon.engines.engine import Engine, EngineOptimizer, Listener
 from trainmon.engines.patches import Patches, is_instance
-from trainmon.engines.placement import Piece, Placement, whole
-from trainmon.errors import ConfigError
+from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
+from trainmon.schema.errors import ConfigError
 
 _BASES = "deepspeed.runtime.base_optimizer"
 _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -48,18 +48,18 @@ class _Group:
         return chunks[self._chunk_at[offset]] if chunks else None, 0
 
 
-class _Replica(SlicedHolding):
+class _Replica(SlicedAccessor):
     """ZeRO 0 in 16-bit: every rank has all of it."""
 
     needs_first_hook = True
 
-    def local_gradient(self) -> Piece | None:
+    def local_gradient(self) -> LocalShard | None:
         marks = vars(self.parameter)
         wider = marks.get("grad_accum")
-        return self._piece(added(marks.get("_hp_grad") if wider is None else wider, self.parameter.grad))
+        return self._shard(added(marks.get("_hp_grad") if wider is None else wider, self.parameter.grad))
 
-    def reduced_gradient(self) -> Piece | None:
-        return self._piece(self.parameter.grad)
+    def reduced_gradient(self) -> LocalShard | None:
+        return self._shard(self.parameter.grad)
 
 
 class _Shared(_Replica):
@@ -67,23 +67,23 @@ class _Shared(_Replica):
 
     group: _Group
 
-    def reduced_gradient(self) -> Piece | None:
+    def reduced_gradient(self) -> LocalShard | None:
         return None if self.master is None else self._stretch(*self.group.reduced_gradient(self.offset))
 
 
 class _SharedWeight(_Shared):
-    def weight(self) -> Piece | None:
+    def weight(self) -> LocalShard | None:
         return self._stretch(vars(self.parameter)["ds_tensor"], 0)
 
 
-def _zero_0(parameter: torch.Tensor, placed: Placement | None, group: _Group, index: int) -> Holding:
-    holding, masters = _Replica(parameter, placed), group.own("fp32_groups")
+def _zero_0(parameter: torch.Tensor, spec: ShardSpec | None, group: _Group, index: int) -> ParamAccessor:
+    accessor, masters = _Replica(parameter, spec), group.own("fp32_groups")
     place = (group.master, group.starts[index]) if masters is None else (masters[index], 0)
-    holding.own(0, parameter.numel(), (), *place)
-    return holding
+    accessor.own(0, parameter.numel(), (), *place)
+    return accessor
 
 
-def _zero_1_or_2(parameter: torch.Tensor, placed: Placement | None, group: _Group) -> Holding:
+def _zero_1_or_2(parameter: torch.Tensor, spec: ShardSpec | None, group: _Group) -> ParamAccessor:
     """A group's weights are views of one flat tensor, of which each rank takes an equal stretch.
 
     DeepSpeed's own `_hp_mapping` is wrong under `round_robin_gradients`.
@@ -92,22 +92,22 @@ def _zero_1_or_2(parameter: torch.Tensor, placed: Placement | None, group: _Grou
     length = flat.numel() // ranks.size()
     at = int(parameter.storage_offset() - flat.storage_offset()) - length * ranks.rank()
     first, stop = max(at, 0), min(at + parameter.numel(), length)
-    holding = _Shared(parameter, placed)
-    holding.group = group
-    holding.own(first - at, max(0, stop - first), ranks_of(ranks), group.master, first)
-    return holding
+    accessor = _Shared(parameter, spec)
+    accessor.group = group
+    accessor.own(first - at, max(0, stop - first), ranks_of(ranks), group.master, first)
+    return accessor
 
 
-def _zero_3(parameter: Any, placed: Placement | None, group: _Group | None) -> Holding:
+def _zero_3(parameter: Any, spec: ShardSpec | None, group: _Group | None) -> ParamAccessor:
     """Each rank has an equal stretch of each parameter, padded at the end. A frozen one is in no group."""
     ranks, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     start = length * torch.distributed.get_rank(ranks)
-    holding, master, offset = _SharedWeight(parameter, placed or whole(parameter.ds_shape)), None, 0
+    accessor, master, offset = _SharedWeight(parameter, spec or whole(parameter.ds_shape)), None, 0
     if group is not None:
-        holding.group, zero = group, group.wrapper
+        accessor.group, zero = group, group.wrapper
         master, offset = group.master, zero.grad_position[zero.get_param_id(parameter)][1]
-    holding.own(start, min(length, max(0, parameter.ds_numel - start)), ranks_of(ranks), master, offset)
-    return holding
+    accessor.own(start, min(length, max(0, parameter.ds_numel - start)), ranks_of(ranks), master, offset)
+    return accessor
 
 
 def _groups_of(wrapper: Any) -> list[_Group]:
@@ -115,10 +115,10 @@ def _groups_of(wrapper: Any) -> list[_Group]:
     return [_Group(wrapper, number) for number in range(len(groups))]
 
 
-def _driver(wrapper: Any, groups: list[_Group]) -> Driver:
+def _engine_optimizer(wrapper: Any, groups: list[_Group]) -> EngineOptimizer:
     parameters = [parameter for group in groups for parameter in group.parameters]
     has_scaler = any(parameter.dtype is torch.float16 for parameter in parameters)
-    return Driver(
+    return EngineOptimizer(
         wrapper,
         [inner for inner in (wrapper.optimizer, vars(wrapper).get("backup_optimizer")) if inner is not None],
         parameters,
@@ -133,7 +133,7 @@ class _DeepSpeed(Engine):
     def __init__(self, engines: list[Any], wrappers: list[Any]) -> None:
         self._engines = engines
         groups = {wrapper: _groups_of(wrapper) for wrapper in wrappers}
-        self._drivers = {wrapper: _driver(wrapper, own) for wrapper, own in groups.items()}
+        self._optimizers = {wrapper: _engine_optimizer(wrapper, own) for wrapper, own in groups.items()}
         self._places = {
             id(parameter): (group, index)
             for group in chain(*groups.values())
@@ -146,31 +146,33 @@ class _DeepSpeed(Engine):
     def own_optimizers(self) -> list[Any]:
         return [engine for engine in self._engines if engine.basic_optimizer is not None]
 
-    def stepper(self, optimizer: Any) -> Any:
+    def optimizer_for(self, optimizer: Any) -> Any:
         outer = optimizer.optimizer if optimizer in self._engines else optimizer
-        return next((driver for driver in self._drivers.values() if outer in (driver.outer, *driver.inner)), outer)
+        return next(
+            (wrapped for wrapped in self._optimizers.values() if outer in (wrapped.outer, *wrapped.inner)), outer
+        )
 
-    def holding(self, parameter: torch.Tensor, placed: Placement | None) -> Holding | None:
+    def accessor(self, parameter: torch.Tensor, spec: ShardSpec | None) -> ParamAccessor | None:
         group, index = self._places.get(id(parameter), (None, 0))
         if "ds_tensor" in vars(parameter):
-            return _zero_3(parameter, placed, group)
+            return _zero_3(parameter, spec, group)
         if group is None:
             return None
         is_shared = "real_dp_process_group" in vars(group.wrapper)
-        return _zero_1_or_2(parameter, placed, group) if is_shared else _zero_0(parameter, placed, group, index)
+        return _zero_1_or_2(parameter, spec, group) if is_shared else _zero_0(parameter, spec, group, index)
 
     def is_reducing(self) -> bool:
         """ZeRO 2 and 3 reduce after each backward."""
-        return any(vars(one).get("partition_gradients", "grad_position" in vars(one)) for one in self._drivers)
+        return any(vars(one).get("partition_gradients", "grad_position" in vars(one)) for one in self._optimizers)
 
     def backward_scale(self) -> torch.Tensor | None:
         # The versions that have `scale_if_loss` scale the loss for no optimizer that lacks it.
         scales_all = not hasattr(sys.modules[_BASES].ZeROOptimizer, "scale_if_loss")
-        scaled = (one for one in self._drivers.values() if scales_all or hasattr(one.outer, "scale_if_loss"))
-        return next((driver.loss_scale() for driver in scaled), None)
+        scaled = (one for one in self._optimizers.values() if scales_all or hasattr(one.outer, "scale_if_loss"))
+        return next((wrapped.loss_scale() for wrapped in scaled), None)
 
     def attach(self, patches: Patches, listener: Listener) -> None:
-        for engine in (engine for engine in self._engines if engine.optimizer not in self._drivers):
+        for engine in (engine for engine in self._engines if engine.optimizer not in self._optimizers):
 
             def on_reduced(*_: Any, engine: Any = engine) -> None:
                 if engine.is_gradient_accumulation_boundary():

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmon.engines.accessors import ParamAccessor, SlicedAccessor
 from trainmon.engines.distributed import ranks_of
 from trainmon.engines.engine import Engine
-from trainmon.engines.holding import Holding, SlicedHolding
 from trainmon.engines.patches import is_instance
-from trainmon.engines.placement import Piece, whole
+from trainmon.engines.shard_spec import LocalShard, whole
 
 
-class _Holding(SlicedHolding):
+class _Accessor(SlicedAccessor):
     needs_first_hook = True  # a unit's parameters share one leaf, so their hooks cannot all be last
 
     def __init__(self, handle: Any, index: int, in_unsharded: int) -> None:
@@ -32,17 +32,17 @@ class _Holding(SlicedHolding):
     def leaf(self) -> torch.Tensor:
         return self._flat
 
-    def weight(self) -> Piece | None:
+    def weight(self) -> LocalShard | None:
         return self._stretch(getattr(self._flat, "_local_shard", self._flat), self._in_shard)
 
-    def local_gradient(self) -> Piece | None:
+    def local_gradient(self) -> LocalShard | None:
         if self._flat.grad is None or not self.parameter.requires_grad:
             return None
         return self._flat.grad.detach().narrow(0, self._in_unsharded, self._whole.size).view(
             self._whole.shape
         ), self._whole
 
-    def reduced_gradient(self) -> Piece | None:
+    def reduced_gradient(self) -> LocalShard | None:
         return self.consumed_gradient()
 
 
@@ -53,13 +53,13 @@ class _Fsdp1(Engine):
         self._units = units
         groups = (group for unit in units for group in (unit.process_group, getattr(unit, "_inter_node_pg", None)))
         self.groups = [ranks_of(group) for group in dict.fromkeys(groups) if group is not None]
-        swapped: dict[nn.Module, dict[str, Holding | None]] = {}
+        swapped: dict[nn.Module, dict[str, ParamAccessor | None]] = {}
         for unit in units:
             flat = unit._handle.flat_param
             starts = accumulate(flat._numels_with_padding, initial=0)
             real = [start for start, is_padding in zip(starts, flat._is_padding_mask, strict=False) if not is_padding]
             for index, (info, start) in enumerate(zip(flat._param_infos, real, strict=True)):
-                swapped.setdefault(info.module, {})[info.param_name] = _Holding(unit._handle, index, start)
+                swapped.setdefault(info.module, {})[info.param_name] = _Accessor(unit._handle, index, start)
             for tied in flat._shared_param_infos:
                 swapped.setdefault(tied.module, {})[tied.param_name] = swapped[tied.prim_module][tied.prim_param_name]
             swapped.setdefault(unit.module, {})["_flat_param"] = None

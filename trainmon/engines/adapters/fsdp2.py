@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmon.engines.accessors import DTensorAccessor, ParamAccessor, added
 from trainmon.engines.engine import Engine
-from trainmon.engines.holding import DTensorHolding, Holding, added
 from trainmon.engines.patches import is_instance
-from trainmon.engines.placement import Piece
+from trainmon.engines.shard_spec import LocalShard
 
 
-class _Holding(DTensorHolding):
+class _Accessor(DTensorAccessor):
     def __init__(self, managed: Any) -> None:
         super().__init__(managed.sharded_param)
         self._managed = managed
@@ -19,15 +19,15 @@ class _Holding(DTensorHolding):
     def leaf(self) -> torch.Tensor | None:
         return getattr(self._managed, "_unsharded_param", None)  # made by the first forward
 
-    def local_gradient(self) -> Piece | None:
+    def local_gradient(self) -> LocalShard | None:
         leaf = self.leaf()
-        piece = self._piece(None if leaf is None else leaf.grad)
-        earlier = self._piece(self._managed.unsharded_accumulated_grad)
-        total = added(earlier and earlier[0], piece and piece[0])
-        return None if total is None or piece is None else (total, piece[1])
+        shard = self._shard(None if leaf is None else leaf.grad)
+        earlier = self._shard(self._managed.unsharded_accumulated_grad)
+        total = added(earlier and earlier[0], shard and shard[0])
+        return None if total is None or shard is None else (total, shard[1])
 
-    def reduced_gradient(self) -> Piece | None:
-        return self._piece(self.parameter.grad)
+    def reduced_gradient(self) -> LocalShard | None:
+        return self._shard(self.parameter.grad)
 
 
 class _Fsdp2(Engine):
@@ -35,12 +35,12 @@ class _Fsdp2(Engine):
 
     def __init__(self, units: list[Any]) -> None:
         self._units = units
-        swapped: dict[nn.Module, dict[str, Holding | None]] = {}
+        swapped: dict[nn.Module, dict[str, ParamAccessor | None]] = {}
         for managed in (managed for unit in units for managed in unit.fsdp_params):
-            holding, info = _Holding(managed), managed._module_info
+            accessor, info = _Accessor(managed), managed._module_info
             modules, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
             for module, name in zip(modules, names, strict=True):
-                swapped.setdefault(module, {})[name] = holding
+                swapped.setdefault(module, {})[name] = accessor
         self.swapped = swapped
 
     def is_reducing(self) -> bool:

@@ -6,36 +6,36 @@ from typing import Any
 
 import torch
 
+from trainmon.engines.accessors import ParamAccessor, Readable, SlicedAccessor
 from trainmon.engines.distributed import ranks_of
-from trainmon.engines.engine import Driver, Engine, Listener
-from trainmon.engines.holding import Holding, Readable, SlicedHolding
+from trainmon.engines.engine import Engine, EngineOptimizer, Listener
 from trainmon.engines.patches import Patches, is_instance
-from trainmon.engines.placement import Piece, Placement, Ranks
+from trainmon.engines.shard_spec import LocalShard, Ranks, ShardSpec
 
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED = "megatron.core.distributed"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 
 
-class _Holding(SlicedHolding):
+class _Accessor(SlicedAccessor):
     may_have_main_grad = True
     # With `overlap_param_gather` the other ranks' updates arrive only in the next forward.
     is_gathered_late = False
 
     def readable(self) -> Readable:
-        return Readable.IN_HOOK if self._main_grad() is None else Readable.AT_HANDOVER
+        return Readable.IN_HOOK if self._main_grad() is None else Readable.BEFORE_REDUCE
 
-    def updated_weight(self) -> Piece | None:
+    def updated_weight(self) -> LocalShard | None:
         return self._stretch(self.parameter, self.start) if self.is_gathered_late else self.weight()
 
-    def reduced_gradient(self) -> Piece | None:
+    def reduced_gradient(self) -> LocalShard | None:
         local = self.local_gradient()
         return local and self._stretch(local[0], self.start)
 
-    def consumed_gradient(self) -> Piece | None:
+    def consumed_gradient(self) -> LocalShard | None:
         return super().consumed_gradient() or self.share_of(getattr(self.master, "decoupled_grad", None))
 
-    def share_of(self, tensor: torch.Tensor | None) -> Piece | None:
+    def share_of(self, tensor: torch.Tensor | None) -> LocalShard | None:
         is_flat = self.master is None or self.master.shape != self.parameter.shape
         return super().share_of(tensor) if is_flat or tensor is None else (tensor, self.owned)
 
@@ -62,11 +62,11 @@ def _loss_scale(optimizer: Any) -> torch.Tensor | None:
     return optimizer.get_loss_scale() if has_scaler else None
 
 
-def _driver(optimizer: Any) -> Driver:
+def _engine_optimizer(optimizer: Any) -> EngineOptimizer:
     links = _links(optimizer)
     parameters = list(dict.fromkeys(parameter for link in links for parameter in _parameters(link)))
     inner = [link.optimizer for link in links]
-    return Driver(optimizer, inner, parameters, lambda: _loss_scale(optimizer), lambda result: not result[0])
+    return EngineOptimizer(optimizer, inner, parameters, lambda: _loss_scale(optimizer), lambda result: not result[0])
 
 
 def _group(wrappers: list[Any], attribute: str, from_state: Callable[[Any], Any]) -> Ranks | None:
@@ -82,7 +82,7 @@ class _Megatron(Engine):
 
     def __init__(self, wrappers: list[Any], optimizers: list[Any]) -> None:
         self._wrappers = wrappers
-        self._drivers = {optimizer: _driver(optimizer) for optimizer in optimizers}
+        self._optimizers = {optimizer: _engine_optimizer(optimizer) for optimizer in optimizers}
         self._links: dict[int, Any] = {}
         for link in (link for optimizer in optimizers for link in _links(optimizer)):
             # Distributed optimizers may share buffers; the one that has a stretch of a parameter is its own.
@@ -94,38 +94,38 @@ class _Megatron(Engine):
         instances = _group(wrappers, "inter_dist_opt_group", lambda _: None)
         self.groups = [ranks for ranks in (self.tp_ranks, data, instances) if ranks]
 
-    def stepper(self, optimizer: Any) -> Any:
-        return self._drivers.get(optimizer, optimizer)
+    def optimizer_for(self, optimizer: Any) -> Any:
+        return self._optimizers.get(optimizer, optimizer)
 
-    def holding(self, parameter: torch.Tensor, placed: Placement | None) -> Holding | None:
+    def accessor(self, parameter: torch.Tensor, spec: ShardSpec | None) -> ParamAccessor | None:
         link: Any = self._links.get(id(parameter))
         if link is None and "main_grad" not in vars(parameter):
             return None
-        holding = _Holding(parameter, placed)
+        accessor = _Accessor(parameter, spec)
         if not hasattr(link, "model_param_gbuf_map"):
-            holding.own(0, parameter.numel(), (), vars(parameter).get("main_param", parameter), 0)
-            return holding
+            accessor.own(0, parameter.numel(), (), vars(parameter).get("main_param", parameter), 0)
+            return accessor
         over = ranks_of(link.data_parallel_group)
-        holding.is_gathered_late = link.ddp_config.overlap_param_gather
+        accessor.is_gathered_late = link.ddp_config.overlap_param_gather
         if parameter in link.model_param_group_index_map:
             group, index = link.model_param_group_index_map[parameter]
             stretch = link._get_model_param_range_map(parameter)["param"]
-            holding.own(stretch.start, stretch.size, over, link.optimizer.param_groups[group]["params"][index], 0)
+            accessor.own(stretch.start, stretch.size, over, link.optimizer.param_groups[group]["params"][index], 0)
         else:
-            holding.own(0, 0, over, None, 0)
-        return holding
+            accessor.own(0, 0, over, None, 0)
+        return accessor
 
     def backward_scale(self) -> torch.Tensor | None:
-        return next((driver.loss_scale() for driver in self._drivers.values()), None)
+        return next((wrapped.loss_scale() for wrapped in self._optimizers.values()), None)
 
     def attach(self, patches: Patches, listener: Listener) -> None:
         def start_reduction(method: Callable[..., Any], buckets: Any, *args: Any, **kwargs: Any) -> Any:
             if buckets.grad_reduce_handle is None:
-                listener.on_handover(buckets.params)
+                listener.on_pre_reduce(buckets.params)
             return method(buckets, *args, **kwargs)
 
         patches.wrap(sys.modules[_BUFFERS]._ParamAndGradBucketGroup, "start_grad_sync", start_reduction)
-        for wrapper in () if self._drivers else self._wrappers:
+        for wrapper in () if self._optimizers else self._wrappers:
             patches.after(wrapper, "finish_grad_sync", lambda *_, wrapper=wrapper: listener.on_reduced(wrapper))
 
 

@@ -31,7 +31,7 @@ class _Pipelining(Engine):
             return self._is_ours[id(stage.submod)]
 
         def infer_shapes(method: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
-            with listener.rehearsal():
+            with listener.dry_run():
                 return method(stage, *args, **kwargs)
 
         def forward(method: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ class _Pipelining(Engine):
 
         def after_weight_backward(stage: Any, *_: Any) -> None:
             if is_ours(stage):  # zero-bubble schedules assign the gradients, so no hook runs
-                listener.on_handover(stage.submod.parameters())
+                listener.on_pre_reduce(stage.submod.parameters())
 
         stages = sys.modules[_STAGES]
         patches.after(stages._PipelineStageBase, "backward_weight_one_chunk", after_weight_backward)

@@ -1,0 +1,77 @@
+"""An incident's tensors in the order of execution, from the last good ones to those that it spoilt."""
+
+from typing import Any
+
+import numpy as np
+
+from trainmon.detect import order
+from trainmon.detect.incidents import Incident
+from trainmon.schema import records
+from trainmon.schema.records import StepRecord
+from trainmon.store.cube import Cubes
+from trainmon.store.index import Index
+from trainmon.store.reader import RecordReader
+from trainmon.store.runs import Run
+
+GOOD_ROWS = 3
+_FIELDS = ("rule", "step", "micro_step", "rank", "vpp_stage", "kind", "name", "op", "value", "expected")
+_SHOWN_OPS = ("rms", "norm", "absmax", "max", "mean")
+
+
+def chain_of(incident: Incident, run: Run, index: Index, cubes: Cubes) -> list[dict[str, Any]]:
+    """Each link has a `state`, and under `line` the label and statistic of its chart, if the files have one."""
+    origin = {**{key: getattr(incident, key) for key in _FIELDS}, "state": "origin"}
+    links = [origin if _key(link) == _key(origin) else {**link, "state": "bad"} for link in incident.chain]
+    links = links if any(link is origin for link in links) else [origin, *links]
+    stages = {folder.rank: folder.pp_stage for attempt in run.attempts for folder in attempt.folders}
+    links = [*_last_good(links, index), *links]
+    ops = index.ops()
+    labels = {kind: dict(zip(*cubes.layers(kind), strict=True)) for kind in {link["kind"] for link in links} & set(ops)}
+    for link in links:
+        kind = link["kind"]
+        stage = 0 if kind in records.VALUE_KINDS else stages.get(link["rank"], 0)
+        label = labels.get(kind, {}).get((link["name"], link["vpp_stage"], stage))
+        # A count of NaNs has no history to speak of; a size has, and shows them too.
+        wanted = (*(() if link["op"] in records.COUNTS else (link["op"],)), *_SHOWN_OPS, *ops.get(kind, ()))
+        link["line"] = None if label is None else {"name": label, "op": next(op for op in wanted if op in ops[kind])}
+    return links
+
+
+def _key(link: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(link[key] for key in ("step", "rank", "kind", "name", "vpp_stage", "micro_step"))
+
+
+def _last_good(links: list[dict[str, Any]], index: Index) -> list[dict[str, Any]]:
+    first = links[0]
+    record = _record_at(index, first["step"], first["rank"])
+    if record is None:
+        return []
+    own = np.flatnonzero(
+        ~record.layout.mask(records.COLLECTIVES, records.TIMING, *records.MEASURES, *records.EVIDENCE_KINDS)
+    )
+    rows = order.in_order(own, order.positions(record, 0)).tolist()
+    found = [{"step": record.step, "rank": first["rank"], **record.layout.series[row]._asdict()} for row in rows]
+    bad, non_finite = set(map(_key, links)), record.non_finite()
+    end = next((place for place, link in enumerate(found) if _key(link) in bad), 0)
+    good = []
+    for link, row in [(link, row) for link, row in zip(found[:end], rows, strict=False) if not non_finite[row]][
+        -GOOD_ROWS:
+    ]:
+        op = next((op for op in _SHOWN_OPS if record.present[row, record.columns.index(op)]), "norm")
+        value = float(record.values[row, record.columns.index(op)])
+        good.append({**link, "op": "value" if link["kind"] == records.SCALARS else op, "value": value, "state": "good"})
+    return good
+
+
+def _record_at(index: Index, step: int, rank: int) -> StepRecord | None:
+    kinds = [
+        rows
+        for kind in index.ops()
+        for folder, stop, segment in index.segments_of(kind)
+        if folder.rank == rank and segment.first_step <= step <= segment.last_step and step < stop
+        if len(rows := segment.rows_at(kind, step))
+    ]
+    record = next(RecordReader([]).records_of(kinds), None)
+    if record is not None:
+        records.derive_stats(record.values, record.present)
+    return record

@@ -1,0 +1,125 @@
+"""Reads msProbe's `anomaly_detected` folder into episodes, so that its findings are ranked as ours are."""
+
+import json
+import math
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainmon.config.alerts import RULES
+from trainmon.detect.episodes import Episode, StepFindings
+from trainmon.detect.rule import Flags
+from trainmon.detect.runner import EpisodeTracker
+from trainmon.schema import records
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.sinks import anomaly_dump
+from trainmon.store.msprobe_rows import LAGGING_KINDS, execution_order, may_be_missing, own_names
+from trainmon.utils.text import decode
+
+_KINDS = {**{tag: kind for kind, tag in anomaly_dump.TAG_KINDS.items()}, "pre_grad": records.GRAD_UNREDUCED}
+_TAG = re.compile(r"(?:\d+:)?(?P<name>.*?)(?::(?P<micro_step>\d+))?(?:/rank\d+/(?P<kind>\w+))?", re.DOTALL)
+_MESSAGE = re.compile(
+    r"Rule (?P<rule>\w+) .*, '(?P<op>\w+)'\) at step \d+"
+    r"(?:, current value (?P<value>\S+), history mean (?P<expected>\S+))?\.(?: \[run (?P<run>\w+)\])?"
+)
+
+
+class StoredFinding(NamedTuple):
+    rank: int
+    step: int
+    rule: str
+    call_id: int
+    pp_stage: int
+    series: Series
+    op: str
+    value: float | None
+    expected: float | None
+    # The run, if trainmon wrote it.
+    run: str | None
+
+
+def find_files(folder: Path) -> list[Path]:
+    """From an output folder, its `anomaly_detected`, or one rank's folder in that."""
+    patterns = (f"{anomaly_dump.FOLDER}/rank*/{anomaly_dump.FILE}", f"rank*/{anomaly_dump.FILE}", anomaly_dump.FILE)
+    return next((found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [])
+
+
+def read_findings(path: Path, notes: list[str]) -> list[StoredFinding] | None:
+    """None, with a note, for a file that cannot be read."""
+    try:
+        entries = list(json.loads(decode(path.read_bytes())).values())
+    except (OSError, ValueError, AttributeError, RecursionError):
+        notes.append(f"{path}: skipped: it is not a JSON object of anomalies")
+        return None
+    found = [stored for entry in entries if (stored := _parse(entry)) is not None]
+    if len(found) < len(entries):
+        notes.append(f"{path}: skipped {len(entries) - len(found)} of {len(entries)} entries, which are malformed")
+        if not found:
+            return None
+    found = _without_placeholders(found)
+    names = own_names(stored.series.name for stored in found if stored.run is None)
+    renamed = [(stored, stored.series.name if stored.run else names[stored.series.name]) for stored in found]
+    return [stored._replace(series=stored.series._replace(name=name)) for stored, name in renamed if name is not None]
+
+
+def _without_placeholders(found: list[StoredFinding]) -> list[StoredFinding]:
+    """msProbe's AnomalyNan also fires, from the first step on, for the `nan` that it puts for a missing tensor."""
+    nans = [stored for stored in found if stored.run is None and math.isnan(stored.value or 0)]
+    # A real NaN leaves its counts finite, and reaches some tensor that is never missing.
+    real_steps = {stored.step for stored in nans if not may_be_missing(*stored.series[:2])}
+    missing = {
+        stored.series
+        for stored in nans
+        if stored.op in ("nans", "zeros") or (stored.step not in real_steps and math.isnan(stored.expected or 0))
+        if may_be_missing(*stored.series[:2])
+    }
+    return [stored for stored in found if stored.series not in missing]
+
+
+def _parse(entry: Any) -> StoredFinding | None:
+    try:
+        tag, message = _TAG.fullmatch(entry["tag_name"]), _MESSAGE.fullmatch(entry["message"])
+        if tag is None or message is None or message["rule"] not in RULES:
+            return None
+        kind = _KINDS.get(tag["kind"], tag["kind"] or records.PARAM_ORIGIN)
+        micro_step = None if tag["micro_step"] is None else int(tag["micro_step"])
+        series = Series(kind, tag["name"], int(entry["vpp_stage"]), micro_step)
+        step = max(0, int(entry["step"]) - (kind in LAGGING_KINDS and message["run"] is None))
+        value, expected = (
+            None if text in (None, "None") else float(text) for text in message.group("value", "expected")
+        )
+        keys = int(entry["rank"]), step, message["rule"], int(entry["call_id"]), int(entry["pp_stage"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return StoredFinding(*keys, series, message["op"], value, expected, message["run"])
+
+
+def episodes_of(findings: list[StoredFinding]) -> list[Episode]:
+    episodes: list[Episode] = []
+    ordered = sorted(findings, key=lambda stored: (stored.rank, stored.rule, stored.step, stored.call_id))
+    for _, of_rule in groupby(ordered, lambda stored: (stored.rank, stored.rule)):
+        tracker, previous = EpisodeTracker(), 0
+        for step, of_step in groupby(of_rule, lambda stored: stored.step):
+            tracker.advance(step - previous)
+            tracker.add(step, _step_findings(list(of_step)))
+            previous = step
+        episodes += tracker.episodes
+    return episodes
+
+
+def _step_findings(found: list[StoredFinding]) -> StepFindings:
+    """A record of just the flagged tensors, each with the one statistic that is known."""
+    layout = Layout(tuple(stored.series for stored in found), ("",) * len(found))
+    rows = np.arange(len(found))
+    stats = np.array([records.STATS.index(s.op) if s.op in records.STATS else records.MEAN for s in found])
+    values = np.zeros((len(found), len(records.STATS)))
+    present = np.zeros(values.shape, bool)
+    values[rows, stats] = [stored.value or 0.0 for stored in found]
+    present[rows, stats] = [stored.value is not None for stored in found]
+    expected = np.array([stored.expected for stored in found], float)
+    first = found[0]
+    record = StepRecord(first.step, layout, values, present, [None] * len(found), execution_order(layout))
+    return StepFindings(RULES[first.rule], record, Flags(rows, stats, expected), first.rank, first.pp_stage)

@@ -1,0 +1,282 @@
+"""Ranks the incidents of a stored run: stored findings as far as they have judged, the CSV files for the rest."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainmon.analysis import msprobe_findings
+from trainmon.analysis.cross_rank import CrossRankRunner
+from trainmon.config.alerts import RULES, AlertConfig, Mute, RuleSetting, default_rules
+from trainmon.detect.episodes import Episode, Finding, current_episodes
+from trainmon.detect.incidents import Incident, fold, group_episodes
+from trainmon.detect.runner import RuleRunner
+from trainmon.schema import names, records
+from trainmon.schema.errors import InputError
+from trainmon.sinks import anomaly_dump
+from trainmon.store.journal import Journal, read_journal
+from trainmon.store.reader import RecordReader, Selection, last_step
+from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_found, output_folder
+from trainmon.utils.progress import file_progress
+
+TOP = 8
+# Steps read before the first unjudged one, to give rules their baselines back.
+_RUN_UP = 500
+
+
+@dataclass
+class Report:
+    folder: Path
+    run: str = ""
+    label: str = ""
+    other_runs: list[str] = field(default_factory=list)
+    rules: set[str] = field(default_factory=set)
+    ranks: set[int] = field(default_factory=set)
+    first_step: float = math.inf
+    last_step: float = -math.inf
+    # Whether every rank has said that no more will come.
+    is_closed: bool = False
+    not_observed: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    origins: list[Finding] = field(default_factory=list)
+    group_mates: dict[int, list[int]] = field(default_factory=dict)
+
+    def cover(self, first: float, last: float) -> None:
+        if first <= last:
+            self.first_step, self.last_step = min(self.first_step, first), max(self.last_step, last)
+
+    @property
+    def steps(self) -> dict[str, int] | None:
+        return {"first": int(self.first_step), "last": int(self.last_step)} if self.last_step >= 0 else None
+
+    def to_dict(self, top: int = TOP) -> dict[str, Any]:
+        return {
+            "format_version": names.FORMAT_VERSION,
+            "run": self.run,
+            "other_runs": self.other_runs,
+            "checked": {"rules": sorted(self.rules), "steps": self.steps, "ranks": sorted(self.ranks)},
+            "not_observed": self.not_observed,
+            "notes": self.notes,
+            "total_incidents": len(self.incidents),
+            "incidents": [incident.to_dict() for incident in self.incidents[:top]],
+        }
+
+    def msprobe_json(self, top: int) -> bytes:
+        mates = self.group_mates
+        entries = (anomaly_dump.entry_of(o, mates.get(o.rank, [o.rank]), self.run) for o in self.origins[:top])
+        return anomaly_dump.as_json(dict(entries))
+
+
+def analyse(
+    path: str | Path,
+    run: str | None = None,
+    rescan: bool = False,
+    steps: Sequence[range] = (),
+    runners: dict[str, CrossRankRunner] | None = None,
+    stored_only: bool = False,
+) -> Report:
+    """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one.
+
+    To follow a live run, give the same `runners` each time: the rules across ranks then judge only what is new.
+    `stored_only` is for a first look, which opens no CSV file.
+    """
+    report = Report(output_folder(path))
+    runs = find_runs(report.folder, report.notes)
+    if runs:
+        begun = [found for found in runs if any(attempt.has_steps for attempt in found.attempts)]
+        chosen = (begun or runs)[-1] if run is None else choose_run(runs, run)
+        report.run, report.label = chosen.id, chosen.label
+        report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
+        if stored_only:
+            episodes = _from_journals(chosen, report)
+        else:
+            episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, runners, report)
+        report.rules -= _idle_rules(chosen) - {episode.origin.rule for episode in episodes}
+        report.is_closed = all(folder.is_closed or not folder.facts for folder in chosen.attempts[-1].folders)
+        # msProbe empties its findings at every start, so they are its newest run's.
+        if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
+            episodes += _beside_csv(chosen, report)
+        if report.steps is None and not stored_only:
+            raise InputError(report.notes[0] if report.notes else f"run {chosen.label} has recorded no step yet")
+    else:
+        episodes = _from_findings_alone(run, rescan, report)
+
+    if runs and steps and not any(span.start <= report.last_step and report.first_step < span.stop for span in steps):
+        raise InputError(f"run {report.label} has steps {report.first_step} to {report.last_step} only")
+    groups = group_episodes(episodes)
+    for group in groups:
+        incident = fold(group)
+        if not steps or any(span.start <= incident.last_step and incident.step < span.stop for span in steps):
+            report.incidents.append(incident)
+            report.origins.append(group[0].origin)
+    if len(report.incidents) < len(groups):
+        report.notes.append(f"the chosen steps leave out {len(groups) - len(report.incidents)} of the run's incidents")
+    report.notes = list(dict.fromkeys(report.notes))
+    return report
+
+
+def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    files = sum(len(folder.csv_files) for attempt in run.attempts for folder in attempt.folders)
+    with file_progress("judging", files) as on_file:
+        reader = RecordReader(report.notes, on_file)
+        for rank in run.ranks:
+            baselines: dict[str, Any] = {}
+            for folder, stop in run.stretches(rank):
+                runner = RuleRunner(folder.rank, folder.pp_stage)
+                runner.configure(*_alerts_of(folder, report.notes))
+                for rule in runner.rules:
+                    rule.baselines = baselines.setdefault(rule.name, rule.baselines)
+                episodes += _from_folder(folder, stop, runner, reader.read, rescan, report)
+                _note_facts(folder, report)
+    return episodes
+
+
+def _from_journals(run: Run, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    for folder, stop in (stretch for rank in run.ranks for stretch in run.stretches(rank)):
+        journal = _stored_journal(folder, False, report.notes)
+        for first, last in journal.judged.values():
+            report.cover(first, min(last, stop - 1))
+        report.rules.update(journal.judged)
+        episodes += current_episodes(journal.numbered.values(), stop)
+        _note_facts(folder, report)
+    return episodes
+
+
+def _across_ranks(run: Run, runners: dict[str, CrossRankRunner] | None, report: Report) -> list[Episode]:
+    episodes: list[Episode] = []
+    for attempt in (attempt for attempt in run.attempts if len(attempt.described) > 1):
+        runner = CrossRankRunner(*_alerts_of(attempt.lead, report.notes))
+        stop, folders = attempt.abandoned_from, attempt.described
+        last_steps = {folder: _last_step(folder) for folder in folders}
+        if runners is not None:
+            runner = runners.setdefault(attempt.lead.id, runner)
+            stop = min(stop, runner.whole_before(last_steps))
+        with file_progress("comparing ranks", None) as on_file:
+            runner.compare(folders, stop, report.notes, on_file)
+        if attempt is run.attempts[-1]:
+            runner.judge_ends(last_steps)
+        report.rules.update(rule.name for rule in runner.rules if rule.has_compared)
+        episodes += current_episodes(runner.episodes, attempt.abandoned_from)
+    return episodes
+
+
+def _idle_rules(run: Run) -> set[str]:
+    """Those that ran, but were muted or had no rows to judge."""
+    kinds = {file.kind for attempt in run.attempts for folder in attempt.folders for file in folder.csv_files}
+    mutes = _alerts_of(run.attempts[-1].lead, [])[1]
+    lacking = {name for name, rule in RULES.items() if kinds and rule.needs and kinds.isdisjoint(rule.needs)}
+    return lacking | {mute.rule for mute in mutes if mute.rule and mute.name is None}
+
+
+def _last_step(folder: RankFolder) -> int:
+    if (step := last_step(folder)) >= 0:
+        return step
+    return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)
+
+
+def _alerts_of(folder: RankFolder, notes: list[str]) -> tuple[list[RuleSetting], Sequence[Mute]]:
+    """The run's own rules and mutes, and the default rules that it left out, as far as they can judge files."""
+    try:
+        stored = folder.facts.get("config", {}).get("alert", {})
+        rules = [rule for rule in stored.get("rules", ()) if rule["rule_name"] in RULES]
+        mutes = [mute for mute in stored.get("mute", ()) if mute["rule"] in (None, *RULES)]
+        alert = AlertConfig.model_validate({"rules": rules, "mute": mutes})
+    except (ValidationError, AttributeError, KeyError, TypeError):
+        notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
+        alert = AlertConfig()
+    chosen = {rule.rule_name: rule for rule in (*default_rules(), *alert.rules)}
+    return [rule for name, rule in chosen.items() if RULES[name].needs_live != "wholly"], alert.mute
+
+
+def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journal:
+    """For a rescan, only what the CSV files cannot give again."""
+    journal = read_journal(folder.path / names.JOURNAL_FILE, notes)
+    if rescan and folder.csv_files:
+        return journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
+    if rescan and journal.judged:
+        notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
+    return journal
+
+
+def _from_folder(
+    folder: RankFolder, stop: float, runner: RuleRunner, read: Callable[..., Any], rescan: bool, report: Report
+) -> list[Episode]:
+    journal = _stored_journal(folder, rescan, report.notes)
+    for first, last in journal.judged.values():
+        report.cover(first, min(last, stop - 1))
+    runner.rules = [rule for rule in runner.rules if rule.needs_live == "never" or rule.name not in journal.judged]
+
+    spans = [journal.judged.get(rule.name, (math.inf, -1)) for rule in runner.rules]
+    began = min((first for first, _ in journal.judged.values()), default=0)
+    unjudged = min(last + 1 if first <= began else 0 for first, last in spans)
+    if not unjudged or next(read(folder, Selection(unjudged, stop)), None) is not None:
+        for record in read(folder, Selection(max(0, unjudged - _RUN_UP), stop)):
+            records.derive_stats(record.values, record.present)
+            judged = [rule for rule, (first, last) in journal.judged.items() if first <= record.step <= last]
+            runner.judge(record, learn_only=judged)
+            report.cover(record.step, record.step)
+            report.rules.update(rule.name for rule in runner.rules)
+    report.rules.update(journal.judged)
+
+    # An episode that began just before a crash is in both; the CSV files know how it went on.
+    both = [*journal.numbered.values(), *runner.episodes]
+    episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
+    current = current_episodes(episodes.values(), stop)
+    for episode in current:
+        report.cover(episode.origin.step, episode.last_step)
+    return current
+
+
+def _note_facts(folder: RankFolder, report: Report) -> None:
+    report.ranks.add(folder.rank)
+    report.group_mates[folder.rank] = folder.facts.get("topology", {}).get("pp_ranks", [folder.rank])
+    report.not_observed += [entry for entry in folder.facts.get("not_observed", ()) if entry not in report.not_observed]
+    if dropped := folder.facts.get("dropped"):
+        report.notes.append(f"{folder.path}: the run could not write everything, and dropped {dropped}")
+
+
+def _stored_findings(report: Report) -> list[list[msprobe_findings.StoredFinding]]:
+    read = (msprobe_findings.read_findings(path, report.notes) for path in msprobe_findings.find_files(report.folder))
+    return [findings for findings in read if findings is not None]
+
+
+def _beside_csv(run: Run, report: Report) -> list[Episode]:
+    """msProbe's findings, but for NaNs where there are CSV files: only those tell a NaN from a placeholder."""
+    has_rows = report.steps is not None
+    findings = [
+        stored._replace(pp_stage=0) if has_rows else stored
+        for file in _stored_findings(report)
+        for stored in file
+        if stored.run is None and stored.rank in run.ranks and not (has_rows and math.isnan(stored.value or 0))
+    ]
+    return _episodes_of(findings, report)
+
+
+def _from_findings_alone(run: str | None, rescan: bool, report: Report) -> list[Episode]:
+    files = _stored_findings(report)
+    if not files:
+        raise nothing_found(report.folder, report.notes)
+    if rescan:
+        raise InputError(f"{report.folder}: holds no CSV files to rescan")
+    found = list(dict.fromkeys(stored.run or anomaly_dump.FOLDER for file in files for stored in file))
+    if run is not None and run not in found:
+        raise InputError(f"no run {run!r} in {report.folder}")
+    report.run = report.label = run or (found[-1] if found else anomaly_dump.FOLDER)
+    report.other_runs = [other for other in found if other != report.run]
+    report.notes.append("there are no CSV files, so only the stored findings are ranked")
+    findings = [stored for file in files for stored in file if (stored.run or anomaly_dump.FOLDER) == report.run]
+    return _episodes_of(findings, report)
+
+
+def _episodes_of(findings: list[msprobe_findings.StoredFinding], report: Report) -> list[Episode]:
+    for stored in findings:
+        report.cover(stored.step, stored.step)
+        report.rules.add(stored.rule)
+        report.ranks.add(stored.rank)
+    return msprobe_findings.episodes_of(findings)

@@ -1,0 +1,115 @@
+"""Decides which forwards belong to a step, and to which of its micro steps."""
+
+import itertools
+import sys
+import weakref
+from collections import Counter
+
+from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
+from trainmon.collect.forward import Forward, HookedModule
+from trainmon.collect.record_builder import RecordBuilder
+from trainmon.collect.sharding import ShardingTracker
+from trainmon.collect.step_tracker import Backward, StepTracker
+from trainmon.engines.distributed import ddp_wrappers_of
+from trainmon.schema import records
+
+
+class ForwardTracker:
+    def __init__(self, steps: StepTracker, sharding: ShardingTracker) -> None:
+        self._steps = steps
+        self._sharding = sharding
+        self._reduces: dict[int, bool] = {}
+        self._is_after_backward = False
+        self.latest: Forward | None = None
+        self._counted: list[Forward] = []
+        # Of each forward that has counted in this step, the modules that it called.
+        self.calls: list[dict[ModuleKey, int]] = []
+        self._reached: list[Forward] = []
+        self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._error_before = _uncaught_error()
+
+    @property
+    def ddp_reduces(self) -> bool:
+        """Whether one of the DDP wrappers that have run for this backward is outside `no_sync`."""
+        return any(self._reduces.values())
+
+    def end_backward(self) -> None:
+        self._is_after_backward = True
+
+    def open(self, hooked: HookedModule) -> Forward:
+        self._steps.begin()
+        self._steps.mark(records.FORWARD, True)
+        for ddp in ddp_wrappers_of(hooked.info.module):
+            if self._is_after_backward:
+                self._reduces, self._is_after_backward = {}, False
+            self._reduces[id(ddp)] = ddp.require_backward_grad_sync
+            self._sharding.add_ddp(ddp)
+        self.latest = Forward(hooked.info.stage, self._steps.config.eps)
+        self._alive.add(self.latest)
+        return self.latest
+
+    def reached_by(self, backward: Backward) -> list[Forward]:
+        """Latest first."""
+        self._reached = [forward for forward in self._reached if forward.backward_number == backward.number]
+        return self._reached[::-1]
+
+    def reach(self, forward: Forward, backward: Backward) -> None:
+        """A backward has come to an output of `forward`."""
+        buffer, stage = self._steps.buffer, forward.rows.stage
+        if not forward.is_counted:
+            self._count(forward)
+        if self._reached and self._reached[-1].backward_number != backward.number:
+            self._reached.clear()
+        self._reached.append(forward)
+        backward.stages.add(stage)
+        forward.backward_number = backward.number
+        forward.gradients = RowBuffer(buffer.table, stage)
+        forward.gradients.micro_step = buffer.micro_steps[stage]
+        forward.gradients.earlier_calls = forward.rows.earlier_calls
+        buffer.row_buffers.append(forward.gradients)
+
+    def _count(self, forward: Forward) -> None:
+        forward.is_counted = self._steps.has_work = True
+        forward.rows.micro_step = self._steps.buffer.micro_steps[forward.rows.stage]
+        self._steps.buffer.row_buffers.append(forward.rows)
+        self._counted.append(forward)
+        self.calls.append(forward.calls)
+
+    def number_calls(self) -> None:
+        """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
+        peers: dict[tuple[int, int], list[Forward]] = {}
+        for forward in sorted(self._counted, key=lambda forward: forward.seq):
+            peers.setdefault((forward.rows.stage, forward.rows.micro_step), []).append(forward)
+        for forwards in peers.values():
+            calls: Counter[ModuleKey] = Counter()
+            for earlier, forward in itertools.pairwise(forwards):
+                calls.update(earlier.calls)
+                forward.rows.earlier_calls.clear()
+                forward.rows.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
+
+    def settle(self) -> None:
+        """The forwards counted so far are complete; no later one shares their micro step."""
+        self.number_calls()
+        self._counted.clear()
+        self._reached.clear()
+
+    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+        latest, self.latest = self.latest, None
+        if is_last and latest is not None and not latest.is_counted and self._is_evidence(latest):
+            self._count(latest)
+        self.settle()
+
+    def _is_evidence(self, forward: Forward) -> bool:
+        """Whether the run ended on this forward because something was wrong, not because it was an evaluation."""
+        if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
+            return True
+        record = RecordBuilder(0, [forward.rows, *self._steps.buffer.row_buffers], self._steps.errors).finish()
+        return record is not None and bool(record.non_finite().any())
+
+    def detach(self) -> None:
+        for forward in list(self._alive):
+            forward.remove_leaf_hooks()
+
+
+def _uncaught_error() -> object:
+    return getattr(sys, "last_value", None)

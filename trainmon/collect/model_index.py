@@ -1,0 +1,161 @@
+"""The modules and parameters under watch, by the user's own names, kept current as the model changes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainmon.config import MonitorConfig
+from trainmon.engines.accessors import ParamAccessor
+from trainmon.engines.engine import AnyOptimizer, groups_of
+from trainmon.engines.module_hooks import member_tables
+from trainmon.engines.training_setup import TrainingSetup
+from trainmon.engines.wrappers import walk
+from trainmon.schema.errors import suggest
+from trainmon.schema.records import EVIDENCE_KINDS, Series
+from trainmon.utils.patterns import Patterns
+from trainmon.utils.text import printable
+
+# An engine may step one group of parameters at a time.
+_HELD_LISTS = 256
+
+
+@dataclass(eq=False)
+class ModuleInfo:
+    """A module. `is_entry` marks those through which a forward is likely to begin."""
+
+    module: nn.Module
+    stage: int
+    name: str
+    is_wrapper: bool
+    is_root: bool
+    is_entry: bool
+    is_target: bool
+
+
+class _SeriesByKind(dict[str, Series]):
+    def __init__(self, name: str, stage: int) -> None:
+        self._name, self._stage = name, stage
+
+    def __missing__(self, kind: str) -> Series:
+        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kind in EVIDENCE_KINDS else None))
+
+
+class ParamInfo:
+    __slots__ = ("accessor", "is_target", "name", "parameter", "series", "stage")
+
+    def __init__(self, accessor: ParamAccessor, stage: int, name: str, is_target: bool) -> None:
+        self.accessor = accessor
+        self.parameter = accessor.parameter
+        self.stage = stage
+        self.name = name
+        self.is_target = is_target
+        self.series = _SeriesByKind(name, stage)
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.name, self.stage
+
+
+class ModelIndex:
+    def __init__(self, setup: TrainingSetup, config: MonitorConfig) -> None:
+        self.setup = setup
+        self._targets, self._excluded = Patterns(config.targets), Patterns(config.exclude)
+        self._all_modules = config.msprobe.all_xy
+        self.modules: list[ModuleInfo] = []
+        self.params: list[ParamInfo] = []
+        self._by_id: dict[int, ParamInfo] = {}
+        self._build()
+
+    @property
+    def has_ddp(self) -> bool:
+        return any(isinstance(info.module, DistributedDataParallel) for info in self.modules)
+
+    def refresh(self) -> None:
+        """Follow replaced, added and removed modules and parameters. Cheap when there are none."""
+        if self._contents != self._list_contents():
+            self._build()
+
+    def params_of(self, optimizer: AnyOptimizer) -> list[ParamInfo]:
+        """In the model's order. The list is shared: do not change it."""
+        held = tuple(map(id, chain(*groups_of(optimizer))))
+        if held not in self._held:
+            if not self._by_tensor.keys() >= set(held) and optimizer in self.setup.optimizers:
+                self._build()
+            if len(self._held) > _HELD_LISTS:
+                self._held.clear()
+            wanted = set(self.params_in(chain(*groups_of(optimizer))))
+            self._held[held] = [param for param in self.params if param in wanted]
+        return self._held[held]
+
+    def params_in(self, tensors: Iterable[torch.Tensor]) -> list[ParamInfo]:
+        """Those that these parameters or masters stand for."""
+        return [param for tensor in tensors for param in self._by_tensor.get(id(tensor), ())]
+
+    def params_within(self, root: nn.Module) -> list[ParamInfo]:
+        found = (id(one) for module in root.modules() for _, one in self.setup.parameters_in(module))
+        return [self._by_id[key] for key in dict.fromkeys(found) if key in self._by_id]
+
+    def unmatched(self) -> list[str]:
+        """A message for each pattern of the config that matches nothing."""
+        return [
+            f"{key}: {pattern.text!r} matches no module or parameter"
+            + suggest(pattern.text, (name for _, name in self._names if name), count=3)
+            for key, patterns in (("targets", self._targets), ("exclude", self._excluded))
+            for pattern in patterns.patterns
+            if not any(pattern.matches(name, stage) for stage, name in self._names)
+        ]
+
+    def _list_contents(self) -> list[int]:
+        groups = [group for optimizer in self.setup.optimizers for group in groups_of(optimizer)]
+        return list(map(id, chain(chain.from_iterable(self._views), *groups)))
+
+    def _build(self) -> None:
+        visited: set[nn.Module] = set()
+        self.modules = []
+        aliases: dict[int, tuple[torch.Tensor | ParamAccessor, list[tuple[int, str]]]] = {}
+        for stage, prefix, root in self.setup.roots:
+            for raw_name, module, is_wrapper in walk(root, prefix, visited):
+                name = printable(raw_name)
+                is_entry = "." not in raw_name.removeprefix(prefix).removeprefix(".")
+                is_target = not is_wrapper and self._selects([(stage, name)], self._all_modules)
+                self.modules.append(
+                    ModuleInfo(module, stage, name, is_wrapper, raw_name == prefix, is_entry, is_target)
+                )
+                for key, parameter in self.setup.parameters_in(module):
+                    alias = stage, printable(f"{name}.{key}" if name else key)
+                    aliases.setdefault(id(parameter), (parameter, []))[1].append(alias)
+
+        earlier, self._by_id = self._by_id, {}
+        self._by_tensor: dict[int, list[ParamInfo]] = {}
+
+        def enrol(parameter: torch.Tensor | ParamAccessor, names: list[tuple[int, str]]) -> None:
+            # A parameter keeps its Weight, and with it its name, for as long as it is there.
+            key = id(parameter)
+            param = earlier.get(key) or ParamInfo(self.setup.accessor(parameter), *names[0], self._selects(names))
+            self._by_id[key] = param
+            for tensor_id in {id(param.parameter), id(param.accessor.master)}:
+                self._by_tensor.setdefault(tensor_id, []).append(param)
+
+        for parameter, names in aliases.values():
+            enrol(parameter, names)
+        for number, optimizer in enumerate(self.setup.optimizers):
+            for group_number, group in enumerate(groups_of(optimizer)):
+                for index, parameter in enumerate(group):
+                    if id(parameter) not in self._by_tensor:
+                        aliases[id(parameter)] = parameter, [(0, f"optimizer{number}.group{group_number}.param{index}")]
+                        enrol(*aliases[id(parameter)])
+        self.params = list(self._by_id.values())
+        self._held: dict[tuple[int, ...], list[ParamInfo]] = {}
+        self._names = [(info.stage, info.name) for info in self.modules]
+        self._names += [name for _, names in aliases.values() for name in names]
+        tables = (member_tables(m.module, self.setup.has_steady_parameters(m.module)) for m in self.modules)
+        self._views = [table.values() for own in tables for table in own]
+        self._contents = self._list_contents()
+
+    def _selects(self, names: list[tuple[int, str]], regardless: bool = False) -> bool:
+        wanted = regardless or not self._targets or any(self._targets.matches(name, stage) for stage, name in names)
+        return wanted and not any(self._excluded.matches(name, stage) for stage, name in names)

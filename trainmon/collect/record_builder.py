@@ -1,0 +1,221 @@
+"""Turns a finished draft into a StepRecord: one row per key, in the order of execution."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from trainmon.collect.buffers import CARRIED, NORM_PART, NORM_SHARE, OWN_SCALAR, RowBuffer, measure_key
+from trainmon.schema import records
+from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.loop import LoopFacts
+from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.stats.results import Transfer, row_of
+
+_POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART, records.COLLECTIVES)
+_NORMS = {NORM_PART: records.GRAD_NORM, NORM_SHARE: records.GRAD_NORM_PART}
+_NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
+
+
+class RecordBuilder:
+    """Starts the copy from the devices at once; `finish` may then run on another thread."""
+
+    def __init__(
+        self, step: int, row_buffers: Sequence[RowBuffer], errors: ErrorBoundary, loop: LoopFacts | None = None
+    ) -> None:
+        self._step = step
+        self._loop = loop
+        self._errors = errors
+        self._row_buffers = [rows for rows in row_buffers if rows.series]
+        tables = list(dict.fromkeys(rows.table for rows in self._row_buffers))
+        self._transfer = Transfer(tables)
+        self._offsets = dict(zip(tables, self._transfer.offsets, strict=False))
+
+    def finish(self) -> StepRecord | None:
+        if not self._row_buffers:
+            return None
+        series: list[Series] = []
+        row_numbers: list[int] = []
+        seq_counter: list[int] = []
+        shapes: list[Any] = []
+        dtypes: list[Any] = []
+        for rows in self._row_buffers:
+            series += _placed(rows)
+            row_numbers += rows.table_rows
+            seq_counter += rows.seqs
+            shapes += rows.shapes
+            dtypes += rows.dtypes
+        offsets = np.repeat(
+            [self._offsets[rows.table] for rows in self._row_buffers], [len(s.table_rows) for s in self._row_buffers]
+        )
+        table_rows = np.fromiter(row_numbers, np.int64, len(row_numbers)) + offsets
+        measured = self._transfer.wait().take(table_rows, axis=0)
+
+        order = np.argsort(np.fromiter(seq_counter, np.int64, len(seq_counter)), kind="stable")
+        order = order[self._observed(series, table_rows, measured)[order]]
+        if not len(order):
+            return None
+        # Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none.
+        plan = _plan_for(series, dtypes, order)
+        idle = tuple(kind for kind, own in plan.evidence.items() if np.isfinite(measured[own, : records.NANS]).all())
+        for index in plan.carried:
+            if self._loop is not None:
+                self._loop.note_carried(series[index][1:3], float(measured[index, records.NORM]))
+        plan = plan.without((*idle, CARRIED) if plan.carried else idle)
+        record = plan.apply(self._step, measured, shapes)
+        record.loop = self._loop
+        if self._transfer.vectors:
+            self._add_measures(record, table_rows[plan.last])
+        record.labels = {key: labels for rows in self._row_buffers for key, labels in rows.labels.items()}
+        return record
+
+    def _add_measures(self, record: StepRecord, table_rows: np.ndarray) -> None:
+        record.columns = record.layout.derive(_columns)
+        added = (0, 0), (0, len(record.columns) - len(records.STATS))
+        record.values, record.present = np.pad(record.values, added), np.pad(record.present, added)
+        finishes = {
+            self._offsets[s.table] + row: finish for s in self._row_buffers for row, finish in s.finishes.items()
+        }
+        for row in np.flatnonzero(record.layout.mask(*records.MEASURES)).tolist():
+            with np.errstate(all="ignore"):
+                found = finishes[table_rows[row]](self._transfer.vectors[table_rows[row]].astype(float))
+            columns = list(map(record.columns.index, found))
+            record.values[row, columns], record.present[row, columns] = list(found.values()), True
+
+    def _observed(self, series: list[Series], table_rows: np.ndarray, measured: np.ndarray) -> np.ndarray:
+        observed = np.ones(len(series), bool)
+        missed: dict[str, list[str]] = {}
+        for index in np.flatnonzero(measured[:, records.NUMEL] == 0).tolist():
+            key, reason = series[index], self._transfer.unobservable.get(int(table_rows[index]))
+            if reason is not None:
+                key = _final(key)
+                missed.setdefault(reason, []).append(f"{key.kind}/{key.name}")
+            observed[index] = reason is None and key.kind not in (records.UPDATE, records.SCALARS, OWN_SCALAR)
+        for reason, names in missed.items():
+            self._errors.not_observed(reason, *names)
+        if any(f"{records.SCALARS}/{norm}" in names for names in missed.values() for norm in _NORMS.values()):
+            observed &= [key.kind not in _NORMS for key in series]  # the norm of some gradients would mislead
+        return observed
+
+
+def _final(key: Series) -> Series:
+    if key.kind == OWN_SCALAR or key.kind in _NORMS:
+        return Series(records.SCALARS, _NORMS.get(key.kind, key.name))
+    return key
+
+
+def _placed(rows: RowBuffer) -> Sequence[Series]:
+    if not rows.micro_step and not rows.earlier_calls:
+        return rows.series
+    return _shifted(tuple(rows.series), rows.micro_step, tuple(rows.earlier_calls.items()))
+
+
+@lru_cache(maxsize=256)
+def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any, ...]) -> tuple[Series, ...]:
+    earlier = dict(earlier_calls)
+
+    def shift(key: Series) -> Series:
+        module = measure_key(key) if key.kind in records.MEASURES else (key.vpp_stage, records.split_slot(key.name)[0])
+        return key._replace(micro_step=micro_step, call=key.call + earlier.get(module, 0))
+
+    return tuple(key if key.micro_step is None else shift(key) for key in keys)
+
+
+class _Plan:
+    """Which entries make which row. Scalars, parts and lists pool their entries; elsewhere the last one stands."""
+
+    def __init__(self, series: list[Series], dtypes: list[Any], order: np.ndarray) -> None:
+        """`order` lists the entries that count, in the order of execution."""
+        self.series, self.dtypes, self.order = series, dtypes, order
+        listed = order.tolist()
+        logged = {series[index] for index in listed if series[index].kind == records.SCALARS}
+        members: dict[Series, list[int]] = {}
+        for index in listed:
+            key = _final(series[index])
+            if key is series[index] or key not in logged:
+                group = members.pop(key, [])
+                members[key] = group if key.kind in _POOLED_KINDS else []
+                members[key].append(index)
+        groups = list(members.values())
+        self.last = np.array([group[-1] for group in groups], int)
+        self._last_listed = self.last.tolist()
+        names = ("" if key.kind in records.VALUE_KINDS else str(dtypes[group[-1]]) for key, group in members.items())
+        self._layout = records.shared_layout(tuple(members), tuple(names))
+
+        self._norms = {row: np.array(group) for row, group in enumerate(groups) if series[group[-1]].kind in _NORMS}
+        self._pooled_rows = [row for row, group in enumerate(groups) if len(group) > 1 and row not in self._norms]
+        self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
+        self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
+
+        row_numbers = self._layout.rows_by_kind
+        # For each kind of evidence, its own entries and those that it would explain.
+        self.evidence = {
+            kind: self.last[self._layout.mask(kind, subject)]
+            for kind, subject in records.EVIDENCE_KINDS.items()
+            if kind in row_numbers
+        }
+        self.carried = [index for index in listed if series[index].kind == CARRIED]
+        self._without: dict[tuple[str, ...], _Plan] = {}
+
+    def without(self, kinds: tuple[str, ...]) -> "_Plan":
+        if kinds and kinds not in self._without:
+            order = self.order[[self.series[index].kind not in kinds for index in self.order.tolist()]]
+            self._without[kinds] = _Plan(self.series, self.dtypes, order)
+        return self._without[kinds] if kinds else self
+
+    def apply(self, step: int, measured: np.ndarray, shapes: list[Any]) -> StepRecord:
+        values = _widened(measured.take(self.last, axis=0))
+        if self._pooled_rows:
+            pooled = _widened(measured[self._pooled_entries])
+            values[self._pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self._pooled_starts)
+        for row, entries in self._norms.items():
+            parts = measured[entries, records.NORM].tolist()
+            # hypot(inf, nan) is inf, where torch's norm is NaN.
+            values[row, : records.MEASURED] = row_of(math.nan if math.isnan(sum(parts)) else math.hypot(*parts))
+        skipped = self._layout.scalar_rows.get(records.SKIPPED)
+        if skipped is not None:
+            values[skipped, records.MEAN] = math.ceil(min(1.0, values[skipped, records.MEAN]))
+
+        present = self._layout.derive(_measured_stats).copy()
+        if not values[:, records.NUMEL].all():
+            present[np.flatnonzero(values[:, records.NUMEL] == 0)[:, None], _NEED_ELEMENTS] = False
+        records.derive_stats(values, present)
+        kept_shapes = list(map(shapes.__getitem__, self._last_listed))
+        return StepRecord(step, self._layout, values, present, kept_shapes, np.arange(len(values)))
+
+
+_recent_plans: deque[_Plan] = deque(maxlen=16)
+
+
+def _plan_for(series: list[Series], dtypes: list[Any], order: np.ndarray) -> _Plan:
+    """A steady run brings the very same objects at each step, so comparing them is far cheaper than hashing."""
+    for plan in tuple(_recent_plans):
+        if np.array_equal(plan.order, order) and plan.series == series and plan.dtypes == dtypes:
+            plan.series = series
+            return plan
+    plan = _Plan(series, dtypes, order)
+    _recent_plans.appendleft(plan)
+    return plan
+
+
+def _widened(measured: np.ndarray) -> np.ndarray:
+    values = np.zeros((len(measured), len(records.STATS)))
+    values[:, : records.MEASURED] = measured
+    return values
+
+
+def _measured_stats(layout: Layout) -> np.ndarray:
+    present = np.zeros((len(layout), len(records.STATS)), bool)
+    present[:, : records.CHECKSUM] = True
+    present[:, records.CHECKSUM] = layout.mask(*records.CHECKSUM_KINDS)
+    present[layout.mask(*records.VALUE_KINDS)] = np.arange(len(records.STATS)) == records.MEAN
+    present[layout.mask(*records.MEASURES)] = False
+    return present
+
+
+def _columns(layout: Layout) -> tuple[str, ...]:
+    own = (name for kind, names in records.MEASURES.items() if kind in layout.rows_by_kind for name in names)
+    return tuple(dict.fromkeys((*records.STATS, *own)))

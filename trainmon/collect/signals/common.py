@@ -1,0 +1,114 @@
+"""What the probes share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainmon.collect.buffers import Finish, StepBuffer, measure_key
+from trainmon.collect.forward import Forward
+from trainmon.collect.model_index import ModelIndex, ModuleInfo
+from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.config import MonitorConfig
+from trainmon.engines import compiler
+from trainmon.engines.autograd import unintercepted
+from trainmon.engines.dtensor import local_of
+from trainmon.engines.module_hooks import ModuleHooks
+from trainmon.schema.records import Series
+from trainmon.stats.streams import refuse_capture
+from trainmon.stats.views import PLAIN_TYPES, Unobservable
+from trainmon.utils.patterns import Patterns
+
+
+def named_by(config: MonitorConfig, *features: Any) -> Patterns:
+    """The modules that msProbe's `l2_targets` gives. With none, `targets` chooses."""
+    return Patterns(name for feature in features for name in config.msprobe.l2_targets.get(feature, ()))
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part, as an ordinary dense tensor."""
+    tensor = local_of(tensor)
+    refuse_capture(tensor.device)
+    if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_meta or tensor.is_complex():
+        raise Unobservable("its tensors are not plain ones of real numbers")
+    if tensor.layout is not torch.strided:
+        raise Unobservable("its tensors are sparse")
+    return tensor.detach()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
+
+
+class ForwardSignal(Collector):
+    """Adds rows to the running training forward. It does not see into compiled code."""
+
+    kind: str
+    # Why a step may have no row.
+    absence: str
+
+    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
+        self._steps = steps
+        self._index = model_index
+        self._forward: Forward | None = None
+        self._modules: list[ModuleInfo] = []
+        self._hooks: list[ModuleHooks] = []
+        self._has_rows = False
+
+    def begin_forward(self, forward: Forward) -> None:
+        if self._modules is not self._index.modules:
+            self._unhook()
+            self._modules = self._index.modules
+            self.follow([info for info in self._modules if not info.is_wrapper])
+        self._forward = forward
+
+    def end_forward(self) -> None:
+        self._forward = None
+
+    def follow(self, modules: Sequence[ModuleInfo]) -> None:
+        """The model's modules are these now."""
+        raise NotImplementedError
+
+    def hook(self, info: ModuleInfo, on_call: Callable[[ModuleInfo, Any, Any], None]) -> None:
+        """`on_call` gets the member, its arguments and its output."""
+        guarded = self._steps.errors.guard(self.component, on_call)
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling() and self._forward is not None and output is not None:
+                guarded(info, args, output)
+
+        compiler.never_compile(after.__code__)
+        self._hooks.append(ModuleHooks(info.module, _nothing, after))
+
+    def add(self, info: ModuleInfo, measure: Callable[[], torch.Tensor | None], finish: Finish) -> None:
+        forward = self._forward
+        try:
+            with unintercepted():
+                numbers = measure()
+        except RuntimeError as reason:
+            self._steps.errors.not_observed(str(reason).partition("\n")[0], f"{self.kind}/{info.name}")
+            return
+        if forward is not None and numbers is not None:
+            series = Series(self.kind, info.name, info.stage, 0)
+            call = forward.calls.get(measure_key(series), 0)
+            forward.calls[measure_key(series)], self._has_rows = call + 1, True
+            forward.rows.add_measures(series._replace(call=call), numbers, finish)
+
+    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+        self.end_forward()
+        if not self._has_rows and self._steps.has_work:
+            self._steps.errors.not_observed(
+                f"{self.absence}, or only in compiled code, which it cannot see into", self.kind
+            )
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def detach(self) -> None:
+        self.end_forward()
+        self._unhook()
+
+
+def _nothing(*_: Any) -> None: ...

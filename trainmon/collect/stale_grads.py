@@ -1,0 +1,59 @@
+"""Finds gradients that an optimizer has used and that nothing cleared before its next step."""
+
+import torch
+
+from trainmon.collect import shards
+from trainmon.collect.buffers import CARRIED, RowBuffer
+from trainmon.collect.model_index import ParamInfo
+from trainmon.engines.autograd import version_of
+from trainmon.stats.table import StatTable
+
+
+class StaleGradTracker:
+    """A gradient is cleared if it is None or has a new version when any backward begins.
+
+    Zeroing through `.data` leaves no such trace, so what remains is read each time, and its least norm tells.
+    """
+
+    def __init__(self) -> None:
+        self._uncleared: list[ParamInfo] = []
+        # None for as long as the loop has always set gradients to None.
+        self._versions: dict[ParamInfo, int | None] | None = None
+        self._readings: dict[ParamInfo, list[tuple[StatTable, int]]] = {}
+
+    def look(self, table: StatTable, passed_over: torch.Tensor | None) -> None:
+        """When a backward begins."""
+        there = [w for w in self._uncleared if w.parameter.grad is not None and w.parameter is not passed_over]
+        if there:
+            versions = self._versions = self._versions or {}
+            there = [param for param in there if param not in versions or versions[param] == _version(param)]
+            found = shards.fetch_shards((param for param in there if param.is_target), shards.LOCAL_GRADIENT)
+            row_numbers = table.read_many(shards.tensors_of(found)).rows if found else ()
+            for param, row in zip(found, row_numbers, strict=True):
+                self._readings.setdefault(param, []).append((table, row))
+        self._uncleared = there
+
+    def note_versions(self) -> None:
+        if self._versions is not None:
+            self._versions.update({param: _version(param) for param in self._uncleared})
+
+    def lose_track(self) -> None:
+        """Steps that are not observed follow."""
+        self._versions = None
+
+    def settle(self, held: list[ParamInfo]) -> list[RowBuffer]:
+        """After an optimizer's step: the readings of what it has used a second time."""
+        row_buffers: dict[StatTable, RowBuffer] = {}
+        uncleared = set(self._uncleared)
+        for param in reversed(held) if self._readings else ():
+            readings = self._readings.pop(param, ())
+            for table, row in readings if param in uncleared else ():
+                row_buffers.setdefault(table, RowBuffer(table)).add(param.series[CARRIED], row, None, "")
+        self._uncleared = list(dict.fromkeys([*self._uncleared, *held])) if uncleared else held
+        self.note_versions()
+        return list(row_buffers.values())
+
+
+def _version(param: ParamInfo) -> int | None:
+    gradient = param.parameter.grad
+    return None if gradient is None else version_of(gradient)

@@ -1,0 +1,74 @@
+"""Counts, for each trainable parameter of an optimizer, the steps in a row at which it got no gradient."""
+
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from trainmon.collect.buffers import ModuleKey
+from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.schema.loop import Key, MissingGradStreak
+
+_CHOICES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+# A list or dict of modules, and the key of one within it.
+_Branch = tuple[ModuleKey, str]
+
+
+class UnusedParamTracker:
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._index = model_index
+        self._params: list[ParamInfo] = []
+        self._current: dict[ParamInfo, MissingGradStreak] = {}
+        self._fed: set[ParamInfo] = set()
+        # The lists and dicts in which a module has gone without gradients and then had some.
+        self._switching: set[ModuleKey] = set()
+
+    def follow(
+        self,
+        step: int,
+        held: set[ParamInfo],
+        touched: Mapping[ParamInfo, object],
+        calls: Collection[Mapping[ModuleKey, int]],
+    ) -> dict[Key, MissingGradStreak]:
+        """`held` is what the optimizers that stepped hold."""
+        dry = {param for param in held - touched.keys() if param.parameter.requires_grad and _has_none(param)}
+        if not (dry or self._current):
+            self._fed = self._fed if held <= self._fed else self._fed | touched.keys()
+            return {}
+        self._refresh()
+        for param in [param for param in self._current if param in touched or not param.parameter.requires_grad]:
+            del self._current[param]
+            self._switching.update(container for container, _ in self._branches.get(param, ()) if param in touched)
+        self._fed.update(touched)
+        taken = {branch for param in touched for branch in self._branches.get(param, ())}
+
+        found = {}
+        for param in (param for param in reversed(self._params) if param in dry and param.is_target):
+            module = param.stage, param.name.rpartition(".")[0]
+            since, steps, count, *_ = self._current.get(param, (step, 0, 0))
+            # A forward counts only once a backward reaches it, so with none it is taken to have run.
+            count += not touched or any(module in called for called in calls)
+            passed_over = [branch[0] for branch in self._branches[param] if branch not in taken]
+            # One that runs and gets nothing has been cut off, unless its list is known to switch.
+            is_alternative = any(not count or container in self._switching for container in passed_over)
+            facts = module in self._leaves, param in self._fed, is_alternative
+            found[param.key] = self._current[param] = MissingGradStreak(since, steps + 1, count, *facts)
+        return found
+
+    def _refresh(self) -> None:
+        if self._params is self._index.params:
+            return
+        self._params, modules = self._index.params, self._index.modules
+        self._leaves = {(m.stage, m.name) for m in modules if next(m.module.children(), None) is None}
+        containers = {(m.stage, m.name) for m in modules if isinstance(m.module, _CHOICES)}
+        self._branches: dict[ParamInfo, list[_Branch]] = {}
+        for param in self._params:
+            parts = param.name.split(".")
+            around = (((param.stage, ".".join(parts[:depth])), part) for depth, part in enumerate(parts))
+            self._branches[param] = [branch for branch in around if branch[0] in containers]
+        self._current = {param: streak for param, streak in self._current.items() if param in self._branches}
+
+
+def _has_none(param: ParamInfo) -> bool:
+    """A loop or a fused layer may fill a gradient in by hand. One that `zero_grad` left at zero is not told from it."""
+    return param.accessor.local_gradient() is None

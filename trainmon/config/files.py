@@ -1,0 +1,105 @@
+"""Finds and parses a config file or preset. Checking what it says is `config.py`'s job."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import json5
+import yaml
+
+from trainmon.schema.errors import ConfigError, suggest
+from trainmon.utils.text import decode
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_VALUES = 100_000
+
+
+def preset_names() -> list[str]:
+    files = resources.files("trainmon.presets").iterdir()
+    return sorted(file.name.removesuffix(".json") for file in files if file.name.endswith(".json"))
+
+
+def is_preset(source: str | Path) -> bool:
+    return str(source) in preset_names() and not Path(source).is_file()
+
+
+def read_config_file(source: str | Path) -> Any:
+    """The parsed content of a file, or of the preset of that name where there is no such file."""
+    path = Path(source).expanduser()
+    try:
+        if is_preset(source):
+            data = resources.files("trainmon.presets").joinpath(f"{source}.json").read_bytes()
+        else:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise ConfigError(f"no such file or preset{suggest(str(source), preset_names())}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        return _parse(decode(data), path.suffix.lower())
+    except RecursionError:
+        raise ConfigError(f"is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"is not valid YAML: line {line}: {error.problem}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).replace("<string>:", "line ").split())
+        raise ConfigError(f"cannot be parsed: {reason}") from None
+
+
+def _parse(text: str, suffix: str) -> Any:
+    if not text.strip():
+        raise ValueError("the file is empty; write {} for the defaults")
+    if suffix in (".yaml", ".yml") or (suffix != ".json" and not text.lstrip().startswith(("{", "/"))):
+        return yaml.load(text, _YamlLoader)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError:  # the JSON5 parser is far slower, so it serves only where it is needed
+        return json5.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: Any) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_VALUES:  # merge keys can double a mapping at each line
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+
+
+# YAML 1.1 reads 1e-8 as text.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def check_size(content: Any) -> None:
+    """Refuse content past the limits. Aliases count each time they are used, so a cycle ends here too."""
+    pending, count = [(content, 1)], 0
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, Mapping | list | tuple):
+            count += len(value)
+            if depth > MAX_DEPTH:
+                raise ConfigError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+            if count > MAX_VALUES:
+                raise ConfigError(f"holds more than the limit of {MAX_VALUES:,} values")
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)]

@@ -1,0 +1,109 @@
+"""The `rank_outlier` rule: one rank's local gradients depart from its peers'. docs/rules.md gives the formula."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from trainmon.detect.cross_rank.peers import of_peers
+from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow
+from trainmon.detect.episodes import MAX_CHAIN
+from trainmon.detect.order import Phase
+from trainmon.schema import records
+from trainmon.schema.records import Series
+from trainmon.schema.validation import Number, Settings
+from trainmon.store.gather import Gathered, changes
+
+RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
+# Smaller tensors say little of how noisy a run is.
+TELLING_SIZE = 64
+# A gradient that is this much smaller than the rank's largest is rounding noise, as a key bias's is.
+NEGLIGIBLE = 1e-4
+# Columns of a tensor's history, in logarithms. A spread of zero means that there is none yet.
+LEVEL, SPREAD, PEAK = range(3)
+
+
+class RankOutlier(CrossRankRule):
+    name = "rank_outlier"
+    severity = "warning"
+    kinds = (records.GRAD_UNREDUCED,)
+    advice: ClassVar = {
+        "": "Look at that rank's batch and its loss. If it is the same rank each time, whatever its data, move it to "
+        "another device: its hardware may be faulty."
+    }
+
+    class Args(Settings):
+        ratio: Annotated[Number, Field(gt=1)] = 10.0
+        sigmas: Annotated[Number, Field(ge=0)] = 6.0
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        self._history = np.zeros((0, 3))
+        # The largest recent excess of any tensor. With small batches those have heavy tails that all tensors share.
+        self._peak = 0.0
+
+    def compare(self, ranks: RankWindow) -> None:
+        found = ranks.gather(self.name, records.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
+        if found is None:
+            return
+        self._history = np.pad(self._history, ((0, len(ranks.gatherer.shards.keys) - len(self._history)), (0, 0)))
+        for rows in np.split(np.arange(len(found)), np.flatnonzero(changes(found.step))[1:]):
+            step = found.take(rows)
+            norm = step.values[:, 0]
+            step = step.take(np.flatnonzero((norm > 0) & (norm < np.inf)))
+            starts = np.flatnonzero(changes(step.shard))
+            if len(starts) < len(step):
+                self.has_compared = True
+                self._judge(ranks, step, starts)
+
+    def _judge(self, ranks: RankWindow, found: Gathered, starts: np.ndarray) -> None:
+        level, past = np.log(found.values[:, 0]), self._history[found.shard]
+        usual, spread_now = of_peers(level, starts)
+        has_past = past[:, SPREAD] > 0
+        # Few elements make a noisy norm.
+        spread = np.where(has_past, past[:, SPREAD], 0.25 + found.values[:, 1] ** -0.5)
+        peak = OVER_PEAK * np.maximum(past[:, PEAK], self._peak)
+        limit = np.maximum(self.args.sigmas * np.maximum(spread, spread_now), peak).clip(math.log(self.args.ratio))
+        # It must depart from the tensor's own past too, which tells which of a pair is the odd one.
+        excess = level - np.where(has_past, np.maximum(usual, past[:, LEVEL]), usual)
+        lack = np.where(has_past, np.minimum(usual, past[:, LEVEL]) - level, 0)
+        matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
+        # A few small gradients are usual, as for an expert that got few tokens; most of a rank's are not.
+        is_low = matters & (lack > limit)
+        low, total = (np.bincount(found.folder, weights, len(ranks.sharding.folders)) for weights in (is_low, matters))
+        flagged = (matters & (excess > limit)) | (is_low & (2 * low > total)[found.folder])
+        for index in np.unique(found.folder[flagged]).tolist():
+            rows = np.flatnonzero(flagged & (found.folder == index))
+            rows = rows[np.argsort(found.seq[rows], kind="stable")]
+            self._report(ranks, found.take(rows), np.exp(usual[rows]), int(total[index]))
+        if flagged.any():
+            return
+
+        counts, first = np.diff(starts, append=len(level)), past[starts]
+        mean, square = (
+            np.add.reduceat(one, starts) / counts for one in (level, np.minimum((level - usual) ** 2, limit**2))
+        )
+        tensors = found.shard[starts]
+        self._history[tensors, LEVEL] = np.where(
+            has_past[starts], first[:, LEVEL] + RATE * (mean - first[:, LEVEL]), mean
+        )
+        self._history[tensors, SPREAD] = np.sqrt((1 - RATE) * spread[starts] ** 2 + RATE * square)
+        self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * first[:, PEAK], np.maximum.reduceat(excess, starts))
+        self._peak = excess[matters & (found.values[:, 1] >= TELLING_SIZE)].max(initial=(1 - PEAK_RATE) * self._peak)
+
+    def _report(self, ranks: RankWindow, found: Gathered, usual: np.ndarray, total: int) -> None:
+        folder, departures = ranks.sharding.folders[found.folder[0]], []
+        for row in range(min(len(found), MAX_CHAIN)):
+            shard = ranks.gatherer.shards.keys[found.shard[row]]
+            where = folder, int(found.step[row]), Series(records.GRAD_UNREDUCED, shard.name, shard.vpp_stage)
+            norms = float(found.values[row, 0]), float(usual[row])
+            departures.append(RankFinding(*where, Phase.WEIGHT_GRADIENT, int(found.seq[row]), "norm", *norms))
+        first = departures[0]
+        message = (
+            f"the gradient of {first.series.name} has norm {first.value:.4g} on rank {folder.rank}, where its "
+            f"peers have about {first.expected:.4g}. {len(found):,} of that rank's {total:,} gradients depart before "
+            "the reduction."
+        )
+        self.report(folder.rank, departures, message, self.patience * folder.step_interval, len(found))

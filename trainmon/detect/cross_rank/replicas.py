@@ -1,0 +1,87 @@
+"""The `replica_mismatch` rule: a weight that should be the same on several ranks is not."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow, listed, name_candidates, odd_ones
+from trainmon.detect.order import Phase
+from trainmon.schema import records
+from trainmon.schema.records import Series
+from trainmon.store.gather import Gathered, changes
+
+
+class ReplicaMismatch(CrossRankRule):
+    """Replicas do not come together again by themselves, so a launch has one episode, at the first difference."""
+
+    name = "replica_mismatch"
+    severity = "critical"
+    kinds = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
+    advice: ClassVar = {
+        "": "If they differ from the start, seed or load all ranks alike. Else look for code that changes weights or "
+        "gradients on some ranks only, a gradient that is not reduced, or faulty hardware. "
+        "Resume from before this step. If they are meant to differ, as experts are, mute them."
+    }
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        # The weights that the last step of the stretch before left.
+        self._left: Gathered | None = None
+
+    def compare(self, ranks: RankWindow) -> None:
+        before, after = (ranks.gather(self.name, kind, [records.CHECKSUM]) for kind in self.kinds)
+        splits = []
+        for kind, found in zip(self.kinds, (before, after), strict=True):
+            if found is not None:
+                starts = np.flatnonzero(changes(found.step, found.shard))
+                self.has_compared |= len(starts) < len(found)
+                checksum, stops = found.values[:, 0], np.append(starts[1:], len(found))
+                differs = np.minimum.reduceat(checksum, starts) != np.maximum.reduceat(checksum, starts)
+                starts, stops = starts[differs], stops[differs]
+                for step in np.unique(found.step[starts]).tolist():
+                    own = found.step[starts] == step
+                    splits.append((step, kind, found, starts[own], stops[own]))
+        for step, kind, found, starts, stops in sorted(splits, key=lambda split: split[:2]):
+            if self.episodes:
+                self.episodes[0].count += len(starts)
+                self.episodes[0].last_step = step
+            else:
+                in_order = np.argsort(found.seq[starts], kind="stable")
+                replicas = [found.take(np.arange(starts[index], stops[index])) for index in in_order]
+                self._begin(ranks, kind, replicas, [one for one in (self._left, after) if one is not None])
+        if after is not None:
+            self._left = after.take(np.flatnonzero(after.step == after.step[-1]))
+
+    def _begin(self, ranks: RankWindow, kind: str, replicas: list[Gathered], updated: list[Gathered]) -> None:
+        is_origin = kind == records.PARAM_ORIGIN
+        verdicts = [_blame(one, updated if is_origin else []) for one in replicas]
+        found = []
+        for one, (odd, _) in zip(replicas, verdicts, strict=True):
+            shard, row = ranks.gatherer.shards.keys[one.shard[0]], int(odd.argmax())
+            where = ranks.sharding.folders[one.folder[row]], int(one.step[0]), Series(kind, shard.name, shard.vpp_stage)
+            checksums = float(one.values[row, 0]), float(one.values[odd.argmin(), 0])
+            phase = Phase.WEIGHTS if is_origin else Phase.OPTIMIZER
+            found.append(RankFinding(*where, phase, int(one.seq[row]), "checksum", *checksums))
+        (odd, is_tie), folders = verdicts[0], [ranks.sharding.folders[index] for index in replicas[0].folder]
+        sides = [
+            listed(folder.rank for folder, is_odd in zip(folders, odd, strict=True) if is_odd == side)
+            for side in (1, 0)
+        ]
+        sentences = [f"{found[0].series.name} on {sides[0]} differs from that on {sides[1]}."]
+        sentences.append("They differed before the update." if is_origin else "They were equal before the update.")
+        sentences += [f"So did {len(found) - 1:,} more weight{'s' * (len(found) > 2)}."] * (len(found) > 1)
+        sentences += ["Which side is right cannot be told."] * is_tie
+        episode = self.report(None, found, " ".join(sentences), math.inf)
+        if is_tie:
+            name_candidates(episode, folders)
+
+
+def _blame(replicas: Gathered, updated: list[Gathered]) -> tuple[np.ndarray, bool]:
+    """Those that no longer have what the step before left; else those that the majority does not."""
+    for earlier in updated:
+        left = earlier.values[(earlier.step == replicas.step[0] - 1) & (earlier.shard == replicas.shard[0]), 0]
+        if len(left) and (kept := replicas.values[:, 0] == left[0]).any():
+            return ~kept, False
+    return odd_ones(replicas.values[:, 0])

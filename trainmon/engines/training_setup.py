@@ -1,0 +1,137 @@
+"""The engines that a job's model and optimizers are found to use, which may be several at once, as one."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainmon.engines import dtensor
+from trainmon.engines.accessors import DTensorAccessor, ParamAccessor
+from trainmon.engines.adapters import deepspeed, fsdp1, fsdp2, megatron, pipelining
+from trainmon.engines.distributed import Topology
+from trainmon.engines.engine import AnyOptimizer, EngineOptimizer, Listener
+from trainmon.engines.patches import Patches
+from trainmon.engines.shard_spec import Ranks, marked_spec
+from trainmon.engines.wrappers import unwrapped_optimizer
+from trainmon.schema.errors import ConfigError
+
+_ADAPTERS = (fsdp1, fsdp2, deepspeed, megatron, pipelining)
+
+# virtual stage, name, module
+Root = tuple[int, str, nn.Module]
+
+
+class TrainingSetup:
+    def __init__(self, model: Any, optimizer: Any, topology: Topology, may_have_main_grad: bool) -> None:
+        self.roots = find_roots(model)
+        self._may_have_main_grad = may_have_main_grad
+        given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+        given = [unwrapped_optimizer(one) for one in given]
+        modules = [module for _, _, root in self.roots for module in root.modules()]
+        self._engines = [engine for adapter in _ADAPTERS if (engine := adapter.find(modules, given)) is not None]
+        self._swapped = {module: own for engine in self._engines for module, own in engine.swapped.items()}
+        self.optimizers = self._resolve_optimizers(
+            given or [one for engine in self._engines for one in engine.own_optimizers()]
+        )
+        self._patches = Patches()
+
+        # The groups that the user named.
+        self.named_groups = [tuple(ranks) for ranks in (topology.tp_ranks, topology.dp_ranks) if ranks]
+        self.topology = topology
+        for engine in self._engines:
+            if engine.tp_ranks and self.topology.tp_ranks is None:
+                self.topology = dataclasses.replace(self.topology, tp_ranks=list(engine.tp_ranks))
+            self.join_pipeline(engine.pp_ranks or ())
+        # An engine of a version that its adapter does not fit fails here, before anything is hooked.
+        parameters = (self.accessor(one).parameter for module in modules for _, one in self.parameters_in(module))
+        meshes = {parameter.device_mesh for parameter in parameters if dtensor.is_dtensor(parameter)}  # type: ignore[attr-defined]
+        lines = [line for mesh in meshes for line in dtensor.lines_of(mesh)]
+        self.groups = {*self.named_groups, *lines, *(ranks for engine in self._engines for ranks in engine.groups)}
+        # How many ranks work on one batch within a pipeline stage.
+        self._width = max([len(self.topology.tp_ranks or [0]), *(mesh.size() for mesh in meshes)])
+
+    def _resolve_optimizers(self, optimizers: list[Any]) -> list[AnyOptimizer]:
+        for engine in self._engines:
+            optimizers = [engine.optimizer_for(optimizer) for optimizer in optimizers]
+        for one in optimizers:
+            if not (
+                isinstance(one, EngineOptimizer)
+                or (isinstance(one, Optimizer) and hasattr(one, "_optimizer_step_pre_hooks"))
+            ):
+                raise ConfigError(
+                    f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(one).__name__}"
+                )
+        return list(dict.fromkeys(optimizers))
+
+    def join_pipeline(self, ranks: Ranks) -> None:
+        """The group that the user named stands."""
+        if len(ranks) > len(self.topology.pp_ranks) == 1:
+            stage = ranks.index(self.topology.rank)
+            self.topology = dataclasses.replace(self.topology, pp_stage=stage, pp_ranks=list(ranks))
+
+    def has_steady_parameters(self, module: nn.Module) -> bool:
+        return module not in self._swapped
+
+    def parameters_in(self, module: nn.Module) -> Iterator[tuple[str, torch.Tensor | ParamAccessor]]:
+        """A module's own parameters by name, each as something that `accessor` takes and whose identity lasts."""
+        swapped = self._swapped.get(module, {})
+        yield from ((name, accessor) for name, accessor in swapped.items() if accessor is not None)
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        yield from ((name, parameter) for name, parameter in own if name not in swapped)
+
+    def accessor(self, parameter: torch.Tensor | ParamAccessor) -> ParamAccessor:
+        if isinstance(parameter, ParamAccessor):
+            return parameter
+        if dtensor.is_dtensor(parameter):
+            return DTensorAccessor(parameter)
+        spec = marked_spec(parameter, self.topology.tp_ranks, self.topology.rank)
+        for engine in self._engines:
+            if (found := engine.accessor(parameter, spec)) is not None:
+                return found
+        plain = ParamAccessor(parameter, spec)
+        plain.may_have_main_grad = self._may_have_main_grad
+        return plain
+
+    @property
+    def may_be_a_stage(self) -> bool:
+        return len(self.topology.pp_ranks) > 1 or pipelining.is_possible()
+
+    @property
+    def needs_no_reduction(self) -> bool:
+        """Whether all ranks work on one batch, so that local gradients are final."""
+        is_one_model = self._width * len(self.topology.pp_ranks) >= self.topology.world_size
+        return is_one_model and not any(engine.has_reducer for engine in self._engines)
+
+    @property
+    def reduces_late(self) -> bool:
+        return any(engine.reduces_late for engine in self._engines)
+
+    def is_reducing(self) -> bool:
+        return any(engine.is_reducing() for engine in self._engines)
+
+    def backward_scale(self) -> torch.Tensor | None:
+        return next((scale for engine in self._engines if (scale := engine.backward_scale()) is not None), None)
+
+    def attach(self, listener: Listener) -> None:
+        for engine in self._engines:
+            engine.attach(self._patches, listener)
+
+    def detach(self) -> None:
+        self._patches.remove()
+
+
+def find_roots(model: Any) -> list[Root]:
+    roots: list[Root]
+    if isinstance(model, Mapping):
+        roots = [(0, str(key), module) for key, module in model.items()]
+    else:
+        stages = model if isinstance(model, list | tuple) else [model]
+        roots = [(number, "", pipelining.module_of(stage)) for number, stage in enumerate(stages)]
+    strangers = [type(module).__name__ for _, _, module in roots if not isinstance(module, nn.Module)]
+    if strangers or not roots:
+        found = strangers[0] if strangers else f"an empty {type(model).__name__}"
+        raise ConfigError(f"model must be a torch.nn.Module, or a list or dict of them, not {found}")
+    return roots

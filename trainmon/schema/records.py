@@ -1,0 +1,236 @@
+"""The record of one step on one rank: what collectors make, rules judge, writers store and readers give back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from trainmon.schema.loop import LoopFacts
+
+# Kernels fill the first ten; `rms` and `absmax` follow from those. A scalar's value is its `mean`.
+STATS = ("min", "max", "mean", "norm", "std", "zeros", "nans", "infs", "numel", "checksum", "rms", "absmax")
+MIN, MAX, MEAN, NORM, STD, ZEROS, NANS, INFS, NUMEL, CHECKSUM, RMS, ABSMAX = range(len(STATS))
+MEASURED = CHECKSUM + 1
+MAGNITUDES = [NORM, MEAN, MAX, MIN, RMS, ABSMAX]
+COUNTS = ("nans", "infs", "numel", "checksum")
+
+ACTV = "actv"
+ACTV_GRAD = "actv_grad"
+ACTV_GRAD_PART = "actv_grad_part"
+GRAD_UNREDUCED = "grad_unreduced"
+GRAD_UNREDUCED_EARLIER = "grad_unreduced_earlier"
+GRAD_REDUCED = "grad_reduced"
+PARAM_ORIGIN = "param_origin"
+PARAM_UPDATED = "param_updated"
+UPDATE = "update"
+SCALARS = "scalars"
+COLLECTIVES = "collectives"
+TIMING = "timing"
+ADAM = "adam"
+ADAM_UPDATE = "adam_update"
+ADAM_RATIO = "adam_ratio"
+ATTENTION = "attention"
+SPECTRUM = "spectrum"
+MOE = "moe"
+HISTOGRAM_KINDS = (ADAM_UPDATE, ADAM_RATIO)
+# A histogram has this many bins over [-1, 1], and one more on each side for what lies beyond.
+BINS = 30
+BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
+# Kinds whose columns are measures of their own in place of the statistics.
+MEASURES = {
+    ADAM: ("mg_direction", "gradient_to_moment", "under_eps"),
+    **dict.fromkeys(HISTOGRAM_KINDS, ("min", "max", *BIN_COLUMNS)),
+    ATTENTION: ("max_logit", "entropy", "relative_entropy", "softmax_max"),
+    SPECTRUM: ("spectral_norm", "stable_rank"),
+    MOE: ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity"),
+}
+# Of these measures the largest stands for several rows, and of the others the mean.
+_PEAK_MEASURES = ("max_logit",)
+# Their rows are single numbers.
+VALUE_KINDS = (SCALARS, TIMING)
+CHECKSUM_KINDS = (PARAM_ORIGIN, PARAM_UPDATED, COLLECTIVES)
+# Kept only in steps where the kind that they explain is not finite.
+EVIDENCE_KINDS = {ACTV_GRAD_PART: ACTV_GRAD, GRAD_UNREDUCED_EARLIER: GRAD_UNREDUCED}
+GRADIENT_KINDS = (ACTV_GRAD, GRAD_UNREDUCED, GRAD_REDUCED, *EVIDENCE_KINDS)
+# Any other kind is a tensor of optimizer state, under the optimizer's name for it.
+FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, COLLECTIVES, *VALUE_KINDS, *MEASURES)
+# They have a row for each micro step and call.
+PER_CALL_KINDS = (ACTV, ACTV_GRAD, *EVIDENCE_KINDS, ATTENTION, MOE)
+
+LOSS = "loss"
+GRAD_NORM = "grad_norm"
+GRAD_NORM_PART = "grad_norm_part"
+NORMS = (GRAD_NORM, GRAD_NORM_PART)
+LOSS_SCALE = "loss_scale"
+SKIPPED = "skipped"
+WALL_TIME = "wall_time"
+
+# The names in `timing`.
+PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")
+BETWEEN_STEPS, FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER, OTHER = PHASES
+# The columns that describe a call in `collectives`.
+CALL_LABELS = ("op", "group", "sequence", "bytes", "site")
+
+Labels = Mapping[str, Any]
+Shape = Sequence[int]
+T = TypeVar("T")
+
+
+class Series(NamedTuple):
+    """The key of a row within a step."""
+
+    kind: str
+    name: str
+    vpp_stage: int = 0
+    micro_step: int | None = None
+    call: int = 0
+
+
+class Layout:
+    """Which rows a step has. Steps of a steady run share one layout, so what derives from it is made once."""
+
+    def __init__(self, series: tuple[Series, ...], dtypes: tuple[str, ...]) -> None:
+        self.series = series
+        self.dtypes = dtypes
+        self._derived: dict[Any, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def derive(self, make: Callable[["Layout"], T]) -> T:
+        """`make(self)`, computed once."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
+
+    @cached_property
+    def rows_by_kind(self) -> dict[str, np.ndarray]:
+        rows: dict[str, list[int]] = {}
+        for row, series in enumerate(self.series):
+            rows.setdefault(series.kind, []).append(row)
+        return {kind: np.array(found) for kind, found in rows.items()}
+
+    @cached_property
+    def scalar_rows(self) -> dict[str, int]:
+        return {self.series[row].name: int(row) for row in self.rows_by_kind.get(SCALARS, ())}
+
+    def rows_like(self, rows: np.ndarray, kind: str) -> np.ndarray:
+        """For each of `rows`, the last row of `kind` with its name and stage; -1 where there is none."""
+        found = {self.series[row][1:3]: row for row in self.rows_by_kind.get(kind, np.empty(0, int)).tolist()}
+        return np.array([found.get(self.series[row][1:3], -1) for row in rows.tolist()], int)
+
+    def mask(self, *kinds: str) -> np.ndarray:
+        chosen = np.zeros(len(self), bool)
+        for kind in self.rows_by_kind.keys() & kinds:
+            chosen[self.rows_by_kind[kind]] = True
+        return chosen
+
+
+@lru_cache(maxsize=16)
+def shared_layout(series: tuple[Series, ...], dtypes: tuple[str, ...]) -> Layout:
+    return Layout(series, dtypes)
+
+
+@dataclass
+class StepRecord:
+    """`values[row, stat]` counts only where `present[row, stat]`: NaN is a value, not a gap."""
+
+    step: int
+    layout: Layout
+    values: np.ndarray
+    present: np.ndarray
+    shapes: Sequence[Shape | None]
+    seq: np.ndarray
+    # Begins with STATS. Kinds with measures of their own, such as an entropy, add columns.
+    columns: tuple[str, ...] = STATS
+    labels: Mapping[Series, Labels] = field(default_factory=dict)
+    # No file holds these, so a record that was read has none.
+    loop: LoopFacts | None = None
+
+    def scalar(self, name: str) -> float | None:
+        row = self.layout.scalar_rows.get(name)
+        return None if row is None or not self.present[row, MEAN] else float(self.values[row, MEAN])
+
+    def non_finite(self) -> np.ndarray:
+        """Which rows come from a tensor with a NaN or an infinity, by whichever statistics are present."""
+        counted = self.present[:, NANS : INFS + 1] & (self.values[:, NANS : INFS + 1] > 0)
+        flagged = counted.any(axis=1)
+        flagged[np.flatnonzero(self.present > np.isfinite(self.values)) // len(self.columns)] = True
+        return flagged
+
+    def take(self, rows: np.ndarray) -> "StepRecord":
+        chosen = rows.tolist()
+        series, dtypes = self.layout.series, self.layout.dtypes
+        layout = shared_layout(tuple(series[row] for row in chosen), tuple(dtypes[row] for row in chosen))
+        shapes = [self.shapes[row] for row in chosen]
+        return StepRecord(
+            self.step, layout, self.values[rows], self.present[rows], shapes, self.seq[rows], self.columns, self.labels
+        )
+
+
+def derive_stats(values: np.ndarray, present: np.ndarray) -> None:
+    """Fill in, in place, the statistics that follow from others."""
+    with np.errstate(all="ignore"):
+        sized = present[:, NUMEL] & (values[:, NUMEL] > 0)
+        root = np.sqrt(values[:, NUMEL])
+        for stat, known, value in (
+            (RMS, present[:, NORM] & sized, values[:, NORM] / root),
+            (NORM, present[:, RMS] & sized, values[:, RMS] * root),
+            (ABSMAX, present[:, MIN] & present[:, MAX], np.abs(np.maximum(-values[:, MIN], values[:, MAX]))),
+        ):
+            np.copyto(values[:, stat], value, where=known & ~present[:, stat])
+            present[:, stat] |= known
+
+
+def pool_stats(
+    values: np.ndarray, present: np.ndarray, starts: np.ndarray, columns: Sequence[str] = STATS
+) -> tuple[np.ndarray, np.ndarray]:
+    """Merge each run of rows that begins at one of `starts`, as if its tensors were one."""
+    group = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
+    # Files without sizes weigh every tensor alike.
+    weight = np.where(present[:, NUMEL], values[:, NUMEL], 1.0)
+    usable = present & (weight > 0)[:, None]
+    pooled = np.zeros((len(starts), values.shape[1]))
+
+    def column(stat: int, neutral: float = 0.0) -> np.ndarray:
+        return np.where(usable[:, stat], values[:, stat], neutral)
+
+    with np.errstate(all="ignore"):
+        share = np.nan_to_num(weight / np.add.reduceat(weight, starts)[group])
+        pooled[:, MIN] = np.minimum.reduceat(column(MIN, np.inf), starts)
+        for stat in (MEAN, ZEROS, *range(len(STATS), values.shape[1])):
+            pooled[:, stat] = np.add.reduceat(column(stat) * share, starts)
+        for stat in (MAX, ABSMAX, *(columns.index(name) for name in _PEAK_MEASURES if name in columns)):
+            pooled[:, stat] = np.maximum.reduceat(column(stat, -np.inf), starts)
+        for stat in (NANS, INFS, NUMEL):
+            pooled[:, stat] = np.add.reduceat(column(stat), starts)
+        spread = np.hypot(column(STD), column(MEAN) - pooled[group, MEAN])
+        root = np.sqrt(share)
+        for stat, parts in ((NORM, column(NORM)), (RMS, column(RMS) * root), (STD, spread * root)):
+            # hypot(inf, nan) is inf, where torch's norm is NaN.
+            poisoned = np.logical_or.reduceat(np.isnan(parts), starts)
+            pooled[:, stat] = np.where(poisoned, np.nan, np.hypot.reduceat(parts, starts))
+
+    # Not the checksum of the tensors joined, but the same wherever the same tensors come in the same order.
+    odd = 2 * (np.arange(len(values)) - starts[group]).astype(np.uint64) + 1
+    pooled[:, CHECKSUM] = np.add.reduceat(np.nan_to_num(column(CHECKSUM)).astype(np.uint64) * odd, starts) % 2**32
+
+    known = np.logical_or.reduceat(present, starts)
+    alone = np.diff(starts, append=len(values)) == 1
+    pooled[alone] = values[starts[alone]]
+    known[~alone, STD] &= known[~alone, MEAN]
+    known[~alone, CHECKSUM] = False
+    return pooled, known
+
+
+def split_slot(name: str) -> tuple[str, str]:
+    """An activation's module and side: `blocks.0.input_mask` gives `blocks.0` and `input`."""
+    module, _, slot = name.rpartition(".")
+    return module, slot.partition("_")[0]
+
+
+def is_inside(module: str, parent: str) -> bool:
+    """Whether `module` lies strictly below `parent`. The root's name is empty."""
+    return module.startswith(parent + ".") if parent else bool(module)

@@ -1,0 +1,1 @@
+"""This package holds the sinks, which take each judged step out of the process."""

@@ -1,0 +1,166 @@
+"""Formats a step's rows as CSV, with one format string per kind, made once per layout."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from trainmon.schema import records
+from trainmon.schema.names import escape_cell
+from trainmon.schema.records import Labels, Layout, Shape, StepRecord
+from trainmon.sinks.digits import format_values
+from trainmon.sinks.file_writer import Write
+from trainmon.utils.text import printable
+
+_STEADY_COUNTS = ("nans", "infs", "numel", *records.BIN_COLUMNS)
+_STEP = "\0"
+
+
+def columns_of(layout: Layout, kind: str, ops: Sequence[str]) -> list[str]:
+    if kind in records.VALUE_KINDS:
+        return ["vpp_stage", "name", "step", "value", "seq"]
+    per_call, is_collective = kind in records.PER_CALL_KINDS, kind == records.COLLECTIVES
+    has_micro_steps = layout.series[layout.rows_by_kind[kind][0]].micro_step is not None
+    return [
+        *("vpp_stage", "name", "step"),
+        *["micro_step"] * (per_call or (kind == records.GRAD_UNREDUCED and has_micro_steps)),
+        *records.MEASURES.get(kind, (*ops, "shape", "dtype", "infs", "numel")),
+        "seq",
+        *["call"] * (per_call or is_collective),
+        *["checksum"] * (kind in records.CHECKSUM_KINDS),
+        *records.CALL_LABELS * is_collective,
+    ]
+
+
+def _quoted(text: str) -> str:
+    if any(mark in text for mark in ',";\t') or text != text.strip():
+        return '"' + text.replace('"', '""') + '"'
+    return text
+
+
+@lru_cache(maxsize=4096)
+def _shape_cell(shape: Shape | None) -> str:
+    return "" if shape is None else _quoted(str(list(shape)))
+
+
+def _label_cells(labels: Labels) -> bytes:
+    return ",".join(_quoted(escape_cell(printable(str(labels[name])))) for name in records.CALL_LABELS).encode()
+
+
+class _Template:
+    """The lines of one kind. They are filled in two goes, since shapes and counts seldom change from step to step."""
+
+    def __init__(
+        self, layout: Layout, kind: str, columns: list[str], stats: Sequence[str], present: np.ndarray
+    ) -> None:
+        self.header = (",".join(columns) + "\n").encode()
+        self._rows = layout.rows_by_kind[kind]
+        self._shaped_rows = self._rows.tolist() if "shape" in columns else []
+        self._is_labelled = kind == records.COLLECTIVES
+        lines, counts, measures = [], [], []
+        # Measures that stand side by side are filled in together.
+        self.ends_run: list[bool] = []
+        # Where each shape, seq and count comes among those of the first go.
+        places: dict[str, list[int]] = {"shape": [], "seq": [], "count": []}
+        filled = itertools.count()
+        for row in self._rows.tolist():
+            series = layout.series[row]
+            fixed = {
+                "vpp_stage": str(series.vpp_stage),
+                "name": _quoted(escape_cell(series.name)).replace("%", "%%%%"),
+                "step": _STEP,
+                "micro_step": str(series.micro_step),
+                "call": str(series.call),
+                "dtype": _quoted(layout.dtypes[row]).replace("%", "%%%%"),
+            }
+            cells = []
+            for name in (name for name in columns if name not in records.CALL_LABELS):
+                if name in fixed:
+                    cells.append(fixed[name])
+                elif name in places:
+                    cells.append("%s")
+                    places[name].append(next(filled))
+                elif not present[row, stat := stats.index(name)]:
+                    cells.append("")
+                elif name in _STEADY_COUNTS:
+                    cells.append("%d")
+                    places["count"].append(next(filled))
+                    counts.append(row * present.shape[1] + stat)
+                else:
+                    if cells[-1] == "%%s":
+                        self.ends_run[-1] = False
+                    else:
+                        cells.append("%%s")
+                    self.ends_run.append(True)
+                    measures.append(row * present.shape[1] + stat)
+            lines.append(",".join(cells) + "\n")
+        self._blank = "".join(lines)
+        self._order = np.argsort([*places["shape"], *places["seq"], *places["count"]]).tolist()
+        self._counts = np.array(counts, int)
+        self.measures, self.runs = np.array(measures, int), sum(self.ends_run)
+        self._steady: tuple[object, bytes] = None, b""
+
+    def fill(self, record: StepRecord, measures: list[bytes]) -> bytes:
+        shapes = [record.shapes[row] for row in self._shaped_rows]
+        seq, counts = record.seq[self._rows], record.values.take(self._counts)
+        key = seq.tobytes(), counts.tobytes(), shapes
+        if self._steady[0] != key:
+            cells = [*map(_shape_cell, shapes), *seq.tolist(), *counts.tolist()]
+            self._steady = key, (self._blank % tuple(map(cells.__getitem__, self._order))).encode()
+        lines = self._steady[1].replace(_STEP.encode(), b"%d" % record.step) % tuple(measures)
+        if not self._is_labelled:
+            return lines
+        labels = (_label_cells(record.labels[record.layout.series[row]]) for row in self._rows.tolist())
+        return b"".join(b"%s,%s\n" % pair for pair in zip(lines.splitlines(), labels, strict=True))
+
+
+class CsvWriter:
+    """A file begins no earlier than `first_step`, so that a change of columns can start a new one."""
+
+    def __init__(self, folder: Path, ops: Sequence[str], ndigits: int, steps_per_file: int, first_step: int) -> None:
+        self._ops = ops
+        self._digits = min(ndigits, 17)
+        self._steps_per_file = steps_per_file
+        self._first_step = first_step
+        self._templates = lru_cache(maxsize=8)(self._make_templates)
+        self._path = lru_cache(maxsize=64)(folder.joinpath)
+
+    def writes(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[Write]:
+        first = record.step // self._steps_per_file * self._steps_per_file
+        span = f"{max(first, min(self._first_step, record.step))}-{first + self._steps_per_file - 1}"
+        for kind, header, lines in self._formatted(record, kinds):
+            amount = len(record.layout.rows_by_kind[kind])
+            yield Write(self._path(f"{kind}_{span}.csv"), lines, header, label="csv_rows", amount=amount)
+
+    def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
+        tensor_kinds = tuple(kind for kind in kinds if kind not in records.VALUE_KINDS)
+        if tensor_kinds:
+            templates, cells, is_checksum, ends = self._templates(
+                record.layout, tensor_kinds, record.columns, record.present.tobytes()
+            )
+            texts, done = format_values(record.values.take(cells), self._digits, is_checksum, ends), 0
+            for kind, template in zip(tensor_kinds, templates, strict=True):
+                yield kind, template.header, template.fill(record, texts[done : (done := done + template.runs)])
+        for kind in (kind for kind in kinds if kind in records.VALUE_KINDS):
+            yield kind, (",".join(columns_of(record.layout, kind, ())) + "\n").encode(), self._values(record, kind)
+
+    def _make_templates(
+        self, layout: Layout, kinds: tuple[str, ...], stats: tuple[str, ...], presence: bytes
+    ) -> tuple[list[_Template], np.ndarray, np.ndarray, np.ndarray]:
+        """Also gives where in a record's values all their measures are, which are checksums, and which end a run."""
+        present = np.frombuffer(presence, bool).reshape(len(layout), -1)
+        templates = [_Template(layout, kind, columns_of(layout, kind, self._ops), stats, present) for kind in kinds]
+        cells = np.concatenate([template.measures for template in templates])
+        ends = np.flatnonzero([ends for template in templates for ends in template.ends_run])
+        return templates, cells, cells % present.shape[1] == records.CHECKSUM, ends
+
+    def _values(self, record: StepRecord, kind: str) -> bytes:
+        lines = []
+        for row in record.layout.rows_by_kind[kind].tolist():
+            name, value = record.layout.series[row].name, float(record.values[row, records.MEAN])
+            is_count = value.is_integer() and abs(value) < 2**53
+            number = "%.3f" if name == records.WALL_TIME else "%d" if is_count else f"%.{self._digits}g"
+            lines.append(f"0,{_quoted(escape_cell(name))},{record.step},{number % value},{record.seq[row]}\n")
+        return "".join(lines).encode()

@@ -1,0 +1,45 @@
+"""The bounded selection of tags that a live run writes. The stock dashboards choke on tens of thousands."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainmon.schema import records
+from trainmon.store.events import TagKey
+
+NAMES_PER_KIND = 100
+
+
+class LiveTags:
+    """All scalars; one statistic or all measures of up to 100 names per kind; and what `extra` matches."""
+
+    def __init__(self, ops: Sequence[str], extra: Sequence[str]) -> None:
+        self._op = "norm" if "norm" in ops else ops[0]
+        self._extra = [
+            re.compile(text[3:] if text.startswith("re:") else f"^{fnmatch.translate(text)}|^{re.escape(text)}/")
+            for text in extra
+        ]
+        self._admitted: dict[str, set[str]] = {}
+        self.description = f"all scalars, and the {self._op} of at most {NAMES_PER_KIND} names per kind"
+        self.description += f", and {', '.join(extra)}" if extra else ""
+
+    def _is_shown(self, kind: str, op: str) -> bool:
+        return op == self._op or kind in records.MEASURES
+
+    def __call__(self, keys: list[TagKey]) -> list[bool]:
+        waiting: dict[str, dict[str, None]] = {}
+        for kind, name, op in keys:
+            if self._is_shown(kind, op) and name not in self._admitted.setdefault(kind, set()):
+                waiting.setdefault(kind, {})[name] = None
+        for kind, unseen in waiting.items():
+            names = list(unseen)
+            room = min(len(names), NAMES_PER_KIND - len(self._admitted[kind]))
+            self._admitted[kind].update(names[round(index)] for index in np.linspace(0, len(names) - 1, room))
+        return [
+            kind in records.VALUE_KINDS
+            or (self._is_shown(kind, op) and name in self._admitted[kind])
+            or any(pattern.search(f"{kind}/{name}/{op}") for pattern in self._extra)
+            for kind, name, op in keys
+        ]

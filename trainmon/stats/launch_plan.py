@@ -1,0 +1,105 @@
+"""Finds which kernel can read a tensor in place. For a list of tensors that is worked out once, not at each step."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainmon.engines.autograd import shape_of
+from trainmon.engines.tensor_forms import form_check
+from trainmon.stats import cpu, gpu
+from trainmon.stats.kernel import ADDRESS, INDEX, Kernel
+from trainmon.stats.views import PLAIN_TYPES, is_dense, sample_plan
+
+# The address of freed or absent memory is null plus the tensor's offset, and no offset is this large.
+_SURELY_REAL = 1 << 42
+# Asking a tensor for its device makes a new object.
+_CPU = torch.device("cpu")
+
+LOADERS = {"cpu": cpu.load_kernel, "cuda": gpu.load_kernel}
+
+
+@cache
+def kernel_for(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, int] | None:
+    """The kernel and its code for the dtype; None where torch ops must serve."""
+    kernel = LOADERS[device.type](device) if device.type in LOADERS else None
+    return (kernel, kernel.codes[dtype]) if kernel is not None and dtype in kernel.codes else None
+
+
+def locate(tensor: torch.Tensor) -> tuple[Kernel, int, int, int] | None:
+    """Kernel, address, count and dtype code of a plain tensor whose elements are adjacent; None for any other."""
+    if type(tensor) not in PLAIN_TYPES:
+        return None
+    try:
+        address = tensor.data_ptr()
+        if (address < _SURELY_REAL and address <= 8 * tensor.storage_offset()) or tensor.is_neg():
+            return None
+        found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
+        if found is not None and (tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())):
+            return found[0], address, tensor.numel(), found[1]
+    except RuntimeError:  # sparse, oneDNN and transformed tensors have no address, and nested ones no strides
+        pass
+    return None
+
+
+class LaunchPlan(NamedTuple):
+    """A list of tensors: the jobs of each kernel, and the indexes of the tensors that are in none."""
+
+    jobs: dict[Kernel, np.ndarray]
+    unusual: list[int]
+    shapes: list[torch.Size | None]
+    dtypes: list[torch.dtype]
+
+
+class _PlanTemplate:
+    """All of a survey but the addresses. It holds no tensor."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.size = len(tensors)
+        self._usual: list[int] = []
+        self._unusual: list[int] = []
+        lines: dict[Kernel, list[tuple[int, ...]]] = {}
+        for index, tensor in enumerate(tensors):
+            place = None if tensor.is_nested else locate(tensor)
+            (self._unusual if place is None else self._usual).append(index)
+            if place is not None:
+                lines.setdefault(place[0], []).append((*place[1:], index, *sample_plan(place[2])))
+        self._jobs = {kernel: np.array(own, np.int64) for kernel, own in lines.items()}
+        self._shapes, self._dtypes = [shape_of(tensor) for tensor in tensors], [tensor.dtype for tensor in tensors]
+        self._is_alike = form_check([tensors[index] for index in self._usual])
+        self.first_plan = LaunchPlan(self._jobs, self._unusual, self._shapes, self._dtypes)
+
+    def plan(self, tensors: Sequence[torch.Tensor]) -> LaunchPlan | None:
+        """None if `tensors` have another form."""
+        usual = [tensors[index] for index in self._usual] if self._unusual else tensors
+        if not self._is_alike(*usual) or any(locate(tensors[index]) for index in self._unusual):
+            return None
+        found = list(map(torch.Tensor.data_ptr, usual))
+        if min(found, default=0) < _SURELY_REAL and any(
+            address <= 8 * tensor.storage_offset() for address, tensor in zip(found, usual, strict=True)
+        ):
+            return None
+        addresses = np.zeros(self.size, np.int64)
+        addresses[self._usual if self._unusual else slice(None)] = found
+        jobs = {kernel: own.copy() for kernel, own in self._jobs.items()}
+        for own in jobs.values():
+            own[:, ADDRESS] = addresses[own[:, INDEX]]
+        shapes, dtypes = self._shapes.copy(), self._dtypes.copy()
+        for index in self._unusual:
+            shapes[index], dtypes[index] = shape_of(tensors[index]), tensors[index].dtype
+        return LaunchPlan(jobs, self._unusual, shapes, dtypes)
+
+
+_recent_templates: deque[_PlanTemplate] = deque(maxlen=32)
+
+
+def plan_for(tensors: Sequence[torch.Tensor]) -> LaunchPlan:
+    for template in tuple(_recent_templates):
+        if template.size == len(tensors) and (plan := template.plan(tensors)) is not None:
+            return plan
+    template = _PlanTemplate(tensors)
+    _recent_templates.appendleft(template)
+    return template.first_plan

@@ -1,0 +1,123 @@
+"""Where kernels leave their results: on the host, or on a device until the step's one copy brings them over."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainmon.engines.autograd import unintercepted
+from trainmon.schema import records
+from trainmon.stats import streams, torch_kernel
+
+
+class Partials(NamedTuple):
+    """Results on a device, as `torch_kernel.combine` takes them. Line i of `values` belongs to row `owners[i]`."""
+
+    values: torch.Tensor
+    owners: list[int]
+    stream: torch.Stream | None
+
+
+# Each with its table's offset.
+_Entries = list[tuple[int, Partials]]
+
+
+class ResultRows:
+    """Rows are numbered in the order of reading. Their values may be used only after `Transfer.wait`."""
+
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+        self.size = 0
+        self.host = np.zeros((64, records.MEASURED))
+        self.on_device: list[Partials] = []
+        # The parts that have lines to spare, for a kernel that fills them one launch at a time.
+        self.unfilled: dict[object, Partials] = {}
+        # row, repeats, implicit zeros
+        self.unstored: list[tuple[int, int, int]] = []
+        self.unobservable: dict[int, str] = {}
+        # Rows of one number each, which may be asked for once the device has finished the step.
+        self.promised: dict[int, Callable[[], float]] = {}
+        # Rows that stand for a short vector of numbers, which comes to the host as it is.
+        self.vectors: list[Partials] = []
+
+    def reserve(self, count: int) -> int:
+        first = self.size
+        self.size += count
+        if self.size > len(self.host):
+            grown = np.zeros((2 * self.size, records.MEASURED))
+            grown[:first] = self.host[:first]
+            self.host = grown
+        return first
+
+    def add_partials(self, row: int, values: torch.Tensor) -> None:
+        self.on_device.append(Partials(values, [row] * len(values), streams.current(values.device)))
+
+    def carry(self, vector: torch.Tensor) -> int:
+        row = self.reserve(1)
+        self.host[row] = row_of(0.0)
+        self.vectors.append(Partials(vector.unsqueeze(0), [row], streams.current(vector.device)))
+        return row
+
+
+class Transfer:
+    """The rows of a step's tables on their way to the host, in one copy per device."""
+
+    def __init__(self, tables: Sequence[ResultRows]) -> None:
+        # A table may go on growing while another thread waits; its rows so far never change.
+        self.offsets = np.cumsum([0, *(table.size for table in tables)]).tolist()
+        self.unobservable: dict[int, str] = {}
+        self._hosts = [table.host[: table.size] for table in tables]
+        self._unstored: list[tuple[Any, ...]] = []
+        self._promised: dict[int, Callable[[], float]] = {}
+        # By row; filled by `wait`.
+        self.vectors: dict[int, np.ndarray] = {}
+        by_device: dict[torch.device, tuple[_Entries, _Entries]] = {}
+        for table, offset in zip(tables, self.offsets, strict=False):
+            for is_vector, listed in enumerate((table.on_device, table.vectors)):
+                for partials in listed:
+                    by_device.setdefault(partials.values.device, ([], []))[is_vector].append((offset, partials))
+            self._unstored += [(offset + row, *counts, table.eps) for row, *counts in table.unstored]
+            self.unobservable.update((offset + row, reason) for row, reason in table.unobservable.items())
+            self._promised.update((offset + row, ask) for row, ask in table.promised.items())
+        self._copies = [self._start(*entries) for entries in by_device.values()]
+
+    @staticmethod
+    def _start(entries: _Entries, vectors: _Entries) -> tuple[np.ndarray, dict[int, int], streams.HostCopy]:
+        owners = np.array([offset + row for offset, partials in entries for row in partials.owners], int)
+        lengths = {offset + partials.owners[0]: partials.values.numel() for offset, partials in vectors}
+        with unintercepted():
+            filled = [partials.values[: len(partials.owners)].flatten() for _, partials in entries + vectors]
+            return owners, lengths, streams.HostCopy(filled, {partials.stream for _, partials in entries + vectors})
+
+    def wait(self) -> np.ndarray:
+        """All rows, the tables one after another, in the columns of `records.STATS` that kernels measure."""
+        values = np.concatenate(self._hosts)
+        for owners, lengths, copy in self._copies:
+            width = len(torch_kernel.PARTIAL_COLUMNS)
+            lines, *vectors = np.split(copy.wait(), np.cumsum([len(owners) * width, *lengths.values()])[:-1])
+            self.vectors.update(zip(lengths, vectors, strict=True))
+            if len(owners):
+                starts = np.flatnonzero(np.diff(owners, prepend=-1))
+                values[owners[starts]] = torch_kernel.combine(lines.reshape(-1, width), starts)
+        for row, repeats, implicit_zeros, eps in self._unstored:
+            _add_unstored(values[row], repeats, implicit_zeros, eps)
+        for row, ask in self._promised.items():
+            values[row] = row_of(ask())
+        values[list(self.unobservable)] = 0
+        return values
+
+
+def row_of(number: float) -> tuple[float, ...]:
+    return number, number, number, abs(number), 0, 0, 0, 0, 1, 0
+
+
+def _add_unstored(row: np.ndarray, repeats: int, implicit_zeros: int, eps: float) -> None:
+    row[records.NORM] *= np.sqrt(repeats)
+    row[[records.NANS, records.INFS, records.NUMEL]] *= repeats
+    if implicit_zeros:
+        both = np.zeros((2, len(records.STATS)))
+        both[0, : records.CHECKSUM] = row[: records.CHECKSUM]
+        both[1, [records.ZEROS, records.NUMEL]] = eps > 0, implicit_zeros
+        pooled, _ = records.pool_stats(both, np.ones(both.shape, bool), np.array([0]))
+        row[: records.CHECKSUM] = pooled[0, : records.CHECKSUM]

@@ -1,0 +1,149 @@
+"""One statistic of one kind as an array over ranks, layers and steps."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from trainmon.schema import records
+from trainmon.schema.errors import InputError, suggest
+from trainmon.store.index import Index
+from trainmon.store.segments import Segment
+
+# A larger cube has its steps pooled.
+MOST_CELLS = 8_000_000
+_BACKWARD_KINDS = {records.ACTV_GRAD: records.ACTV, records.GRAD_UNREDUCED: records.GRAD_REDUCED}
+
+# A name, its virtual stage and its pipeline stage.
+Layer = tuple[str, int, int]
+Span = tuple[float, float]
+EVERY_STEP = (0, np.inf)
+
+
+def badness(values: np.ndarray) -> np.ndarray:
+    """Integers that sort by magnitude, then infinity, then NaN."""
+    return values.astype(np.float32, copy=False).view(np.int32) & 0x7FFFFFFF
+
+
+@dataclass
+class Cube:
+    ranks: list[int]
+    layers: list[Layer]
+    labels: list[str]
+    steps: np.ndarray
+    values: np.ndarray
+    present: np.ndarray
+    is_pooled: bool = False
+
+    def of_layers(self, rows: list[int]) -> "Cube":
+        layers, labels = [self.layers[row] for row in rows], [self.labels[row] for row in rows]
+        return replace(self, layers=layers, labels=labels, values=self.values[:, rows], present=self.present[:, rows])
+
+    def columns_within(self, span: Span) -> slice:
+        return slice(int(np.searchsorted(self.steps, span[0])), int(np.searchsorted(self.steps, span[1], "right")))
+
+    def plane_of(self, rank: int) -> int:
+        if rank not in self.ranks:
+            raise InputError(f"rank: rank {rank} has recorded none of this")
+        return self.ranks.index(rank)
+
+
+class Cubes:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._cached = lru_cache(maxsize=6)(self._build)
+        self._lock = threading.Lock()
+
+    def get(self, kind: str, op: str, span: Span = EVERY_STEP, label: str | None = None) -> Cube:
+        """It has at least those steps and that layer. Of several micro steps or calls, the worst stands."""
+        ops = self._index.ops()
+        if kind not in ops:
+            raise InputError(f"kind: the run has no {kind!r}{suggest(kind, ops)}")
+        if op not in ops[kind]:
+            raise InputError(f"op: {kind} has no {op!r}{suggest(op, ops[kind])}")
+        with self._lock:
+            version = self._index.versions.get(kind)
+            whole = self._cached(kind, op, EVERY_STEP, None, version)
+            return self._cached(kind, op, span, label, version) if whole.is_pooled else whole
+
+    def layers(self, kind: str) -> tuple[list[Layer], list[str]]:
+        """In the model's order, with their labels."""
+        found = self._in_execution_order(kind)
+        if kind in _BACKWARD_KINDS:
+            known = set(found)
+            forward = [layer for layer in self._in_execution_order(_BACKWARD_KINDS[kind]) if layer in known]
+            found = list(dict.fromkeys([*forward, *reversed(found)]))
+        # A layer that first ran late, such as an expert, still belongs with its parent.
+        firsts: dict[object, int] = {}
+
+        def place(layer: Layer) -> list[int]:
+            atoms = layer[0].split(".") if not layer[0].startswith(".") else [layer[0]]
+            within = [firsts.setdefault((layer[1:], *atoms[: depth + 1]), len(firsts)) for depth in range(len(atoms))]
+            return [*layer[1:], *within]
+
+        layers = sorted(found, key=place)
+        stages = {stage: number for number, stage in enumerate(sorted({layer[1:] for layer in layers}))}
+        return layers, [f"{stages[layer[1:]]}:" * (len(stages) > 1) + layer[0] for layer in layers]
+
+    def _in_execution_order(self, kind: str) -> list[Layer]:
+        stages = {
+            (self._stage(kind, folder.pp_stage), id(segment)): segment
+            for folder, _, segment in self._index.segments_of(kind)
+        }
+        return list(dict.fromkeys((*name, stage) for (stage, _), segment in stages.items() for name in segment.names))
+
+    @staticmethod
+    def _stage(kind: str, pp_stage: int) -> int:
+        return 0 if kind in records.VALUE_KINDS else pp_stage
+
+    def _build(self, kind: str, op: str, span: Span, label: str | None, version: int | None) -> Cube:
+        layers, labels = self.layers(kind)
+        if label is not None:
+            layers = [layer for layer, own in zip(layers, labels, strict=True) if own == label]
+            labels = [label] * len(layers)
+        found = [
+            one for one in self._index.segments_of(kind) if one[2].first_step <= span[1] and span[0] <= one[2].last_step
+        ]
+        ranks = sorted({folder.rank for folder, *_ in found})
+        every = [np.empty(0, int), *(segment.steps[segment.steps < stop] for _, stop, segment in found)]
+        steps = np.unique(np.concatenate(every))
+        steps = steps[(span[0] <= steps) & (steps <= span[1])]
+        pool = max(1, -(-len(steps) * len(ranks) * len(layers) // MOST_CELLS))
+        shape = len(ranks), len(layers), len(steps[::pool])
+        values, present = np.zeros(shape, np.float32), np.zeros(shape, bool)
+        rows = {layer: row for row, layer in enumerate(layers)}
+        for folder, stop, segment in found:
+            for codes, at, numbers in _points(segment, op):
+                row = np.array([rows.get((*name, self._stage(kind, folder.pp_stage)), -1) for name in segment.names])[
+                    codes
+                ]
+                kept = (row >= 0) & (at < stop) & (span[0] <= at) & (at <= span[1])
+                cells = row[kept] * shape[2] + np.searchsorted(steps, at[kept]) // pool
+                plane = ranks.index(folder.rank)
+                # Of a scalar that was logged again, the later value stands.
+                _fill(values[plane].ravel(), cells, numbers[kept], kind == records.SCALARS and pool == 1)
+                present[plane].ravel()[cells] = True
+        return Cube(ranks, layers, labels, steps[::pool], values, present, pool > 1)
+
+
+def _points(segment: Segment, op: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Codes, steps and values, if the part has that statistic."""
+    wanted = [op] if op in segment.columns else ["norm", "numel"] if op == "rms" else [op]
+    if set(wanted) <= set(segment.columns):
+        table = segment.read(["code", "step", *wanted])
+        table = table.drop_null() if any(table[name].null_count for name in wanted) else table
+        numbers = table[wanted[0]].to_numpy()
+        if len(wanted) > 1:
+            numbers = numbers / np.sqrt(np.maximum(table["numel"].to_numpy(), 1))
+        yield table["code"].to_numpy(), table["step"].to_numpy(), numbers
+
+
+def _fill(plane: np.ndarray, cells: np.ndarray, numbers: np.ndarray, does_replace: bool) -> None:
+    if does_replace:
+        plane[cells] = numbers
+    # Each pass leaves one of the rivals for a cell there, and keeps only those that are worse still.
+    while not does_replace and (is_worse := badness(numbers) > badness(plane[cells])).any():
+        cells, numbers = cells[is_worse], numbers[is_worse]
+        plane[cells] = numbers

@@ -1,0 +1,161 @@
+"""Keeps a run's CSV rows as Parquet, by rank folder and kind, and reads only the bytes that are new."""
+
+import hashlib
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from trainmon.schema import records
+from trainmon.store.csv_reader import parse_rows
+from trainmon.store.reader import in_our_terms, kind_of
+from trainmon.store.resaved_csv import is_as_written
+from trainmon.store.runs import CsvFile, RankFolder, Run
+from trainmon.store.segments import Segment, SegmentBuilder, Sources, open_segment
+from trainmon_tb.jobs import Job
+
+FOLDER = ".trainmon_index"
+SEGMENT_ROWS = 100_000
+_TAIL_BYTES = 256
+
+
+class Index:
+    """Readers may use it while `update` runs: lists of parts are replaced, never changed."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._segments: dict[tuple[Path, str], list[Segment]] = {}
+        self._stretches: list[tuple[RankFolder, float]] = []
+        self._troubles: list[str] = []
+        # It changes whenever a kind has been brought up to date.
+        self.version = 0
+        self.versions: dict[str, int] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            *self._troubles,
+            *(note for segments in self._segments.values() for segment in segments for note in segment.notes),
+        ]
+
+    def segments_of(self, kind: str) -> Iterator[tuple[RankFolder, float, Segment]]:
+        """Each with its folder, and the step from which that is abandoned."""
+        for folder, stop in self._stretches:
+            yield from (
+                (folder, stop, segment) for segment in self._segments.get((folder.path, kind), ()) if segment.size
+            )
+
+    def ops(self) -> dict[str, list[str]]:
+        """By kind, the columns that can be shown."""
+        found = {}
+        for kind in dict.fromkeys(kind for _, kind in self._segments):
+            ops = dict.fromkeys(op for *_, segment in self.segments_of(kind) for op in segment.ops)
+            ops.update({"rms": None} if {"norm", "numel"} <= ops.keys() else {})
+            found[kind] = [op for op in ops if op not in records.BIN_COLUMNS]
+        order = [*records.FIXED_KINDS, *sorted(found)]
+        return {kind: found[kind] for kind in order if found.get(kind)}
+
+    def update(self, run: Run, job: Job) -> None:
+        stretches = [stretch for rank in run.ranks for stretch in run.stretches(rank)]
+        by_kind: dict[str, dict[RankFolder, list[CsvFile]]] = {kind: {} for _, kind in self._segments}
+        for folder, _ in stretches:
+            for file in folder.csv_files:
+                by_kind.setdefault(kind_of(file), {}).setdefault(folder, []).append(file)
+        job.total, troubles = sum(len(folder.csv_files) for folder, _ in stretches), list[str]()
+        has_moved = [(f.path, stop) for f, stop in stretches] != [(f.path, stop) for f, stop in self._stretches]
+        self._stretches = stretches
+        # The timeline comes first.
+        for kind in sorted(by_kind, key=lambda kind: kind != records.SCALARS):
+            fresh = {}
+            for folder, _ in stretches:
+                kind_index = _KindIndex(folder, kind, self._folder, self._segments.get((folder.path, kind)))
+                fresh[folder.path, kind] = kind_index.take_in(by_kind[kind].get(folder, []), job.advance, troubles)
+            if has_moved or any(segments != self._segments.get(key) for key, segments in fresh.items()):
+                self._segments = {**self._segments, **fresh}
+                self.versions[kind] = self.version = self.version + 1
+        self._troubles = troubles
+
+
+class _KindIndex:
+    """The parts of one kind of one rank folder."""
+
+    def __init__(self, folder: RankFolder, kind: str, home: Path | None, segments: list[Segment] | None) -> None:
+        self._folder, self._kind, self._home = folder, kind, home
+        self._segments = list(self._stored() if segments is None else segments)
+
+    def _path(self, number: int) -> Path | None:
+        return None if self._home is None else self._home / f"{self._folder.path.name}.{self._kind}.{number}.parquet"
+
+    def _stored(self) -> list[Segment]:
+        """As far as each takes up where the one before left off: another TensorBoard may be writing them too."""
+        segments: list[Segment] = []
+        for path in map(self._path, itertools.count()):
+            segment = None if path is None else open_segment(path)
+            if segment is None or segment.follows != _digest(segments):
+                break
+            segments.append(segment)
+        return segments
+
+    def take_in(self, files: list[CsvFile], on_file: Callable[[], None], troubles: list[str]) -> list[Segment]:
+        sources = dict(self._segments[-1].sources) if self._segments else {}
+        if not self._have_only_grown(sources):
+            self._segments, sources = [], {}
+        builder = None
+        for file in files:
+            try:
+                if sources.get(file.path.name, [0])[1:3] != _size_and_time(file.path.stat()):
+                    if builder is None:
+                        builder = SegmentBuilder(
+                            self._segments.pop() if self._segments and self._segments[-1].size < SEGMENT_ROWS else None
+                        )
+                    self._read(file, sources, builder)
+            except OSError as error:
+                troubles.append(f"{file.path}: skipped: {error.strerror}")
+            if builder is not None and (builder.size >= SEGMENT_ROWS or file is files[-1]):
+                self._segments.append(
+                    builder.finish(dict(sources), _digest(self._segments), self._path(len(self._segments)))
+                )
+                builder = None
+            on_file()
+        return self._segments
+
+    def _have_only_grown(self, sources: Sources) -> bool:
+        for name, (done, size, time, tail) in sources.items():
+            try:
+                now = _size_and_time((self._folder.path / name).stat())
+                if now != [size, time]:
+                    with (self._folder.path / name).open("rb") as file:
+                        if now[0] <= size or not is_as_written(file.read(4096)) or _tail(file, done) != tail:
+                            return False
+            except OSError:
+                return False
+        return True
+
+    def _read(self, file: CsvFile, sources: Sources, builder: SegmentBuilder) -> None:
+        done = sources.get(file.path.name, [0])[0]
+        with file.path.open("rb") as stream:
+            state, header = _size_and_time(os.fstat(stream.fileno())), stream.readline() if done else b""
+            stream.seek(done)
+            data = stream.read(state[0] - done)
+            if is_as_written(header or data):  # a line with no end is still being written
+                data = data[: data.rfind(b"\n") + 1]
+            sources[file.path.name] = [done + len(data), *state, _tail(stream, done + len(data))]
+        rows = parse_rows(header + data, file.path, file.kind, builder.notes) if data else None
+        if rows and len(rows := in_our_terms(self._folder, rows)):
+            builder.add(rows)
+
+
+def _size_and_time(stat: os.stat_result) -> list[int]:
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+def _tail(file: BinaryIO, end: int) -> int:
+    start = file.seek(max(0, end - _TAIL_BYTES))
+    return zlib.crc32(file.read(end - start))
+
+
+def _digest(segments: list[Segment]) -> str:
+    return hashlib.sha256(json.dumps(segments[-1].sources).encode()).hexdigest() if segments else ""

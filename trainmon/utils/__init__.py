@@ -1,0 +1,1 @@
+"""This package holds helpers for text, name patterns and files, which import nothing of trainmon's."""
