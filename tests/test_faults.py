@@ -24,6 +24,7 @@ from tests.support.ranks import fresh_process
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
 from trainmon.sinks import file_writer
+from trainmon.sinks.folder import FolderSink
 
 ROWS_PER_STEP = 46
 
@@ -103,7 +104,7 @@ def test_a_write_that_hangs(caplog, monkeypatch):
                 monitor.flush()
         monitor.flush()
         assert monitor.incidents[0].step == 10
-        assert monitor._session._writer._files._waiting_bytes < 45_000
+        assert monitor._session.worker.sinks[FolderSink]._files._waiting_bytes < 45_000
 
         monkeypatch.setattr(file_writer, "STALL_SECONDS", 60)
         pipe.rename("pipe")

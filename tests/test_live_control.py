@@ -154,12 +154,12 @@ def test_a_rollback_within_one_process_keeps_baselines_and_earlier_incidents():
             if step == 44:
                 state = monitor.state_dict()
         monitor.load_state_dict(state)
-        for step in range(45, 48):
-            train_step(model, optimizer, 1e3 if step == 46 else 1)
-    assert [incident.step for incident in monitor.incidents] == [25, 46]
-    assert [incident.step for incident in analyse(OUTPUT).incidents] == [25, 46]
-    assert [incident.step for incident in analyse(OUTPUT, rescan=True).incidents] == [25, 46]
-    assert list(trainmon.load(OUTPUT, names="lr_0").step) == list(range(48))
+        for step in range(45, 49):
+            train_step(model, optimizer, 1e3 if step == 47 else 1)
+    assert [incident.step for incident in monitor.incidents] == [25, 47]
+    assert [incident.step for incident in analyse(OUTPUT).incidents] == [25, 47]
+    assert [incident.step for incident in analyse(OUTPUT, rescan=True).incidents] == [25, 47]
+    assert list(trainmon.load(OUTPUT, names="lr_0").step) == list(range(49))
 
 
 def test_a_spike_between_two_records_is_caught_and_the_steps_around_it_are_on_disk():

@@ -1,49 +1,34 @@
-"""A training monitor for PyTorch: what broke first, where, and what to try."""
+"""trainmon is a training monitor for PyTorch, which says what broke first, where, and what to try."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from trainmon.schema.names import VERSION
 
 if TYPE_CHECKING:
     from trainmon.actions.replay import Replay, replay
     from trainmon.compat.convert import csv2tensorboard_by_step
     from trainmon.config import MonitorConfig
-    from trainmon.config.alerts import rule
-    from trainmon.detect.incidents import Incident
+    from trainmon.detect.registry import rule
     from trainmon.monitor import TrainerMon
     from trainmon.schema.errors import ConfigError, InputError, TrainingAnomaly, TrainmonError
+    from trainmon.schema.findings import Incident
     from trainmon.store.frame import load
 
-__all__ = [
-    "ConfigError",
-    "Incident",
-    "InputError",
-    "MonitorConfig",
-    "Replay",
-    "TrainerMon",
-    "TrainingAnomaly",
-    "TrainmonError",
-    "csv2tensorboard_by_step",
-    "load",
-    "replay",
-    "rule",
-]
+__version__ = VERSION
+__all__ = ["ConfigError", "Incident", "InputError", "MonitorConfig", "Replay", "TrainerMon", "TrainingAnomaly"]
+__all__ += ["TrainmonError", "csv2tensorboard_by_step", "load", "replay", "rule"]
 
-# Imported on first use, so that reading a run never imports torch.
+# Each name is imported on first use, so that reading a run never imports torch.
 _HOMES = {
-    "ConfigError": "schema.errors",
-    "Incident": "detect.incidents",
-    "InputError": "schema.errors",
+    **dict.fromkeys(("ConfigError", "InputError", "TrainingAnomaly", "TrainmonError"), "schema.errors"),
+    **dict.fromkeys(("Replay", "replay"), "actions.replay"),
+    "Incident": "schema.findings",
     "MonitorConfig": "config",
-    "Replay": "actions.replay",
     "TrainerMon": "monitor",
-    "TrainingAnomaly": "schema.errors",
-    "TrainmonError": "schema.errors",
     "csv2tensorboard_by_step": "compat.convert",
     "load": "store.frame",
-    "replay": "actions.replay",
-    "rule": "config.alerts",
+    "rule": "detect.registry",
 }
 
 

@@ -11,14 +11,14 @@ import torch
 
 from trainmon.compat.metrics import Metrics, metrics_of
 from trainmon.config import ConfigSource, MonitorConfig, load_config
-from trainmon.detect.incidents import Incident
 from trainmon.engines.distributed import find_topology
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime.config_watch import watch_of
 from trainmon.runtime.session import Session
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import ConfigError
+from trainmon.schema.findings import Incident
 from trainmon.schema.names import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class TrainerMon:
     def step(self) -> None:
         """End the step by hand. Right after an optimizer has ended one, it does nothing."""
         if session := self._running:
-            session.errors.guard("the step clock", session.steps.end_step_by_hand)()
+            session.errors.guard("the step tracker", session.steps.end_step_by_hand)()
 
     def flush(self) -> None:
         """Return when all finished steps are judged and written."""
@@ -152,8 +152,8 @@ class TrainerMon:
         session = self._session
         if session is None:
             return record_frame([], (), "", 0)
-        session.settle()
-        return record_frame(session.worker.latest, self.config.ops, session.facts["run_id"], session.facts["rank"])
+        session.drain()
+        return record_frame(session.worker.latest, self.config.ops, session.metadata.run_id, session.metadata.rank)
 
     def state_dict(self) -> dict[str, Any]:
         """The step and the rules' baselines, in plain types."""
@@ -182,11 +182,11 @@ class TrainerMon:
 
     def generate_xy_metrics(self) -> tuple[Metrics, Metrics]:
         """msProbe's call: (activations, their gradients) of the open step, or between steps of the last one."""
-        return self._metrics(records.ACTV, records.ACTV_GRAD)
+        return self._metrics(kinds.ACTV, kinds.ACTV_GRAD)
 
     def generate_wgrad_metrics(self, post_grad_dict: object = None) -> tuple[Metrics, Metrics]:
         """msProbe's call: (reduced, unreduced) weight gradients. The argument is ignored."""
-        return self._metrics(records.GRAD_REDUCED, records.GRAD_UNREDUCED)
+        return self._metrics(kinds.GRAD_REDUCED, kinds.GRAD_UNREDUCED)
 
     def monitor_gnorm_with_ad(
         self,
@@ -204,11 +204,11 @@ class TrainerMon:
         """msProbe's call: turn activations and their gradients on or off."""
         both = ["activations", "activation_gradients"]
         others = [source for source in self.config.collect if source not in both]
-        self.reconfigure(collect=both * bool(xy_distribution) + others)
+        self.reconfigure(collect=both + others if xy_distribution else others)
 
     def _metrics(self, first: str, second: str) -> tuple[Metrics, Metrics]:
         session = self._session
-        record, rank = (session.current_record(), session.facts["rank"]) if session else (None, 0)
+        record, rank = (session.current_record(), session.metadata.rank) if session else (None, 0)
         return metrics_of(record, first, self.config.ops, rank), metrics_of(record, second, self.config.ops, rank)
 
 

@@ -1,23 +1,24 @@
 """Output folders of any size, made of noise and written by trainmon's own CSV writer."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trainmon.config import MonitorConfig
 from trainmon.detect.runner import RuleRunner
-from trainmon.engines.distributed import Topology
 from trainmon.runtime import launch
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.metadata import Topology
 from trainmon.schema.names import JOURNAL_FILE
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.sinks.csv_writer import CsvWriter
 from trainmon.store.journal import JournalWriter
 
 _KINDS = (
-    *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED),
-    *(records.GRAD_REDUCED, records.PARAM_ORIGIN, records.PARAM_UPDATED),
+    *(kinds.ACTV, kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED),
+    *(kinds.GRAD_REDUCED, kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED),
 )
 _SHAPE = (64, 64)
 
@@ -25,7 +26,7 @@ _SHAPE = (64, 64)
 def _layout(size: int) -> Layout:
     def series(row: int) -> Series:
         kind, layer = _KINDS[row * len(_KINDS) // size], row % -(-size // len(_KINDS))
-        is_activation = kind in (records.ACTV, records.ACTV_GRAD)
+        is_activation = kind in (kinds.ACTV, kinds.ACTV_GRAD)
         name = f"blocks.{layer}.mlp.{'output' if is_activation else 'weight'}"
         return Series(kind, name, micro_step=0 if is_activation else None)
 
@@ -50,25 +51,26 @@ def generate(
     With `nan_at`, the first rank has a NaN at that step, and all have stored findings as a live run leaves them.
     """
     config, layout = MonitorConfig(), _layout(series)
-    agreed = launch.agree_on_launch(config)
+    first = launch.begin_attempt(config, Topology(0, ranks, 0, [0]), 0)
+    first = replace(first, config=config.model_dump(mode="json"), sharding={"*": "replicated"}, closed=True)
     for rank in range(ranks):
-        facts = launch.describe(agreed, Topology(rank, ranks, 0, [rank], None, None), 1, 0)
-        facts.update(config=config.model_dump(mode="json"), not_observed=[], sharding={"*": "replicated"}, closed=True)
-        facts["topology"]["shares_model_with"] = [0]
-        folder = launch.make_folder(output, facts)
-        (folder / "run.json").write_text(json.dumps(facts))
+        metadata = replace(first, rank=rank, topology=Topology(rank, ranks, 0, [rank], shares_model_with=[0]))
+        folder = launch.make_folder(output, metadata)
+        (folder / "run.json").write_text(json.dumps(metadata.to_dict()))
         writer = CsvWriter(folder, config.ops, config.ndigits, config.step_count_per_record, 0)
-        judge = RuleRunner(rank, 0)
-        judge.configure(config.alert.rules, [])
+        runner = RuleRunner(rank, 0)
+        runner.configure(config.alert.build_rules(), config.alert.build_mutes())
         for step in range(steps):
             record = _record(step, layout, rank)
             record.values[-1, records.CHECKSUM] += flipped_at is not None and step >= flipped_at and rank == ranks - 1
             if (rank, step) == (0, nan_at):
                 record.values[3, : records.STD + 1] = np.nan
-                judge.judge(record)
+                runner.judge(record)
             for write in writer.writes(record, _KINDS):
                 with write.path.open("ab") as file:
                     file.write(write.data if file.tell() else write.header + write.data)
         if nan_at is not None:
-            journal, spans = JournalWriter(), {rule.name: [0, steps - 1] for rule in judge.rules}
-            (folder / JOURNAL_FILE).write_bytes(journal.started(judge.episodes) + journal.judged(judge.episodes, spans))
+            journal, spans = JournalWriter(), {rule.name: [0, steps - 1] for rule in runner.rules}
+            (folder / JOURNAL_FILE).write_bytes(
+                journal.started(runner.episodes) + journal.judged(runner.episodes, spans)
+            )

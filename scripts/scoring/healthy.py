@@ -15,6 +15,19 @@ STEPS = 500
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+class LanguageLstm(nn.Module):
+    """A two-layer LSTM predicts the next byte."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(models.VOCABULARY, 32)
+        self.lstm = nn.LSTM(32, models.WIDTH, 2, batch_first=True, dropout=0.1)
+        self.head = nn.Linear(models.WIDTH, models.VOCABULARY)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(self.tokens(tokens))[0])
+
+
 class NoisyPerceptron(Shapes):
     """MLP, batches of 4"""
 
@@ -59,7 +72,7 @@ class Lstm(Language):
     """LSTM, varying lengths"""
 
     def build(self) -> Any:
-        return models.Recurrent()
+        return LanguageLstm()
 
     def batch(self) -> Any:
         return data.windows(8, int(torch.randint(4, 64, ())))

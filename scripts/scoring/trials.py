@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 import torch
 
 import trainmon
+from scoring.answers import ANSWERS
 from scoring.healthy import HEALTHY, STEPS
 from scoring.peers import PEERS
 from trainmon.analysis.report import analyse
-from trainmon.demo.faults import FAULTS
+from trainmon.demo.faults import FAULTS, LATER
 
 # For a sudden fault.
 MOST_DELAY = 3
@@ -31,16 +32,16 @@ class Trial:
 
     def is_in_time(self, step: int | None) -> bool:
         fault = FAULTS[self.name]
-        return step is not None and fault.start <= step and (step <= fault.start + MOST_DELAY or not fault.is_sudden)
+        return step is not None and fault.start <= step and (step <= fault.start + MOST_DELAY or fault.start != LATER)
 
     def is_in_place(self, name: str) -> bool:
-        return fnmatchcase(name, FAULTS[self.name].place)
+        return fnmatchcase(name, ANSWERS[self.name].place)
 
     @property
     def is_right(self) -> bool:
         return bool(
             self.incidents
-            and self.incidents[0].rule in FAULTS[self.name].rules
+            and self.incidents[0].rule in ANSWERS[self.name].rules
             and self.is_in_place(self.incidents[0].name)
             and self.is_in_time(self.incidents[0].step)
             and self.is_in_time(self.told)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmon.store.cube import Cube, Span, badness
+from trainmon.reading import Cube, Span, badness
 from trainmon_tb import deviations
 
 AXES = ("rank", "layer", "step")

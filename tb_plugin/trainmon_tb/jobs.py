@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from trainmon.schema.errors import TrainmonError
+from trainmon.reading import TrainmonError
 
 logger = logging.getLogger("trainmon")
 

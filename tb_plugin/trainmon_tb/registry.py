@@ -4,8 +4,7 @@ import hashlib
 import threading
 from pathlib import Path
 
-from trainmon.schema.errors import InputError, suggest
-from trainmon.store.runs import Run, find_runs
+from trainmon.reading import InputError, Run, choose_run, find_runs
 from trainmon_tb.logdirs import leads_out, output_folders
 from trainmon_tb.run_state import RunState
 
@@ -40,25 +39,20 @@ class RunRegistry:
             return list(self._states.values())
 
     def _is_within(self, run: Run, notes: list[str]) -> bool:
-        folders = (folder.path for attempt in run.attempts for folder in attempt.folders)
-        outside = next((path for path in folders if leads_out(path, self.roots)), None)
+        outside = next((folder.path for folder in run.folders if leads_out(folder.path, self.roots)), None)
         if outside is not None:
             notes.append(f"{outside}: skipped: it links out of the log folder; --logdir_spec can name its real place")
         return outside is None
 
     def choose(self, wanted: str | None, is_fresh: bool = False) -> RunState:
-        """By id, label or name; with none, the newest run that has begun."""
+        """Find a run by its key, or else as the command line does. With no name, take the newest that has begun."""
         states = self.look() if is_fresh or not self._states else list(self._states.values())
         if not states:
             raise InputError(self.notes[0] if self.notes else "the log folder holds no monitor output")
-        if not wanted:
-            return next((one for one in states if any(each.has_steps for each in one.run.attempts)), states[0])
-        for state in states:
-            attempts = (folder.id for attempt in state.run.attempts for folder in attempt.folders)
-            if wanted == state.key or (
-                wanted not in self._states and wanted in (state.run.label, state.run.name, *attempts)
-            ):
-                return state
-        if not is_fresh:
+        by_run = {state.run: state for state in reversed(states)}
+        try:
+            return self._states.get(wanted or "") or by_run[choose_run(list(by_run), wanted or None)]
+        except InputError:
+            if is_fresh:
+                raise
             return self.choose(wanted, True)
-        raise InputError(f"no run {wanted!r}{suggest(wanted, [state.key for state in states])}")

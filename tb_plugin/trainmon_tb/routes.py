@@ -11,13 +11,7 @@ from urllib.parse import urlsplit
 from tensorboard.backend.http_util import Respond
 from werkzeug.wrappers import Request
 
-from trainmon.analysis.chain import chain_of
-from trainmon.analysis.report import TOP, analyse
-from trainmon.compare.setups import NAMED, flat_setup
-from trainmon.detect.incidents import strict_json
-from trainmon.schema.errors import InputError, TrainmonError, suggest
-from trainmon.store.cube import Span
-from trainmon.store.reader import check_kinds
+from trainmon.reading import TOP, InputError, Span, TrainmonError, analyse, strict_json, suggest
 from trainmon_tb import heatmap, series
 from trainmon_tb.logdirs import output_folders
 from trainmon_tb.registry import RunRegistry
@@ -39,7 +33,7 @@ class Routes:
 
     def answer(self, name: str, request: Request) -> Any:
         try:
-            if request.method not in ("GET", "HEAD", *["POST"] * (name == "convert")):
+            if request.method not in (("GET", "HEAD", "POST") if name == "convert" else ("GET", "HEAD")):
                 raise Refusal(405, f"{request.method} is not allowed here")
             content, status = getattr(self, name)(request), 200
         except (TrainmonError, OSError) as error:
@@ -73,8 +67,7 @@ class Routes:
         return state.summary()
 
     def timeline(self, request: Request) -> Any:
-        state = self._state(request)
-        return series.timeline(state.cubes, state.index.ops(), _span(request))
+        return series.timeline(self._state(request).cubes, _span(request))
 
     def series(self, request: Request) -> Any:
         kind, op, name = (_text(request, key) for key in ("kind", "op", "name"))
@@ -100,27 +93,11 @@ class Routes:
         incident = next((one for one in state.report().incidents if one.id == wanted), None)
         if incident is None:
             raise InputError(f"incident: the run has no {wanted!r}")
-        return chain_of(incident, state.run, state.index, state.cubes)
+        return state.chain(incident)
 
     def facts(self, request: Request) -> Any:
         state = self._state(request)
-        shown = ("attempt", "start_time", "first_step", "versions", "topology", "config", "grad_unreduced_covers")
-        attempts = [
-            {
-                **{key: attempt.lead.facts[key] for key in shown if key in attempt.lead.facts},
-                "setup": {
-                    key: value
-                    for key, value in flat_setup(attempt.lead.facts).items()
-                    if value is not None and not key.startswith(("versions", *NAMED))
-                },
-                "id": attempt.lead.id,
-                "ranks": [folder.rank for folder in attempt.folders],
-                "is_closed": all(folder.is_closed for folder in attempt.folders),
-                "dropped": {str(f.rank): f.facts["dropped"] for f in attempt.folders if f.facts.get("dropped")},
-            }
-            for attempt in state.run.attempts
-        ]
-        return {"folder": str(state.folder), "label": state.run.label, "attempts": attempts}
+        return {"folder": str(state.folder), "label": state.run.label, "attempts": state.describe_attempts()}
 
     def convert(self, request: Request) -> Any:
         """POST starts a conversion; GET says how the last one is doing."""
@@ -128,12 +105,11 @@ class Routes:
             _require_same_origin(request)
             run, kinds = _order(request)
             state = self._registry.choose(run, True)
-            check_kinds(kinds, [state.run])
             if not state.start_conversion(kinds):
                 raise Refusal(409, "this run is being converted already")
         else:
             state = self._state(request)
-        progress, result = state.converting.state(), state.conversion
+        progress, result = state.converting.state(), state.converted
         if result is None:
             return progress
         runs = (folder.relative_to(state.folder).as_posix() for folder in (*result.converted, *result.up_to_date))

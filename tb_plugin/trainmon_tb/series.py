@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmon.schema import records
-from trainmon.schema.errors import InputError, suggest
-from trainmon.store.cube import Cube, Cubes, Span, badness
+from trainmon.reading import Cube, Cubes, InputError, Span, badness, suggest
 from trainmon_tb import deviations
 
 STRETCHES = 500
@@ -35,29 +33,16 @@ def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span:
     return _line(cube, values[plane], present[plane], others, span)
 
 
-def timeline(cubes: Cubes, ops: dict[str, list[str]], span: Span) -> dict[str, Any]:
-    """The loss and the gradient norm, or None for one that the run lacks."""
-    scalars = cubes.layers(records.SCALARS)[1] if records.SCALARS in ops else []
+def timeline(cubes: Cubes, span: Span) -> dict[str, Any]:
+    """Give the lines of the loss and the gradient norm, with None for one that the run lacks."""
+    norm, made_from = cubes.gradient_norm(span)
     found: dict[str, Any] = {
-        name: series(cubes, records.SCALARS, "value", name, None, span) if name in scalars else None
-        for name in (records.LOSS, records.GRAD_NORM)
+        name: cube and _line(cube, *_worst(cube.values[:, 0], cube.present[:, 0]), {}, span)
+        for name, cube in (("loss", cubes.scalar("loss", span)), ("grad_norm", norm))
     }
-    gradients = [kind for kind in (records.GRAD_UNREDUCED, records.GRAD_REDUCED) if "norm" in ops.get(kind, ())]
-    if records.GRAD_NORM_PART in scalars:
-        cube = cubes.get(records.SCALARS, "value", span, records.GRAD_NORM_PART)
-        cube = cube.of_layers([cube.labels.index(records.GRAD_NORM_PART)])
-        found[records.GRAD_NORM] = _line(
-            cube, _norm(cube.values, (0, 1)), np.logical_and.reduce(cube.present[:, 0]), {}, span
-        )
-    elif found[records.GRAD_NORM] is None and gradients:
-        cube = cubes.get(gradients[0], "norm", span)
-        line = _line(cube, *_worst(_norm(cube.values, (1,)), np.logical_or.reduce(cube.present, 1)), {}, span)
-        found[records.GRAD_NORM] = {**line, "made_from": gradients[0]}
+    if made_from:
+        found["grad_norm"]["made_from"] = made_from
     return found
-
-
-def _norm(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    return np.sqrt(np.square(values, dtype=float).sum(axis=axes))
 
 
 def _worst(values: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

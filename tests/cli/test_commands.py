@@ -9,6 +9,8 @@ from tests.support import OUTPUT, rank_folder
 from tests.support.models import fault_at, mixer_net, monitored_run
 from trainmon.analysis.report import analyse
 from trainmon.config.alerts import default_rules
+from trainmon.detect.registry import RULES
+from trainmon.detect.rule import StepRule
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def test_json_is_strict_and_complete(two_incidents, cli):
     status, printed, notes = cli("anomaly-analyze", OUTPUT, "--json")
     report = json.loads(printed, parse_constant=refuse)
     assert (status, notes, report["format_version"], report["run"]) == (0, "", 1, rank_folder().name[-8:])
-    rules = {setting.rule_name for setting in default_rules() if not setting.build().compares_ranks}
+    rules = {setting.rule_name for setting in default_rules() if issubclass(RULES[setting.rule_name], StepRule)}
     rules = sorted(rules - {"entropy_collapse", "logit_growth", "router_collapse"})  # their signals were not collected
     assert report["checked"] == {"rules": rules, "steps": {"first": 0, "last": 47}, "ranks": [0]}
     assert [(incident["rule"], incident["step"]) for incident in report["incidents"]] == [

@@ -16,7 +16,7 @@ from tests.support import OUTPUT
 from tests.support.harness import Plain, assert_harmless, simple_loop, with_adamw
 from tests.support.models import mlp, monitored_run
 from trainmon.analysis.report import analyse
-from trainmon.schema import records
+from trainmon.schema import kinds
 
 
 def rows_of(frame, kind, step=None):
@@ -73,7 +73,7 @@ def test_adam(options, has_scaler):
     assert_measures(rows_of(frame, "adam", 3)["0.weight"], expected)
     for kind, values in (("adam_update", first / (root + 1e-2)), ("adam_ratio", first / root)):
         row = rows_of(frame, kind, 3)["0.weight"]
-        assert [row[name] for name in records.BIN_COLUMNS] == histogram(values).tolist()
+        assert [row[name] for name in kinds.BIN_COLUMNS] == histogram(values).tolist()
         assert_measures(row, {"min": values.min().item(), "max": values.max().item()})
 
 
@@ -84,7 +84,7 @@ def test_histograms_reach_tensorboard_live_and_converted(cli):
     for folder in (monitor.output_path, *Path().glob("converted/*/rank0")):
         events = EventAccumulator(str(folder), {"histograms": 0}).Reload().Histograms(f"adam_ratio/{name}/histogram")
         assert [event.step for event in events] == [0, 1, 2]
-        assert events[2].histogram_value.bucket == [row[column] for column in records.BIN_COLUMNS]
+        assert events[2].histogram_value.bucket == [row[column] for column in kinds.BIN_COLUMNS]
 
 
 def attention_reference(logits):

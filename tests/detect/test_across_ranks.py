@@ -19,7 +19,7 @@ from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step, with_nan
 from tests.support.ranks import fresh_process
 from trainmon.analysis.report import analyse
-from trainmon.detect.cross_rank import stops
+from trainmon.store import runs
 
 pytestmark = pytest.mark.slow
 
@@ -287,7 +287,7 @@ def test_follow_prints_an_incident_while_the_run_goes_on(fails):
 
 
 def test_a_live_look_leaves_steps_whose_files_may_be_under_way(monkeypatch):
-    monkeypatch.setattr(stops, "QUIET_SECONDS", float("inf"))
+    monkeypatch.setattr(runs, "QUIET_SECONDS", float("inf"))
     (gate := Path("go on")).touch()
     for process in [fresh_process(alone, rank, 6, None, True, gate) for rank in (0, 1)]:
         process.join()

@@ -30,10 +30,10 @@ def record(step, rows):
 
 def judged(steps, rank=0, pp_stage=0, **alert):
     config = MonitorConfig(alert=alert).alert
-    judge = RuleRunner(rank, pp_stage)
-    judge.configure(config.rules, config.mute)
-    flagged = [step for step, rows in enumerate(steps) if judge.judge(record(step, rows))]
-    return flagged, judge.episodes
+    runner = RuleRunner(rank, pp_stage)
+    runner.configure(config.build_rules(), config.build_mutes())
+    flagged = [step for step, rows in enumerate(steps) if runner.judge(record(step, rows))]
+    return flagged, runner.episodes
 
 
 def flagged_steps(values, rule, series=GRADIENT, **args):

@@ -17,7 +17,7 @@ SHORTENED = {"gpt": 60, "noisy-gpt": 40, "moe": 50, "lstm": 60}
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FAULTS if name != "negative-decay"])
 def test_the_first_incident_names_the_fault(name):
-    trial = run_trial(name, SEED, STEPS.get(name, LATER + 5 if FAULTS[name].is_sudden else 22))
+    trial = run_trial(name, SEED, STEPS.get(name, LATER + 5 if FAULTS[name].start == LATER else 22))
     assert trial.is_right, [str(incident) for incident in trial.incidents]
     assert trial.is_same_in_rescan
     assert all(incident.message and incident.advice for incident in trial.incidents)

@@ -7,8 +7,8 @@ from tests.detect.test_rules import GRADIENT, NAN, judged
 from tests.support import OUTPUT
 from tests.support.models import monitored_run
 from trainmon.analysis.report import analyse
-from trainmon.config.alerts import RULES
-from trainmon.detect.runner import MAX_EPISODES
+from trainmon.detect.folding import MAX_EPISODES
+from trainmon.detect.registry import RULES
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,9 @@ def test_main_grad_is_read_unless_it_is_stated_not_to_be(stated):
 
 def test_training_goes_on_unobserved_when_an_adapter_fails(monkeypatch, caplog):
     monkeypatch.delenv("TRAINMON_STRICT")
-    monkeypatch.setattr(fsdp2, "find", lambda modules, optimizers: modules[0].an_attribute_of_another_version)
+    monkeypatch.setattr(
+        fsdp2.FSDP2Adapter, "find", lambda modules, optimizers: modules[0].an_attribute_of_another_version
+    )
     model, optimizer = mlp_and_adamw()
     with trainmon.TrainerMon().set_monitor(model, optimizer) as monitor:
         monitor.log(loss=train_step(model, optimizer))

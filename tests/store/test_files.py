@@ -26,7 +26,7 @@ from trainmon.schema import records
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.sinks.csv_writer import CsvWriter
 from trainmon.store.reader import RecordReader, Selection
-from trainmon.store.runs import RankFolder
+from trainmon.store.runs import find_runs
 from trainmon.utils.text import printable
 
 
@@ -134,7 +134,7 @@ def test_any_names_and_values_come_back_from_the_reader(tmp_path_factory, rows, 
         for write in writer.writes(record, ["actv"]):
             write.path.write_bytes((write.path.read_bytes() if write.path.exists() else write.header) + write.data)
     notes = []
-    found = list(RecordReader(notes).read(RankFolder(folder, 0, "", "", 0), Selection()))
+    found = list(RecordReader(notes).read(find_runs(folder, [])[0].folders[0], Selection()))
     assert ([record.step for record in found], notes) == (sorted(steps), [])
     for record in found:
         assert (record.layout.series, record.layout.dtypes) == (layout.series, layout.dtypes)
@@ -197,4 +197,7 @@ def test_a_stored_run_of_format_version_1_opens_whole(caplog):
     state = json.loads((DATA / "format_1" / "state_dict.json").read_text())
     with TrainerMon({"output_dir": stored}).set_monitor(*mlp_and_adamw()) as monitor:
         monitor.load_state_dict(state)
-        assert {name: monitor.state_dict()["rules"][name] for name in state["rules"]} == state["rules"]
+        loaded = monitor.state_dict()["rules"]
+        assert {name: {key: loaded[name][key] for key in saved} for name, saved in state["rules"].items()} == state[
+            "rules"
+        ]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -16,8 +17,8 @@ from tests.support.harness import scalar
 from tests.support.reference import assert_statistics, statistics
 from trainmon.analysis.report import analyse
 from trainmon.config import MonitorConfig
-from trainmon.engines.distributed import Topology
 from trainmon.runtime import launch
+from trainmon.schema.metadata import Topology
 from trainmon.store import gather
 
 COLUMNS = [*ALL_OPS, "infs", "numel"]
@@ -27,14 +28,13 @@ def write_ranks(tensors, cuts, replicas=1, kind="grad_reduced"):
     """`tensors` has the whole one of each step. Ranks have the stretches between `cuts`, `replicas` times over."""
     shutil.rmtree(OUTPUT, ignore_errors=True)
     stretches = [*pairwise([0, *cuts, tensors[0].numel()])] * replicas
-    agreed = launch.agree_on_launch(MonitorConfig())
+    first = launch.begin_attempt(MonitorConfig(), Topology(0, 1, 0, [0]), 0)
     for rank, (start, stop) in enumerate(stretches):
-        facts = launch.describe(agreed, Topology(rank, len(stretches), 0, [rank], None, None), 1, 0)
+        topology = Topology(rank, len(stretches), 0, [rank], shares_model_with=[max(0, rank - 1)])
         placed = {"kinds": [kind], "shape": list(tensors[0].shape), "part": f"[{start}:{stop}]", "size": stop - start}
-        facts.update(config={}, not_observed=[], sharding={"*": "replicated", "0:w": [placed]})
-        facts["topology"]["shares_model_with"] = [max(0, rank - 1)]
-        folder = launch.make_folder(OUTPUT, facts)
-        (folder / "run.json").write_text(json.dumps(facts))
+        metadata = replace(first, rank=rank, topology=topology, sharding={"*": "replicated", "0:w": [placed]})
+        folder = launch.make_folder(OUTPUT, metadata)
+        (folder / "run.json").write_text(json.dumps(metadata.to_dict()))
         lines = [",".join(["vpp_stage", "name", "step", *COLUMNS, "seq"])]
         for step, tensor in enumerate(tensors if stop > start else ()):
             found = statistics(tensor.flatten()[start:stop])

@@ -13,14 +13,15 @@ from torch import nn
 
 from trainmon.actions.ambient_state import autocast_of, surroundings_of
 from trainmon.collect.model_index import ModelIndex
-from trainmon.collect.step_tracker import StepTracker
-from trainmon.detect.incidents import Incident
+from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.engines import autograd, compiler
 from trainmon.engines.dtensor import is_dtensor, local_of
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import has_wrapped_forward, own_modules, staged_name, tensor_name
-from trainmon.sinks.file_writer import replacing
+from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.findings import Incident
+from trainmon.utils.files import replacing
 
 logger = logging.getLogger("trainmon")
 
@@ -31,8 +32,8 @@ _MOST_DEPTH = 8
 
 
 class Capture:
-    def __init__(self, setup: TrainingSetup, steps: StepTracker) -> None:
-        self._setup, self._steps = setup, steps
+    def __init__(self, setup: TrainingSetup, steps: StepTracker, errors: ErrorBoundary) -> None:
+        self._setup, self._steps, self._errors = setup, steps, errors
         self._hooks: list[ModuleHooks] = []
         self._has_training_steps = False
         self._begin(-1)
@@ -44,11 +45,13 @@ class Capture:
         self._buffers: dict[str, torch.Tensor] = {}
         self._notes: dict[str, None] = {}
 
-    def _follow_clock(self) -> None:
-        if self._step != self._steps.step:
-            self._begin(self._steps.step)
+    def _follow_step(self) -> None:
+        if self._step != self._steps.buffer.step:
+            self._begin(self._steps.buffer.step)
 
-    def set_active(self, is_active: bool) -> None:
+    def set_active(self, is_active: bool, max_mb: int = 0) -> None:
+        """Put the hooks on or take them off. A bundle's batch, and its weights, may each take `max_mb`."""
+        self._max_bytes = max_mb * 2**20
         if is_active and not self._hooks:
             self._hooks = [self._hook(number, root) for number, (*_, root) in enumerate(self._setup.roots)]
             self._hooks += self._hooks_within_autocast()
@@ -58,10 +61,10 @@ class Capture:
             self._begin(-1)
 
     def _hook(self, number: int, root: nn.Module) -> ModuleHooks:
-        on_call = self._steps.errors.guard("capturing", partial(self._on_call, number))
+        on_call = self._errors.guard("capturing", partial(self._on_call, number))
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or self._has_training_steps or self._steps.is_dry_run:
+            if torch.compiler.is_compiling() or self._has_training_steps or self._steps.state is StepState.DRY_RUN:
                 return
             if torch.is_grad_enabled() and not autograd.in_backward():
                 on_call(args, kwargs)
@@ -89,7 +92,7 @@ class Capture:
         return [ModuleHooks(one, before, lambda *_: None) for one in modules if is_layer(one)]
 
     def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
-        self._follow_clock()
+        self._follow_step()
         modules = own_modules(self._setup.roots)
         if not self._calls:  # a forward changes running statistics
             own = ((tensor_name(name, key), one) for name, m in modules for key, one in m.named_buffers(recurse=False))
@@ -108,13 +111,13 @@ class Capture:
 
     def keep(self, values: Mapping[str, Any]) -> None:
         if self._hooks:
-            self._follow_clock()
+            self._follow_step()
             for name, value in values.items():
                 self._kept.setdefault(name, []).append(self._copy(value))
 
     def _fits(self, size: int) -> bool:
-        is_within = self._size + size <= self._steps.config.alert.capture_mb * 2**20
-        self._size += size * is_within
+        is_within = self._size + size <= self._max_bytes
+        self._size += size if is_within else 0
         return is_within
 
     def _copy(self, value: Any, depth: int = 0) -> Any:
@@ -148,7 +151,7 @@ class Capture:
             self._notes["the weights are left out, as this rank has only shards of them"] = None
             return {}
         size = sum(weight.parameter.numel() * weight.parameter.element_size() for weight in model_index.params)
-        if size > self._steps.config.alert.capture_mb * 2**20:
+        if size > self._max_bytes:
             self._notes["the weights are left out, as they are over alert.capture_mb"] = None
             return {}
         named = partial(staged_name, self._setup.roots)
@@ -158,7 +161,7 @@ class Capture:
         }
 
     def save(self, path: Path, incident: Incident, model_index: ModelIndex, may_gather: bool) -> Path:
-        self._follow_clock()
+        self._follow_step()
         if not self._calls:
             self._notes["there is no batch: the loop must call the very module that the monitor was given"] = None
         elif self._steps.observing and len(self._calls) > self._steps.buffer.micro_steps.total():

@@ -2,113 +2,119 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from trainmon.actions.capture import Capture
 from trainmon.collect import shards
 from trainmon.collect.buffers import RowBuffer
+from trainmon.collect.collector_set import CollectorSet
 from trainmon.collect.record_builder import RecordBuilder
-from trainmon.config.alerts import RuleSetting
-from trainmon.detect.episodes import Episode
-from trainmon.detect.incidents import Incident, rank_incidents
-from trainmon.detect.order import Phase, phases
+from trainmon.collect.step_tracker import StepState, StepTracker
+from trainmon.config import MonitorConfig
+from trainmon.detect.incidents import rank_incidents
+from trainmon.detect.order import phases
+from trainmon.detect.rules.non_finite import NonFinite
 from trainmon.detect.runner import RuleRunner
 from trainmon.engines.anomaly_sync import AnomalySync
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
 from trainmon.engines.scaler import will_skip
-from trainmon.schema import records
+from trainmon.engines.training_setup import TrainingSetup
+from trainmon.schema import kinds
+from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import TrainingAnomaly
+from trainmon.schema.findings import Episode, Incident
+from trainmon.schema.kinds import Phase
 from trainmon.stats.table import StatTable
-
-if TYPE_CHECKING:
-    from trainmon.runtime.session import Session
-
-_RULE = RuleSetting(rule_name="non_finite")
 
 
 class PreStepCheck:
-    def __init__(self, session: "Session", output_dir: Path) -> None:
-        self._session, self._output_dir = session, output_dir
-        self.capture = Capture(session.setup, session.steps)
-        # Ranks may see a changed config at different steps, so only the first one decides whether they confer.
-        self._anomaly_sync = AnomalySync(session.facts["attempt_id"], is_member=bool(self._actions_of(session)))
+    """The check carries out `alert.action`, on the training thread, just before an optimizer would run.
+
+    `judged_state` gives the state of the worker's rules, and `flush` writes all finished steps.
+    """
+
+    def __init__(
+        self,
+        steps: StepTracker,
+        errors: ErrorBoundary,
+        setup: TrainingSetup,
+        collectors: CollectorSet,
+        judged_state: Callable[[str], dict[str, Any]],
+        flush: Callable[[], None],
+    ) -> None:
+        self._steps, self._errors, self._setup, self._collectors = steps, errors, setup, collectors
+        self._judged_state, self._flush = judged_state, flush
+        self.capture = Capture(setup, steps, errors)
+        self._sync: Any = None
         self._last_bad_step: int | None = None
         self._steps_captured = 0
 
-    @staticmethod
-    def _actions_of(session: "Session") -> set[str]:
-        return {action for action in session.config.alert.action if action != "log"}
+    def configure(self, config: MonitorConfig, output_dir: Path, attempt_id: str) -> None:
+        self._config, self._actions = config, set(config.alert.action) - {"log"}
+        self._bundle_prefix = output_dir / "captures" / attempt_id
+        # Ranks may see a changed config at different steps, so only the first one decides whether they confer.
+        self._sync = self._sync or AnomalySync(attempt_id, is_member=bool(self._actions))
+        self._follow_quota()
 
-    def configure(self) -> None:
-        self._actions = self._actions_of(self._session)
-        self.capture.set_active("capture" in self._actions and self._may_capture)
+    def _follow_quota(self) -> None:
+        self._may_capture = "capture" in self._actions and self._steps_captured < self._config.alert.captures
+        self.capture.set_active(self._may_capture, self._config.alert.capture_mb)
 
-    @property
-    def _may_capture(self) -> bool:
-        return self._steps_captured < self._session.config.alert.captures
-
-    def check(self, optimizer: AnyOptimizer, is_scaled: bool, abandon_attempt: Callable[[], None]) -> None:
-        """When the gradients are as the optimizer will use them."""
-        session, step = self._session, self._session.steps.step
-        if session.is_closed or not (self._actions or self._anomaly_sync.is_member):
+    def check(self, optimizer: AnyOptimizer, is_scaled: bool, abandon_step: Callable[[], None]) -> None:
+        """Act if the step is not finite on any rank. The gradients are now as the optimizer will use them."""
+        step, guard = self._steps.buffer.step, self._errors.guard
+        if self._steps.state is StepState.CLOSED or not (self._actions or self._sync.is_member):
             return
         if will_skip(optimizer) or step == self._last_bad_step:
             return
         # A rank whose own look fails must still answer the others.
-        gradients, own = session.errors.guard("alert.action", self._look)(optimizer, is_scaled) or (None, [])
-        everyone = self._anomaly_sync.gather_if_any(own)
+        gradients, own = guard("alert.action", self._look)(optimizer, is_scaled) or (None, [])
+        everyone = self._sync.gather_if_any(own)
         if not everyone:
             return
         incident, is_news = rank_incidents(everyone)[0], self._last_bad_step != step - 1
         self._last_bad_step = step
-        bundle = session.errors.guard("capturing", self._save)(incident) if "capture" in self._actions else None
-        if "breakpoint" in self._actions and is_news and incident.rank == session.setup.topology.rank:
-            session.errors.guard("the debugger", _open_debugger)(incident)
+        bundle = guard("capturing", self._save)(incident) if self._may_capture else None
+        if "breakpoint" in self._actions and is_news and incident.rank == self._setup.topology.rank:
+            guard("the debugger", _open_debugger)(incident)
         if "stop" in self._actions:
             if gradients is not None:
-                session.steps.keep_if_unobserved(gradients)
-            abandon_attempt()
-            session.flush()
+                self._steps.keep_if_unobserved(gradients)
+            abandon_step()
+            self._flush()
             raise TrainingAnomaly(incident, bundle)
 
     def _look(self, optimizer: AnyOptimizer, is_scaled: bool) -> tuple[RowBuffer, list[Episode]]:
-        """The gradients are read here too, since the config may leave them, or this step, unobserved."""
-        session, steps = self._session, self._session.steps
-        # Of all optimizers, so that none has run. A scaler has passed this one's, and will itself judge the others'.
-        held = () if is_scaled else map(session.collectors.index.params_of, session.setup.optimizers)
+        """Judge the open step. The gradients are read here too, since the config may leave them unobserved."""
+        # All optimizers' gradients are read before any runs. A scaler has passed this one's, and judges the others' itself.
+        held = () if is_scaled else map(self._collectors.index.params_of, self._setup.optimizers)
         fetch = shards.REDUCED_GRADIENT if isinstance(optimizer, EngineOptimizer) else shards.CONSUMED_GRADIENT
         found = shards.fetch_shards((param for params in held for param in params), fetch)
-        gradients = RowBuffer(StatTable(steps.config.eps))
+        gradients = RowBuffer(StatTable(self._config.eps))
         readings = gradients.table.read_many(shards.tensors_of(found))
-        gradients.add_many([param.series[records.GRAD_REDUCED] for param in found], readings)
-        row_buffers = session.collectors.rows_so_far() if steps.observing else []
-        record = RecordBuilder(steps.step, [*row_buffers, gradients], session.errors).finish()
+        gradients.add_many([param.series[kinds.GRAD_REDUCED] for param in found], readings)
+        row_buffers = self._collectors.rows_so_far() if self._steps.observing else []
+        record = RecordBuilder(self._steps.buffer.step, [*row_buffers, gradients], self._errors).finish()
         if record is not None and is_scaled:
             record = record.take(np.flatnonzero(record.layout.derive(phases) <= Phase.LOSS))
         if record is None or not np.any(record.non_finite()):
             return gradients, []
-        # A judge of its own, which knows the same masks: the worker's will get this step when it has ended.
-        runner = RuleRunner(session.setup.topology.rank, session.setup.topology.pp_stage)
-        runner.configure([_RULE], steps.config.alert.mute)
-        session.worker.drain()
-        for rule in (rule for rule in session.worker.judge.rules if rule.name == _RULE.rule_name):
-            runner.rules[0].baselines.load_state_dict(rule.baselines.state_dict())
+        # The worker's runner gets this step only when it has ended, so a second one, which knows the same masks, judges it.
+        runner = RuleRunner(self._setup.topology.rank, self._setup.topology.pp_stage)
+        runner.configure([NonFinite({})], self._config.alert.build_mutes())
+        runner.load_state_dict({"rules": self._judged_state(NonFinite.name)})
         runner.judge(record)
         return gradients, runner.episodes
 
-    def _save(self, incident: Incident) -> Path | None:
-        session = self._session
-        if not self._may_capture:
-            return None
+    def _save(self, incident: Incident) -> Path:
         self._steps_captured += 1
-        name = f"{session.facts['attempt_id']}-step{session.steps.step}-rank{session.setup.topology.rank}.pt"
+        path = Path(f"{self._bundle_prefix}-step{self._steps.buffer.step}-rank{self._setup.topology.rank}.pt")
         try:
-            path = self._output_dir / "captures" / name
-            return self.capture.save(path, incident, session.collectors.index, self._anomaly_sync.is_complete)
+            return self.capture.save(path, incident, self._collectors.index, self._sync.is_complete)
         finally:
-            self.capture.set_active(self._may_capture)
+            self._follow_quota()
 
 
 def _open_debugger(incident: Incident) -> None:

@@ -20,10 +20,10 @@ from trainmon.actions.ambient_state import autocast_as, device_of, generators_as
 from trainmon.actions.capture import BUNDLE_VERSION, FIELDS, save_atomically
 from trainmon.actions.tracing import Origin, Tracer
 from trainmon.collect.slots import loss_field
+from trainmon.collect.step_tracker import unmonitored
 from trainmon.engines.training_setup import find_roots
 from trainmon.engines.wrappers import own_modules, tensor_name
-from trainmon.runtime.session import unmonitored
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.errors import InputError
 
 _GIVEN = {"batch": "came in with the batch", "weights": "was in the weights before this step"}
@@ -101,7 +101,7 @@ def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., to
             result.notes.append("loss_fn ran under the forward's autocast; if your loop's does not, turn it off there")
     elif (live := content["incident"])["rank"] != content["rank"]:
         result.notes.append(f"it began on rank {live['rank']}, so replay that rank's bundle")
-    elif live["kind"] == records.GRAD_REDUCED:
+    elif live["kind"] == kinds.GRAD_REDUCED:
         result.notes.append(f"a replay ends with the backward, and the monitor said: {live['message']}")
     return result
 

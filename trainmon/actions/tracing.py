@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainmon.engines import autograd
+from trainmon.engines.dispatch import is_mutating, storage_id, stored_values
 
 # Of so many operators that make a non-finite value, the inputs are kept.
 MOST_KEPT = 32
@@ -41,7 +42,7 @@ class Origin:
 def has_non_finite(tensor: object) -> bool:
     if not (isinstance(tensor, torch.Tensor) and (tensor.is_floating_point() or tensor.is_complex())) or tensor.is_meta:
         return False
-    values = tensor._values() if tensor.is_sparse else tensor
+    values = stored_values(tensor)
     return values.layout is torch.strided and not bool(
         (values.float() if values.itemsize == 1 else values).isfinite().all()
     )
@@ -49,10 +50,6 @@ def has_non_finite(tensor: object) -> bool:
 
 def _has_nan(tensor: Any) -> bool:
     return has_non_finite(tensor) and bool(tensor.to_dense().float().isnan().any())
-
-
-def _key(tensor: torch.Tensor) -> int:
-    return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()._cdata
 
 
 def _users_frames() -> list[traceback.FrameSummary]:
@@ -78,18 +75,18 @@ class Tracer(TorchDispatchMode):
             self._names[id(tensor)] = name
         if has_non_finite(tensor):
             is_mask = not (tensor.isnan().any() or tensor.isposinf().any())
-            self._origins[_key(tensor)] = Origin(-1, phase, name, is_mask, inputs=([tensor.detach().clone()], {}))
+            self._origins[storage_id(tensor)] = Origin(-1, phase, name, is_mask, inputs=([tensor.detach().clone()], {}))
 
     def origin_of(self, tensors: list[Any]) -> Origin | None:
         """The earliest of those that are not finite; one that was meant only where there is no other."""
-        found = [self._origins.get(_key(tensor)) for tensor in tensors if has_non_finite(tensor)]
+        found = [self._origins.get(storage_id(tensor)) for tensor in tensors if has_non_finite(tensor)]
         return min(filter(None, found), key=lambda origin: (origin.is_meant, origin.number), default=None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         start, given = time.perf_counter(), (args, kwargs or {})
         inherited = self.origin_of(tree_leaves(given))
         # It may overwrite the very inputs that would show why.
-        inputs = _cloned(given) if func._schema.is_mutable else given
+        inputs = _cloned(given) if is_mutating(func) else given
         site = CallSite(self.modules[-1] if self.modules else None, _users_frames())
         if torch.is_grad_enabled() or not autograd.in_backward():  # a checkpoint makes nodes within the backward
             self._sites.setdefault(autograd.next_node_number() - 1, site)
@@ -99,7 +96,7 @@ class Tracer(TorchDispatchMode):
         written = tree_leaves(result) if result is not None else tree_leaves(args[:1])
         if non_finite := [tensor for tensor in written if has_non_finite(tensor)]:
             origin = self._origin(func, inputs, non_finite, inherited, site)
-            self._origins.update(dict.fromkeys(map(_key, non_finite), origin))
+            self._origins.update(dict.fromkeys(map(storage_id, non_finite), origin))
         self.own_seconds += time.perf_counter() - start - took
         return result
 

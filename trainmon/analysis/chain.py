@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from trainmon.detect import order
-from trainmon.detect.incidents import Incident
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.findings import Incident
 from trainmon.schema.records import StepRecord
 from trainmon.store.cube import Cubes
 from trainmon.store.index import Index
@@ -23,13 +23,13 @@ def chain_of(incident: Incident, run: Run, index: Index, cubes: Cubes) -> list[d
     origin = {**{key: getattr(incident, key) for key in _FIELDS}, "state": "origin"}
     links = [origin if _key(link) == _key(origin) else {**link, "state": "bad"} for link in incident.chain]
     links = links if any(link is origin for link in links) else [origin, *links]
-    stages = {folder.rank: folder.pp_stage for attempt in run.attempts for folder in attempt.folders}
+    stages = {folder.rank: folder.pp_stage for folder in run.folders}
     links = [*_last_good(links, index), *links]
     ops = index.ops()
     labels = {kind: dict(zip(*cubes.layers(kind), strict=True)) for kind in {link["kind"] for link in links} & set(ops)}
     for link in links:
         kind = link["kind"]
-        stage = 0 if kind in records.VALUE_KINDS else stages.get(link["rank"], 0)
+        stage = 0 if kinds.spec(kind).is_value else stages.get(link["rank"], 0)
         label = labels.get(kind, {}).get((link["name"], link["vpp_stage"], stage))
         # A count of NaNs has no history to speak of; a size has, and shows them too.
         wanted = (*(() if link["op"] in records.COUNTS else (link["op"],)), *_SHOWN_OPS, *ops.get(kind, ()))
@@ -46,9 +46,7 @@ def _last_good(links: list[dict[str, Any]], index: Index) -> list[dict[str, Any]
     record = _record_at(index, first["step"], first["rank"])
     if record is None:
         return []
-    own = np.flatnonzero(
-        ~record.layout.mask(records.COLLECTIVES, records.TIMING, *records.MEASURES, *records.EVIDENCE_KINDS)
-    )
+    own = np.flatnonzero(record.layout.where(lambda kind: not kind.is_auxiliary))
     rows = order.in_order(own, order.positions(record, 0)).tolist()
     found = [{"step": record.step, "rank": first["rank"], **record.layout.series[row]._asdict()} for row in rows]
     bad, non_finite = set(map(_key, links)), record.non_finite()
@@ -59,19 +57,19 @@ def _last_good(links: list[dict[str, Any]], index: Index) -> list[dict[str, Any]
     ]:
         op = next((op for op in _SHOWN_OPS if record.present[row, record.columns.index(op)]), "norm")
         value = float(record.values[row, record.columns.index(op)])
-        good.append({**link, "op": "value" if link["kind"] == records.SCALARS else op, "value": value, "state": "good"})
+        good.append({**link, "op": "value" if link["kind"] == kinds.SCALARS else op, "value": value, "state": "good"})
     return good
 
 
 def _record_at(index: Index, step: int, rank: int) -> StepRecord | None:
-    kinds = [
+    tables = [
         rows
         for kind in index.ops()
         for folder, stop, segment in index.segments_of(kind)
         if folder.rank == rank and segment.first_step <= step <= segment.last_step and step < stop
         if len(rows := segment.rows_at(kind, step))
     ]
-    record = next(RecordReader([]).records_of(kinds), None)
+    record = next(RecordReader([]).records_of(tables), None)
     if record is not None:
         records.derive_stats(record.values, record.present)
     return record

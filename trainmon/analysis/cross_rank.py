@@ -1,63 +1,72 @@
-"""Runs the rules across ranks over one launch, and goes on from where it was when called again."""
+"""This module feeds the files of one attempt to the rules across ranks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+import copy
+import math
+from functools import partial
 
 import numpy as np
 
-from trainmon.config.alerts import Mute, RuleSetting
-from trainmon.detect.cross_rank.rule import CrossRankRule, RankWindow
-from trainmon.detect.cross_rank.setups import SetupMismatch
-from trainmon.detect.cross_rank.stops import RankStopped, is_writing
-from trainmon.detect.episodes import Episode
+from trainmon.config.alerts import AlertConfig
+from trainmon.detect.cross_rank.rule import CrossRankRule, RankInfo, RankWindow
+from trainmon.schema import names
+from trainmon.schema.findings import Episode
 from trainmon.store.gather import Gatherer, windows
-from trainmon.store.reader import Selection
-from trainmon.store.runs import CsvFile, RankFolder
+from trainmon.store.journal import read_journal
+from trainmon.store.reader import Selection, last_step
+from trainmon.store.runs import Attempt, RankFolder
 from trainmon.store.sharding import Sharding
-from trainmon.utils.patterns import Pattern
+from trainmon.utils.progress import file_progress
 
 
 class CrossRankRunner:
-    def __init__(self, settings: Iterable[RuleSetting], mutes: Iterable[Mute]) -> None:
-        patterns = [(mute.rule, Pattern(mute.name or "*")) for mute in mutes]
-        silent = {mute.rule for mute in mutes if mute.name is None}
-        built = (setting.build() for setting in settings if setting.rule_name not in silent)
-        self.rules = [rule for rule in built if isinstance(rule, CrossRankRule)]
-        self._gatherer = Gatherer([])
+    """The runner judges one attempt, and goes on from where it was at each look at a live run."""
+
+    def __init__(self, alert: AlertConfig, earlier: "CrossRankRunner | None") -> None:
+        """`earlier` has judged the attempt that this one continues."""
+        self._mutes = alert.build_mutes()
+        rules = (rule for rule in alert.build_rules() if rule.name not in self._mutes.silenced_rules)
+        learnt = {rule.name: rule for rule in earlier.rules if rule.spans_attempts} if earlier else {}
+        self.rules: list[CrossRankRule] = [
+            _resumed(rule, learnt.get(rule.name)) for rule in rules if isinstance(rule, CrossRankRule)
+        ]
+        # The rules keep their history under the gatherer's numbers for the shards.
+        self.gatherer: Gatherer = earlier.gatherer if earlier else Gatherer([])
         self._done: float = 0
         self._reached = 0
 
-        @cache
-        def is_unmuted(rule: str, name: str, vpp_stage: int) -> bool:
-            return not any(muted in (None, rule) and pattern.matches(name, vpp_stage) for muted, pattern in patterns)
+    def compare(self, attempt: Attempt, is_latest: bool, is_following: bool, notes: list[str]) -> list[Episode]:
+        """Judge what is new in the attempt, and give all its episodes."""
+        folders, gatherer = attempt.described, self.gatherer
+        sharding = Sharding(folders, notes)
+        ranks = [RankInfo(f.rank, f.metadata, sharding.home(f), _last_step(f), f.is_writing) for f in folders]
+        stop = min(attempt.abandoned_from, self._complete_before(ranks) if is_following else math.inf)
+        with file_progress("comparing ranks", None) as gatherer.on_file, np.errstate(all="ignore"):
+            gatherer.notes = notes
+            for rule in self.rules:
+                rule.compare_attempt(ranks, self._mutes, is_latest)
+                for steps in windows(folders, Selection(self._done, stop, rule.reads)):
+                    readers = partial(gatherer.gather, sharding, steps), partial(gatherer.rows, folders, steps)
+                    rule.compare(RankWindow(ranks, gatherer.shards.keys, self._mutes, *readers))
+        self._done = max(self._done, stop)
+        return [episode for rule in self.rules for episode in rule.tracker.episodes]
 
-        self._is_unmuted = is_unmuted
-
-    def whole_before(self, last_steps: Mapping[RankFolder, int]) -> int:
-        """In a live run, the step that every writing rank had reached by the last look: files are written in turn."""
-        writing = [step for folder, step in last_steps.items() if is_writing(folder)]
-        earlier, self._reached = self._reached, min([*writing, max(last_steps.values()) + 1])
+    def _complete_before(self, ranks: list[RankInfo]) -> int:
+        """Find the step that every writing rank had reached by the last look: a step's files are written in turn."""
+        writing = [info.last_step for info in ranks if info.is_writing]
+        earlier, self._reached = self._reached, min([*writing, max(info.last_step for info in ranks) + 1])
         return min(earlier, self._reached) if writing else self._reached
 
-    def compare(
-        self, folders: list[RankFolder], stop: float, notes: list[str], on_file: Callable[[CsvFile], object]
-    ) -> None:
-        """Judge the steps before `stop`."""
-        self._gatherer.notes, self._gatherer.on_file = notes, on_file
-        sharding = Sharding(folders, notes)
-        for rule in self.rules:
-            if isinstance(rule, SetupMismatch):
-                rule.judge_setups(sharding, self._is_unmuted)
-            for window in windows(folders, Selection(self._done, stop, rule.kinds)):
-                with np.errstate(all="ignore"):
-                    rule.compare(RankWindow(sharding, self._gatherer, window, self._is_unmuted))
-        self._done = max(self._done, stop)
 
-    def judge_ends(self, last_steps: Mapping[RankFolder, int]) -> None:
-        for rule in self.rules:
-            if isinstance(rule, RankStopped):
-                rule.judge_ends(last_steps)
+def _resumed(fresh: CrossRankRule, earlier: CrossRankRule | None) -> CrossRankRule:
+    if earlier is None:
+        return fresh
+    rule = copy.deepcopy(earlier)
+    rule.args, rule.tracker = fresh.args, fresh.tracker
+    rule.tracker.load_state_dict(earlier.tracker.state_dict())
+    return rule
 
-    @property
-    def episodes(self) -> list[Episode]:
-        return [episode for rule in self.rules for episode in rule.episodes]
+
+def _last_step(folder: RankFolder) -> int:
+    if (step := last_step(folder)) >= 0:
+        return step
+    return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmon.config.alerts import RULES
-from trainmon.detect.episodes import Episode, StepFindings
+from trainmon.detect.episodes import StepFindings
+from trainmon.detect.folding import EpisodeTracker
+from trainmon.detect.registry import RULES
 from trainmon.detect.rule import Flags
-from trainmon.detect.runner import EpisodeTracker
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.findings import Episode
 from trainmon.schema.records import Layout, Series, StepRecord
-from trainmon.sinks import anomaly_dump
+from trainmon.store import msprobe_anomalies
 from trainmon.store.msprobe_rows import LAGGING_KINDS, execution_order, may_be_missing, own_names
 from trainmon.utils.text import decode
 
-_KINDS = {**{tag: kind for kind, tag in anomaly_dump.TAG_KINDS.items()}, "pre_grad": records.GRAD_UNREDUCED}
+_KINDS = {**{tag: kind for kind, tag in msprobe_anomalies.TAG_KINDS.items()}, "pre_grad": kinds.GRAD_UNREDUCED}
 _TAG = re.compile(r"(?:\d+:)?(?P<name>.*?)(?::(?P<micro_step>\d+))?(?:/rank\d+/(?P<kind>\w+))?", re.DOTALL)
 _MESSAGE = re.compile(
     r"Rule (?P<rule>\w+) .*, '(?P<op>\w+)'\) at step \d+"
@@ -43,7 +44,11 @@ class StoredFinding(NamedTuple):
 
 def find_files(folder: Path) -> list[Path]:
     """From an output folder, its `anomaly_detected`, or one rank's folder in that."""
-    patterns = (f"{anomaly_dump.FOLDER}/rank*/{anomaly_dump.FILE}", f"rank*/{anomaly_dump.FILE}", anomaly_dump.FILE)
+    patterns = (
+        f"{msprobe_anomalies.FOLDER}/rank*/{msprobe_anomalies.FILE}",
+        f"rank*/{msprobe_anomalies.FILE}",
+        msprobe_anomalies.FILE,
+    )
     return next((found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [])
 
 
@@ -84,7 +89,7 @@ def _parse(entry: Any) -> StoredFinding | None:
         tag, message = _TAG.fullmatch(entry["tag_name"]), _MESSAGE.fullmatch(entry["message"])
         if tag is None or message is None or message["rule"] not in RULES:
             return None
-        kind = _KINDS.get(tag["kind"], tag["kind"] or records.PARAM_ORIGIN)
+        kind = _KINDS.get(tag["kind"], tag["kind"] or kinds.PARAM_ORIGIN)
         micro_step = None if tag["micro_step"] is None else int(tag["micro_step"])
         series = Series(kind, tag["name"], int(entry["vpp_stage"]), micro_step)
         step = max(0, int(entry["step"]) - (kind in LAGGING_KINDS and message["run"] is None))
@@ -101,11 +106,10 @@ def episodes_of(findings: list[StoredFinding]) -> list[Episode]:
     episodes: list[Episode] = []
     ordered = sorted(findings, key=lambda stored: (stored.rank, stored.rule, stored.step, stored.call_id))
     for _, of_rule in groupby(ordered, lambda stored: (stored.rank, stored.rule)):
-        tracker, previous = EpisodeTracker(), 0
+        tracker = EpisodeTracker()
         for step, of_step in groupby(of_rule, lambda stored: stored.step):
-            tracker.advance(step - previous)
+            tracker.now = step
             tracker.add(step, _step_findings(list(of_step)))
-            previous = step
         episodes += tracker.episodes
     return episodes
 

@@ -10,15 +10,16 @@ from pydantic import ValidationError
 
 from trainmon.analysis import msprobe_findings
 from trainmon.analysis.cross_rank import CrossRankRunner
-from trainmon.config.alerts import RULES, AlertConfig, Mute, RuleSetting, default_rules
-from trainmon.detect.episodes import Episode, Finding, current_episodes
-from trainmon.detect.incidents import Incident, fold, group_episodes
+from trainmon.config.alerts import AlertConfig, default_rules
+from trainmon.detect.incidents import fold, group_episodes
+from trainmon.detect.registry import RULES
 from trainmon.detect.runner import RuleRunner
 from trainmon.schema import names, records
 from trainmon.schema.errors import InputError
-from trainmon.sinks import anomaly_dump
+from trainmon.schema.findings import Episode, Finding, Incident, current_episodes
+from trainmon.store import msprobe_anomalies
 from trainmon.store.journal import Journal, read_journal
-from trainmon.store.reader import RecordReader, Selection, last_step
+from trainmon.store.reader import RecordReader, Selection
 from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_found, output_folder
 from trainmon.utils.progress import file_progress
 
@@ -67,8 +68,8 @@ class Report:
 
     def msprobe_json(self, top: int) -> bytes:
         mates = self.group_mates
-        entries = (anomaly_dump.entry_of(o, mates.get(o.rank, [o.rank]), self.run) for o in self.origins[:top])
-        return anomaly_dump.as_json(dict(entries))
+        entries = (msprobe_anomalies.entry_of(o, mates.get(o.rank, [o.rank]), self.run) for o in self.origins[:top])
+        return msprobe_anomalies.as_json(dict(entries))
 
 
 def analyse(
@@ -87,8 +88,7 @@ def analyse(
     report = Report(output_folder(path))
     runs = find_runs(report.folder, report.notes)
     if runs:
-        begun = [found for found in runs if any(attempt.has_steps for attempt in found.attempts)]
-        chosen = (begun or runs)[-1] if run is None else choose_run(runs, run)
+        chosen = choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
         if stored_only:
@@ -96,9 +96,11 @@ def analyse(
         else:
             episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, runners, report)
         report.rules -= _idle_rules(chosen) - {episode.origin.rule for episode in episodes}
-        report.is_closed = all(folder.is_closed or not folder.facts for folder in chosen.attempts[-1].folders)
+        report.is_closed = all(
+            folder.metadata.closed or not folder.has_run_file for folder in chosen.attempts[-1].folders
+        )
         # msProbe empties its findings at every start, so they are its newest run's.
-        if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.facts), None):
+        if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.has_run_file), None):
             episodes += _beside_csv(chosen, report)
         if report.steps is None and not stored_only:
             raise InputError(report.notes[0] if report.notes else f"run {chosen.label} has recorded no step yet")
@@ -121,18 +123,20 @@ def analyse(
 
 def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
-    files = sum(len(folder.csv_files) for attempt in run.attempts for folder in attempt.folders)
+    files = sum(len(folder.csv_files) for folder in run.folders)
     with file_progress("judging", files) as on_file:
         reader = RecordReader(report.notes, on_file)
         for rank in run.ranks:
-            baselines: dict[str, Any] = {}
+            earlier = None
             for folder, stop in run.stretches(rank):
                 runner = RuleRunner(folder.rank, folder.pp_stage)
-                runner.configure(*_alerts_of(folder, report.notes))
-                for rule in runner.rules:
-                    rule.baselines = baselines.setdefault(rule.name, rule.baselines)
+                alert = _alerts_of(folder, report.notes)
+                runner.configure(alert.build_rules(), alert.build_mutes())
+                if earlier is not None:
+                    runner.load_state_dict({**earlier.state_dict(), "step": folder.metadata.first_step})
+                earlier = runner
                 episodes += _from_folder(folder, stop, runner, reader.read, rescan, report)
-                _note_facts(folder, report)
+                _note_metadata(folder, report)
     return episodes
 
 
@@ -144,46 +148,34 @@ def _from_journals(run: Run, report: Report) -> list[Episode]:
             report.cover(first, min(last, stop - 1))
         report.rules.update(journal.judged)
         episodes += current_episodes(journal.numbered.values(), stop)
-        _note_facts(folder, report)
+        _note_metadata(folder, report)
     return episodes
 
 
 def _across_ranks(run: Run, runners: dict[str, CrossRankRunner] | None, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
+    runner = None
     for attempt in (attempt for attempt in run.attempts if len(attempt.described) > 1):
-        runner = CrossRankRunner(*_alerts_of(attempt.lead, report.notes))
-        stop, folders = attempt.abandoned_from, attempt.described
-        last_steps = {folder: _last_step(folder) for folder in folders}
+        runner = CrossRankRunner(_alerts_of(attempt.lead, report.notes), runner)
         if runners is not None:
             runner = runners.setdefault(attempt.lead.id, runner)
-            stop = min(stop, runner.whole_before(last_steps))
-        with file_progress("comparing ranks", None) as on_file:
-            runner.compare(folders, stop, report.notes, on_file)
-        if attempt is run.attempts[-1]:
-            runner.judge_ends(last_steps)
+        found = runner.compare(attempt, attempt is run.attempts[-1], runners is not None, report.notes)
         report.rules.update(rule.name for rule in runner.rules if rule.has_compared)
-        episodes += current_episodes(runner.episodes, attempt.abandoned_from)
+        episodes += current_episodes(found, attempt.abandoned_from)
     return episodes
 
 
 def _idle_rules(run: Run) -> set[str]:
     """Those that ran, but were muted or had no rows to judge."""
-    kinds = {file.kind for attempt in run.attempts for folder in attempt.folders for file in folder.csv_files}
-    mutes = _alerts_of(run.attempts[-1].lead, [])[1]
-    lacking = {name for name, rule in RULES.items() if kinds and rule.needs and kinds.isdisjoint(rule.needs)}
-    return lacking | {mute.rule for mute in mutes if mute.rule and mute.name is None}
+    kind_names = {file.kind for folder in run.folders for file in folder.csv_files}
+    lacking = {name for name, rule in RULES.items() if kind_names and rule.needs and kind_names.isdisjoint(rule.needs)}
+    return lacking | _alerts_of(run.attempts[-1].lead, []).build_mutes().silenced_rules
 
 
-def _last_step(folder: RankFolder) -> int:
-    if (step := last_step(folder)) >= 0:
-        return step
-    return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)
-
-
-def _alerts_of(folder: RankFolder, notes: list[str]) -> tuple[list[RuleSetting], Sequence[Mute]]:
+def _alerts_of(folder: RankFolder, notes: list[str]) -> AlertConfig:
     """The run's own rules and mutes, and the default rules that it left out, as far as they can judge files."""
     try:
-        stored = folder.facts.get("config", {}).get("alert", {})
+        stored = folder.metadata.config.get("alert", {})
         rules = [rule for rule in stored.get("rules", ()) if rule["rule_name"] in RULES]
         mutes = [mute for mute in stored.get("mute", ()) if mute["rule"] in (None, *RULES)]
         alert = AlertConfig.model_validate({"rules": rules, "mute": mutes})
@@ -191,7 +183,8 @@ def _alerts_of(folder: RankFolder, notes: list[str]) -> tuple[list[RuleSetting],
         notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
         alert = AlertConfig()
     chosen = {rule.rule_name: rule for rule in (*default_rules(), *alert.rules)}
-    return [rule for name, rule in chosen.items() if RULES[name].needs_live != "wholly"], alert.mute
+    offline = tuple(rule for name, rule in chosen.items() if RULES[name].needs_live != "wholly")
+    return alert.model_copy(update={"rules": offline})
 
 
 def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journal:
@@ -233,11 +226,11 @@ def _from_folder(
     return current
 
 
-def _note_facts(folder: RankFolder, report: Report) -> None:
+def _note_metadata(folder: RankFolder, report: Report) -> None:
     report.ranks.add(folder.rank)
-    report.group_mates[folder.rank] = folder.facts.get("topology", {}).get("pp_ranks", [folder.rank])
-    report.not_observed += [entry for entry in folder.facts.get("not_observed", ()) if entry not in report.not_observed]
-    if dropped := folder.facts.get("dropped"):
+    report.group_mates[folder.rank] = folder.metadata.topology.pp_ranks
+    report.not_observed += [entry for entry in folder.metadata.not_observed if entry not in report.not_observed]
+    if dropped := folder.metadata.dropped:
         report.notes.append(f"{folder.path}: the run could not write everything, and dropped {dropped}")
 
 
@@ -264,13 +257,13 @@ def _from_findings_alone(run: str | None, rescan: bool, report: Report) -> list[
         raise nothing_found(report.folder, report.notes)
     if rescan:
         raise InputError(f"{report.folder}: holds no CSV files to rescan")
-    found = list(dict.fromkeys(stored.run or anomaly_dump.FOLDER for file in files for stored in file))
+    found = list(dict.fromkeys(stored.run or msprobe_anomalies.FOLDER for file in files for stored in file))
     if run is not None and run not in found:
         raise InputError(f"no run {run!r} in {report.folder}")
-    report.run = report.label = run or (found[-1] if found else anomaly_dump.FOLDER)
+    report.run = report.label = run or (found[-1] if found else msprobe_anomalies.FOLDER)
     report.other_runs = [other for other in found if other != report.run]
     report.notes.append("there are no CSV files, so only the stored findings are ranked")
-    findings = [stored for file in files for stored in file if (stored.run or anomaly_dump.FOLDER) == report.run]
+    findings = [stored for file in files for stored in file if (stored.run or msprobe_anomalies.FOLDER) == report.run]
     return _episodes_of(findings, report)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from trainmon.analysis.report import Report, analyse
 from trainmon.cli.follow import follow
 from trainmon.cli.printing import print_notes, print_report
-from trainmon.detect.rule import SEVERITIES
 from trainmon.schema.errors import InputError
-from trainmon.sinks.file_writer import replace_file
+from trainmon.schema.findings import SEVERITIES
+from trainmon.utils.files import replace_file
 
 RESULT_FILE = "anomaly_analyse.json"
 

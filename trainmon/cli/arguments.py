@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import NoReturn
 
-from trainmon import __version__
+from trainmon.schema.names import VERSION
 
 _PATH_HELP = "an output folder or a rank folder, trainmon's or msProbe's"
 
@@ -50,7 +50,7 @@ def _steps(text: str) -> list[range]:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="trainmon", description="What broke first in a PyTorch training run, where, and what to try.")
-    parser.add_argument("--version", action="version", version=f"trainmon {__version__}")
+    parser.add_argument("--version", action="version", version=f"trainmon {VERSION}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
 
     demo = commands.add_parser("demo", help="train a small model with a fault, and show what is found")

@@ -7,8 +7,8 @@ from typing import Any
 
 from trainmon.cli.printing import counted, print_notes, print_table
 from trainmon.compare.renaming import Renaming
-from trainmon.detect.incidents import strict_json
 from trainmon.schema.errors import InputError
+from trainmon.schema.findings import strict_json
 from trainmon.schema.names import FORMAT_VERSION
 from trainmon.utils.text import printable
 

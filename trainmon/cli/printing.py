@@ -12,7 +12,7 @@ from trainmon.utils.text import printable
 
 if TYPE_CHECKING:
     from trainmon.analysis.report import Report
-    from trainmon.detect.incidents import Incident
+    from trainmon.schema.findings import Incident
 
 NOTES_SHOWN = 10
 LINKS_SHOWN = 4

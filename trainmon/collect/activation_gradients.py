@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from trainmon.collect.collector import CollectorContext
+from trainmon.collect.events import Backward
 from trainmon.collect.forward import Call, Forward
-from trainmon.collect.step_tracker import Backward, StepTracker
 from trainmon.engines import autograd
-from trainmon.schema import records
+from trainmon.schema import kinds
 
 
 class GradHookState:
@@ -41,17 +42,17 @@ class GradHookState:
 
 
 class GradientReader:
-    def __init__(self, steps: StepTracker, on_reached: Callable[[Forward, Backward], None]) -> None:
-        self._steps = steps
+    def __init__(self, context: CollectorContext, on_reached: Callable[[Forward, Backward], None]) -> None:
+        self._steps, guard = context.steps, context.errors.guard
         self._on_reached = on_reached
         self._without_parts: object = None
         # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
-        self._record = steps.errors.guard("activation gradients", _record)
-        self._arrive = steps.errors.guard("activations", self._on_gradients)
-        self._arrive_at_base = steps.errors.guard("activations", self._on_base_gradients)
-        self._arrive_at_leaf = steps.errors.guard("activations", self._on_gradient)
-        self._arrive_part = steps.errors.guard("activations", self._on_part)
-        self.receive_from_graph = steps.errors.guard("activations", self._on_compiled_gradient)
+        self._record = guard("activation gradients", _record)
+        self._arrive = guard("activations", self._on_gradients)
+        self._arrive_at_base = guard("activations", self._on_base_gradients)
+        self._arrive_at_leaf = guard("activations", self._on_gradient)
+        self._arrive_part = guard("activations", self._on_part)
+        self.receive_from_graph = guard("activations", self._on_compiled_gradient)
 
     def hook(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> GradHookState:
         state = GradHookState(shape, forward)
@@ -112,7 +113,7 @@ class GradientReader:
             if state.keeps is None:
                 return
             self._on_reached(forward, backward)
-        self._record(forward, records.ACTV_GRAD, state.slots, gradient, state.shape, backward)
+        self._record(forward, kinds.ACTV_GRAD, state.slots, gradient, state.shape, backward)
 
     def _on_compiled_gradient(self, tokens: list[GradHookState | None], gradient: torch.Tensor) -> None:
         """A compiled graph makes a watch for each slot of a tensor, in the order of the forward."""
@@ -130,9 +131,7 @@ class GradientReader:
             return
         backward = self._steps.backward()
         if forward.backward_number == backward.number:
-            self._record(
-                forward, records.ACTV_GRAD_PART, [(call, slot)], gradient, autograd.shape_of(gradient), backward
-            )
+            self._record(forward, kinds.ACTV_GRAD_PART, [(call, slot)], gradient, autograd.shape_of(gradient), backward)
 
 
 def _record(

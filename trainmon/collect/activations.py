@@ -9,16 +9,16 @@ import torch
 
 from trainmon.collect.activation_gradients import GradHookState, GradientReader
 from trainmon.collect.buffers import ModuleKey
+from trainmon.collect.collector import CollectorContext
 from trainmon.collect.forward import Call, Forward, HookedModule
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import LOSS_SLOT, Slots
-from trainmon.collect.step_tracker import StepTracker
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
 from trainmon.engines.compiler import Gradient
 from trainmon.engines.distributed import collective_counter
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 
 Places = Sequence[int] | None
 
@@ -54,15 +54,15 @@ class _Thread(threading.local):
 
 
 class ActivationReader:
-    def __init__(self, steps: StepTracker, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
-        self._steps = steps
+    def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
+        self._steps, self._errors = context.steps, context.errors
         self._signals = signals
         self._forwards = forwards
-        self._gradients = GradientReader(steps, forwards.reach)
+        self._gradients = GradientReader(context, forwards.reach)
         self._thread = _Thread()
         # The modules at which a training forward has begun.
         self.outermost: set[ModuleKey] = set()
-        self._wants_parts = "activation_gradients" in steps.config.collect
+        self._wants_parts = "activation_gradients" in context.config.collect
 
     def forget_interrupted_calls(self) -> None:
         self._thread.scope = None
@@ -75,7 +75,7 @@ class ActivationReader:
             scope = self._thread.scope = self._open(hooked, has_grad)
             if scope.forward is not None and not scope.is_replay and places is None:
                 for signal in self._signals:
-                    self._steps.errors.guard(signal.component, signal.begin_forward)(scope.forward)
+                    self._errors.guard(signal.component, signal.begin_forward)(scope.forward)
         call = Call(hooked, None, autograd.next_node_number())
         scope.stack.append(call)
         forward = scope.forward
@@ -140,7 +140,7 @@ class ActivationReader:
 
     def _open(self, hooked: HookedModule, has_grad: bool) -> _Scope:
         if autograd.is_transformed():
-            self._steps.errors.not_observed("they run under a tracer or a torch.func transform", "some activations")
+            self._errors.not_observed("they run under a tracer or a torch.func transform", "some activations")
             return _Scope(None)
         if autograd.in_backward():
             reached = self._forwards.reached_by(self._steps.backward())
@@ -169,7 +169,7 @@ class ActivationReader:
 
     @staticmethod
     def _read(scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen) -> None:
-        key = None if call.index is None else call.hooked.series(records.ACTV, slot, call.index)
+        key = None if call.index is None else call.hooked.series(kinds.ACTV, slot, call.index)
         if key is not None:
             collectives = scope.count_collectives()
             if seen.row < 0 or seen.collectives != collectives:

@@ -91,11 +91,16 @@ class StepBuffer:
     row_buffers: list[RowBuffer] = field(default_factory=list)
     # Backward passes that have reached parameters, per virtual stage.
     micro_steps: Counter[int] = field(default_factory=Counter)
+    # These count each module's calls, for each forward that belongs to the step.
+    module_calls: list[dict[ModuleKey, int]] = field(default_factory=list)
+    has_unscaled_backward: bool = False
+    # This phrase says which micro steps `grad_unreduced` sums, for `run.json`.
+    unreduced_covers: str | None = None
     loop: LoopFacts | None = None
 
-    def drop(self, *kinds: str) -> None:
+    def drop(self, *unwanted: str) -> None:
         for rows in self.row_buffers:
-            rows.keep([series.kind not in kinds for series in rows.series])
+            rows.keep([series.kind not in unwanted for series in rows.series])
 
     def new_rows(self) -> RowBuffer:
         self.row_buffers.append(RowBuffer(self.table))

@@ -16,21 +16,21 @@ from typing import Any
 
 import torch
 
-import trainmon
 from trainmon.collect.buffers import RowBuffer, StepBuffer
-from trainmon.collect.step_tracker import Backward, Collector, StepTracker
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import Backward, StepEnd
 from trainmon.engines.autograd import shape_of, version_of
 from trainmon.engines.call_stack import is_autograd_entry
 from trainmon.engines.collective_ops import SEND
 from trainmon.engines.interceptor import INTERCEPTOR, CollectiveCall
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.stats.views import PLAIN_TYPES
 
 logger = logging.getLogger("trainmon")
 
-_OURS = trainmon.__path__[0] + os.sep
+_OURS = str(PurePath(__file__).parents[1]) + os.sep
 _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
 
 
@@ -50,9 +50,9 @@ class _Call:
 class CollectiveCollector(Collector):
     component = "collectives"
 
-    def __init__(self, steps: StepTracker, facts: dict[str, Any]) -> None:
-        self._steps = steps
-        settings = steps.config.msprobe.cc_distribution
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        settings = self._config.msprobe.cc_distribution
         self._wants_inputs = settings.cc_pre_hook or not settings.enable
         self._code_lines = [re.compile(pattern) for pattern in settings.cc_codeline]
         self._logged: set[tuple[str, ...]] | None = set() if settings.cc_log_only else None
@@ -61,17 +61,16 @@ class CollectiveCollector(Collector):
         self._running: dict[CollectiveCall, _Call] = {}
         self._sequences: Counter[str] = Counter()
         self._new_rows()
-        guard = steps.errors.guard
+        guard = self._errors.guard
         self.on_call, self.on_issued = guard(self.component, self._on_call), guard(self.component, self._on_issued)
         self.on_waited = guard(self.component, self._on_waited)
         INTERCEPTOR.listen(self)
-        facts["collectives_counted_from"] = sorted({*facts.get("collectives_counted_from", ()), steps.step})
         if not INTERCEPTOR.sees_all:
             reason = "this torch lets only calls from Python be seen"
-            steps.errors.not_observed(reason, "the collectives of DDP, DTensor and compiled code")
+            self._errors.not_observed(reason, "the collectives of DDP, DTensor and compiled code")
 
     def _new_rows(self) -> None:
-        self._rows = RowBuffer(StatTable(self._steps.config.eps))
+        self._rows = RowBuffer(StatTable(self._config.eps))
         self._calls: Counter[str] = Counter()
 
     def _number(self, op: str) -> int:
@@ -100,7 +99,9 @@ class CollectiveCollector(Collector):
                 "bytes": sum(tensor.numel() * tensor.element_size() for tensor in moved),
                 "site": _site(own[0].f_code.co_filename, own[0].f_lineno) if own else "autograd",
             }
-            call = _Call(collective, self._steps.step, self._number(collective.op), labels, _is_from_autograd(frames))
+            call = _Call(
+                collective, self._steps.buffer.step, self._number(collective.op), labels, _is_from_autograd(frames)
+            )
             self._running[collective] = call
             if not moved:
                 self._read(call, "output", [torch.empty(0)])
@@ -153,17 +154,17 @@ class CollectiveCollector(Collector):
     def _finish(self, call: _Call) -> None:
         del self._running[call.collective]
         if self._steps.observing:
-            if call.step != self._steps.step:
+            if call.step != self._steps.buffer.step:
                 call.number = self._number(call.collective.op)
             self._read(call, "output", call.collective.outputs)
 
     def _give_up(self, call: _Call) -> None:
         del self._running[call.collective]
         reason = "training did not wait for it with wait(), or changed it first"
-        self._steps.errors.not_observed(reason, f"the result of {call.collective.op} at {call.labels['site']}")
+        self._errors.not_observed(reason, f"the result of {call.collective.op} at {call.labels['site']}")
 
     def _read(self, call: _Call, side: str, tensors: list[torch.Tensor]) -> None:
-        key = Series(records.COLLECTIVES, f"{call.collective.op}.{side}", call=call.number)
+        key = Series(kinds.COLLECTIVES, f"{call.collective.op}.{side}", call=call.number)
         if tensors:
             readings = self._rows.table.read_many(tensors, checksum=True)
             shape = shape_of(tensors[0]) if len(tensors) == 1 else (sum(tensor.numel() for tensor in tensors),)
@@ -181,10 +182,7 @@ class CollectiveCollector(Collector):
         with self._lock:
             self._read_unawaited(is_after_backward=True)
 
-    def split_step(self, buffer: StepBuffer) -> None:
-        self.end_step(buffer, is_last=False)
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         with self._lock:
             self._read_unawaited(is_after_backward=False)
             for call in self._issued():

@@ -1,107 +1,103 @@
 """Puts onto a model the collectors that a config asks for, and takes them off again."""
 
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from trainmon.collect.buffers import RowBuffer
 from trainmon.collect.collectives import CollectiveCollector
+from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.engine_events import EngineEvents
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.gradients import GradientCollector
 from trainmon.collect.loop import LoopCollector
 from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.modules import ModuleCollector
-from trainmon.collect.optimizer_hooks import OptimizerHooks
 from trainmon.collect.optimizer_state import OptimizerStateCollector
 from trainmon.collect.parameters import ParameterCollector
 from trainmon.collect.scalars import ScalarCollector
 from trainmon.collect.sharding import ShardingTracker
-from trainmon.collect.signals.adam import AdamSignal
-from trainmon.collect.signals.attention import AttentionSignal
-from trainmon.collect.signals.moe import MoeSignal
-from trainmon.collect.signals.spectrum import SpectrumSignal
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.signals.common import ForwardSignal
+from trainmon.collect.step_tracker import StepTracker
 from trainmon.collect.structure import StructureCollector
 from trainmon.collect.timing import TimingCollector
+from trainmon.config import MonitorConfig
 from trainmon.engines.compiler import CompilerSettings, never_compile
-from trainmon.engines.distributed import has_peers, is_distributed
+from trainmon.engines.distributed import is_distributed
 from trainmon.engines.training_setup import TrainingSetup
+from trainmon.schema import kinds
+from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import ConfigError
 
 
 def check_targets(model_index: ModelIndex) -> None:
     """Raise for a pattern that matches nothing, unless other ranks may hold the rest of the model."""
-    if ((model_index.has_ddp and not model_index.setup.may_be_a_stage) or not has_peers()) and (
-        unmatched := model_index.unmatched()
-    ):
+    if model_index.setup.holds_whole_model and (unmatched := model_index.unmatched()):
         raise ConfigError(f"config: {unmatched[0]}")
 
 
 class CollectorSet:
-    def __init__(self, steps: StepTracker, setup: TrainingSetup) -> None:
-        self._steps = steps
-        self._setup = setup
+    """The set makes the collectors that a config asks for, and has them listen to the step tracker."""
+
+    def __init__(self, steps: StepTracker, errors: ErrorBoundary, setup: TrainingSetup) -> None:
+        self._steps, self._errors, self._setup = steps, errors, setup
         self.sharding = ShardingTracker(setup)
-        self.attempts = OptimizerHooks(steps, setup.optimizers, lambda: self.index)
-        steps.engine_scale = setup.backward_scale
-        steps.errors.guard("the engine's adapter", setup.attach)(EngineEvents(steps, self.sharding, lambda: self.index))
+        self.attached: list[Collector] = []
+        errors.guard("the engine's adapter", setup.attach)(EngineEvents(steps, errors, setup, lambda: self.index))
         self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
-        never_compile(steps.errors.guard("", print).__code__)
+        never_compile(errors.guard("", print).__code__)
 
-    def attach(self, model_index: ModelIndex, facts: dict[str, Any], folder: Path | None) -> None:
-        """Collect as the clock's config says, in place of what was collected so far. Between steps only."""
+    def attach(self, config: MonitorConfig, index: ModelIndex, folder: Path | None, is_paused: bool) -> None:
+        """Replace the collectors with those for `config`. Call it between steps only."""
         self._detach_collectors()
-        steps = self._steps
-        self.index = model_index
-        self._forwards = ForwardTracker(steps, self.sharding)
-        self.scalars = ScalarCollector(steps, self._forwards, self._setup.optimizers)
-        if not steps.is_paused:
-            steps.employ(self._collectors(facts, folder))
+        context = CollectorContext(self._steps, self._errors, config, index, self.sharding)
+        self.index, self._forwards, self.loop = index, ForwardTracker(context), LoopCollector(context)
+        self.scalars = ScalarCollector(context, self._forwards)
+        if not is_paused:
+            self.attached = list(self._make_collectors(context, folder))
+            self._steps.set_listeners(self.attached)
 
-    def _collectors(self, facts: dict[str, Any], folder: Path | None) -> list[Collector]:
-        """In the order of their rows within an event. Modules come first, since they refresh the roster."""
-        steps, config, model_index, sharding = self._steps, self._steps.config, self.index, self.sharding
-        for message in model_index.unmatched():
-            steps.errors.not_observed(f"{message} (on this rank)", "a pattern")
-        signals = [
-            signal(steps, model_index) for signal in (AttentionSignal, MoeSignal) if signal.kind in config.collect
-        ]
-        self._gradients = GradientCollector(steps, model_index, self._forwards, sharding, facts)
-        collectors: list[Collector] = [ModuleCollector(steps, model_index, self._forwards, signals), *signals]
-        collectors += [self.scalars, self._gradients, LoopCollector(steps, model_index, self._forwards)]
-        collectors += [
-            signal(steps, model_index) for signal in (SpectrumSignal, AdamSignal) if signal.component in config.collect
-        ]
+    def _make_collectors(self, context: CollectorContext, folder: Path | None) -> Iterator[Collector]:
+        """Yield the collectors in the order of their rows within an event. The modules' comes early: it refreshes the index."""
+        config = context.config
+        for message in self.index.unmatched():
+            self._errors.not_observed(f"{message} (on this rank)", "a pattern")
+        signals = [_signal(name)(context) for name in kinds.SIGNALS if name in config.collect]
+        self._gradients = GradientCollector(context)
+        modules = ModuleCollector(context, self._forwards, [one for one in signals if isinstance(one, ForwardSignal)])
+        yield from (self._forwards, modules, self.scalars, self._gradients, self.loop, *signals)
         if "optimizer" in config.collect:
-            collectors.append(OptimizerStateCollector(steps, model_index, sharding))
+            yield OptimizerStateCollector(context)
         if "parameters" in config.collect:
-            collectors.append(ParameterCollector(steps, model_index, sharding))
+            yield ParameterCollector(context)
         if "collectives" in config.collect and is_distributed():
-            collectors.append(CollectiveCollector(steps, facts))
+            yield CollectiveCollector(context)
         elif "collectives" in config.collect:
-            steps.errors.not_observed("torch.distributed is not initialised", "collectives")
+            self._errors.not_observed("torch.distributed is not initialised", "collectives")
         if "timing" in config.collect:
-            collectors.append(TimingCollector(steps, model_index))
+            yield TimingCollector(context)
         if folder is not None and (config.print_struct or config.stack_info):
-            collectors.append(StructureCollector(steps, model_index, folder, facts["rank"]))
-        return collectors
+            yield StructureCollector(context, folder)
 
     def rows_so_far(self) -> list[RowBuffer]:
-        """What the open step has collected."""
+        """Give what the open step has collected."""
         self._forwards.number_calls()
         latest = self._forwards.latest
         waiting = [latest.rows] if latest is not None and not self._steps.has_work else []
         return [*waiting, *self._steps.buffer.row_buffers, *self._gradients.unconsumed()]
 
     def detach(self) -> None:
-        self._steps.halt()
-        self.attempts.detach()
         self._setup.detach()
         self._compiler_settings.restore()
         self._detach_collectors()
 
     def _detach_collectors(self) -> None:
-        for collector in self._steps.collectors:
-            collector.detach()
-        self._steps.employ([])
+        self._steps.set_listeners(())
+        while self.attached:
+            self.attached.pop().detach()
+
+
+def _signal(name: str) -> type[Collector]:
+    """Find a signal's collector. The table of kinds names its module, and cannot import it, since that needs torch."""
+    return import_module(f"trainmon.collect.signals.{name}").COLLECTOR

@@ -1,23 +1,28 @@
-"""Passes on to the clock what the engines' adapters report."""
+"""This module passes on to the step tracker what the engines' adapters report."""
 
 from collections.abc import Callable
 
 from torch import nn
 
 from trainmon.collect.model_index import ModelIndex
-from trainmon.collect.sharding import ShardingTracker
 from trainmon.collect.step_tracker import StepTracker
+from trainmon.engines.training_setup import TrainingSetup
+from trainmon.schema.error_boundary import ErrorBoundary
 
 
 class EngineEvents:
-    def __init__(self, steps: StepTracker, sharding: ShardingTracker, model_index: Callable[[], ModelIndex]) -> None:
-        self._steps = steps
-        self._index = model_index
-        self.on_pre_reduce = steps.errors.guard("gradients", lambda held: steps.tell("before_handover", held))
-        self.on_reduced = steps.errors.guard("gradients", self._on_reduced)
-        self.on_pipeline = steps.errors.guard("the pipeline's stages", sharding.join_pipeline)
+    """`EngineEvents` is the `EngineListener` of a running monitor."""
+
+    def __init__(
+        self, steps: StepTracker, errors: ErrorBoundary, setup: TrainingSetup, index: Callable[[], ModelIndex]
+    ) -> None:
+        self._steps, self._index = steps, index
+        self.on_pre_reduce = errors.guard("gradients", lambda held: steps.dispatch(lambda one: one.before_reduce(held)))
+        self.on_reduced = errors.guard("gradients", self._on_reduced)
+        self.on_pipeline = errors.guard("the pipeline's stages", setup.join_pipeline)
         self.dry_run = steps.dry_run
 
     def _on_reduced(self, module: nn.Module) -> None:
         if self._steps.observing:
-            self._steps.tell("after_late_reduction", self._index().params_within(module))
+            params = self._index().params_within(module)
+            self._steps.dispatch(lambda listener: listener.after_late_reduction(params))

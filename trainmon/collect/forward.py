@@ -9,15 +9,15 @@ from trainmon.collect.buffers import ModuleKey, RowBuffer, seq_counter
 from trainmon.collect.model_index import ModuleInfo
 from trainmon.config import MonitorConfig
 from trainmon.config.msprobe import selects_slot
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.utils.patterns import Pattern
 
 _SOURCES = {
-    records.ACTV: "activations",
-    records.ACTV_GRAD: "activation_gradients",
-    records.ACTV_GRAD_PART: "activation_gradients",
+    kinds.ACTV: "activations",
+    kinds.ACTV_GRAD: "activation_gradients",
+    kinds.ACTV_GRAD_PART: "activation_gradients",
 }
 
 
@@ -39,7 +39,7 @@ class HookedModule:
         try:
             return self._series[kind, slot, call]
         except KeyError:
-            selected = (selects_slot(slots, slot, kind != records.ACTV) for slots in self._slots)
+            selected = (selects_slot(slots, slot, kind != kinds.ACTV) for slots in self._slots)
             wanted = kind in self._kinds and (not self._slots or any(selected))
             series = Series(kind, f"{self.info.name}.{slot}", self.info.stage, 0, call) if wanted else None
             self._series[kind, slot, call] = series

@@ -6,45 +6,34 @@ import weakref
 from collections import Counter
 
 from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.forward import Forward, HookedModule
 from trainmon.collect.record_builder import RecordBuilder
-from trainmon.collect.sharding import ShardingTracker
-from trainmon.collect.step_tracker import Backward, StepTracker
-from trainmon.engines.distributed import ddp_wrappers_of
 from trainmon.schema import records
 
 
-class ForwardTracker:
-    def __init__(self, steps: StepTracker, sharding: ShardingTracker) -> None:
-        self._steps = steps
-        self._sharding = sharding
-        self._reduces: dict[int, bool] = {}
-        self._is_after_backward = False
+class ForwardTracker(Collector):
+    """The forward tracker adds a forward's rows to the step once a backward reaches it, and numbers its calls."""
+
+    component = "activations"
+
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
         self.latest: Forward | None = None
         self._counted: list[Forward] = []
-        # Of each forward that has counted in this step, the modules that it called.
-        self.calls: list[dict[ModuleKey, int]] = []
         self._reached: list[Forward] = []
         self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
         self._error_before = _uncaught_error()
 
-    @property
-    def ddp_reduces(self) -> bool:
-        """Whether one of the DDP wrappers that have run for this backward is outside `no_sync`."""
-        return any(self._reduces.values())
-
-    def end_backward(self) -> None:
-        self._is_after_backward = True
+    def end_reduction(self, backward: Backward) -> None:
+        self._setup.end_backward()
 
     def open(self, hooked: HookedModule) -> Forward:
         self._steps.begin()
         self._steps.mark(records.FORWARD, True)
-        for ddp in ddp_wrappers_of(hooked.info.module):
-            if self._is_after_backward:
-                self._reduces, self._is_after_backward = {}, False
-            self._reduces[id(ddp)] = ddp.require_backward_grad_sync
-            self._sharding.add_ddp(ddp)
-        self.latest = Forward(hooked.info.stage, self._steps.config.eps)
+        self._setup.begin_forward(hooked.info.module)
+        self.latest = Forward(hooked.info.stage, self._config.eps)
         self._alive.add(self.latest)
         return self.latest
 
@@ -69,11 +58,12 @@ class ForwardTracker:
         buffer.row_buffers.append(forward.gradients)
 
     def _count(self, forward: Forward) -> None:
-        forward.is_counted = self._steps.has_work = True
+        forward.is_counted = True
+        self._steps.count_as_training()
         forward.rows.micro_step = self._steps.buffer.micro_steps[forward.rows.stage]
         self._steps.buffer.row_buffers.append(forward.rows)
         self._counted.append(forward)
-        self.calls.append(forward.calls)
+        self._steps.buffer.module_calls.append(forward.calls)
 
     def number_calls(self) -> None:
         """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
@@ -87,23 +77,24 @@ class ForwardTracker:
                 forward.rows.earlier_calls.clear()
                 forward.rows.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
 
-    def settle(self) -> None:
+    def after_update(self, optimizer: object = None) -> None:
         """The forwards counted so far are complete; no later one shares their micro step."""
         self.number_calls()
         self._counted.clear()
         self._reached.clear()
 
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        latest, self.latest = self.latest, None
-        if is_last and latest is not None and not latest.is_counted and self._is_evidence(latest):
-            self._count(latest)
-        self.settle()
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
+            latest, self.latest = self.latest, None
+            if end is StepEnd.CLOSING and latest is not None and not latest.is_counted and self._is_evidence(latest):
+                self._count(latest)
+            self.after_update()
 
     def _is_evidence(self, forward: Forward) -> bool:
         """Whether the run ended on this forward because something was wrong, not because it was an evaluation."""
         if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
             return True
-        record = RecordBuilder(0, [forward.rows, *self._steps.buffer.row_buffers], self._steps.errors).finish()
+        record = RecordBuilder(0, [forward.rows, *self._steps.buffer.row_buffers], self._errors).finish()
         return record is not None and bool(record.non_finite().any())
 
     def detach(self) -> None:

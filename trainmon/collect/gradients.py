@@ -9,18 +9,17 @@ import torch
 
 from trainmon.collect import shards
 from trainmon.collect.buffers import NORM_PART, NORM_SHARE, RowBuffer, StepBuffer, seq_counter
-from trainmon.collect.forward_tracker import ForwardTracker
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.gradient_hooks import GradientHooks
-from trainmon.collect.model_index import ModelIndex, ParamInfo
-from trainmon.collect.sharding import ShardingTracker
-from trainmon.collect.step_tracker import Backward, Collector, StepTracker
+from trainmon.collect.model_index import ParamInfo
 from trainmon.engines.accessors import Readable
 from trainmon.engines.autograd import in_backward, shape_of
 from trainmon.engines.distributed import has_peers, is_distributed
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
 from trainmon.engines.scaler import scale_left_in_gradients
 from trainmon.engines.shard_spec import ShardSpec
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.stats.kernel import Scale
 from trainmon.stats.table import Readings, StatTable
 
@@ -36,38 +35,29 @@ class GradientCollector(Collector):
 
     component = "gradients"
 
-    def __init__(
-        self,
-        steps: StepTracker,
-        model_index: ModelIndex,
-        forwards: ForwardTracker,
-        sharding: ShardingTracker,
-        facts: dict[str, Any],
-    ) -> None:
-        self._steps = steps
-        self._index = model_index
-        self._setup = model_index.setup
-        self._forwards = forwards
-        self._sharding = sharding
-        self._facts = facts
-        self._per_micro_step = "micro_gradients" in steps.config.collect
-        self._is_wanted = "gradients" in steps.config.collect or self._per_micro_step
-        self._micro_step_of: dict[ParamInfo, int] = {}
-        self._seen_before_reduce: set[ParamInfo] = set()
-        accumulated = steps.errors.guard(self.component, self._on_accumulated)
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._per_micro_step = "micro_gradients" in self._config.collect
+        self._is_wanted = "gradients" in self._config.collect or self._per_micro_step
+        accumulated = self._errors.guard(self.component, self._on_accumulated)
         self._hooks = GradientHooks(lambda param: MethodType(accumulated, param))
-        self._touched: dict[ParamInfo, int] = {}
-        self._touched_earlier: dict[ParamInfo, int] = {}
-        self._unreduced: dict[ParamInfo, _Reading] = {}
-        self._for_norm: dict[ParamInfo, _Reading] = {}
         self._has_norm = False
         self._scale: Scale = None
         self._consumed: dict[tuple[object, ...], list[RowBuffer]] = {}
         self._settled: set[ParamInfo] = set()
+        self._is_norm_partial = False
+        self._forget_readings()
+        self.begin_step()
+
+    def _forget_readings(self) -> None:
+        self._micro_step_of: dict[ParamInfo, int] = {}
+        self._seen_before_reduce: set[ParamInfo] = set()
+        self._touched: dict[ParamInfo, int] = {}
+        self._touched_earlier: dict[ParamInfo, int] = {}
+        self._unreduced: dict[ParamInfo, _Reading] = {}
+        self._for_norm: dict[ParamInfo, _Reading] = {}
         self._micro_steps_reduced: list[bool] = []
         self._last_reduced: list[RowBuffer] = []
-        self._is_norm_partial = False
-        self.begin_step()
 
     def begin_step(self) -> None:
         params = self._index.params
@@ -119,9 +109,9 @@ class GradientCollector(Collector):
         # After an earlier reduction every rank holds any rank's NaN; only what they handed to that one tells whose.
         self._steps.buffer.row_buffers += self._last_reduced
         self._last_reduced = []
-        self._micro_steps_reduced.append(self._forwards.ddp_reduces or self._setup.is_reducing())
+        self._micro_steps_reduced.append(self._setup.is_reducing())
         if self._micro_steps_reduced[-1]:
-            self._last_reduced = self._row_buffers(records.GRAD_UNREDUCED_EARLIER, self._unreduced, _targets(touched))
+            self._last_reduced = self._row_buffers(kinds.GRAD_UNREDUCED_EARLIER, self._unreduced, _targets(touched))
             for rows in self._last_reduced:
                 rows.micro_step = self._steps.buffer.micro_steps[min(backward.stages)]
 
@@ -140,7 +130,6 @@ class GradientCollector(Collector):
             self._unreduced.update(self._read(params, shards.LOCAL_GRADIENT, self._touched_earlier | self._touched))
 
     def end_reduction(self, backward: Backward) -> None:
-        self._forwards.end_backward()
         if not self._is_wanted or self._setup.reduces_late:
             return
         if self._micro_steps_reduced[-1]:
@@ -149,7 +138,7 @@ class GradientCollector(Collector):
             self._take_as_final()
 
     def _take_as_final(self) -> None:
-        self._has_norm = not has_peers() or (self._setup.needs_no_reduction and not self._sharding.has_ddp)
+        self._has_norm = not has_peers() or self._setup.needs_no_reduction
         self._for_norm = self._unreduced if self._has_norm else {}
 
     def after_late_reduction(self, params: list[ParamInfo]) -> None:
@@ -184,7 +173,7 @@ class GradientCollector(Collector):
         kept = {param: shard for param, shard in gradients.items() if param.is_target}
         if has_peers():
             kept = {param: shard for param, shard in kept.items() if self._is_recorded(param, shard[1])}
-        shards.add_shards(reduced, self._sharding, records.GRAD_REDUCED, kept, scale_left_in_gradients(optimizer))
+        shards.add_shards(reduced, self._sharding, kinds.GRAD_REDUCED, kept, scale_left_in_gradients(optimizer))
         self._steps.buffer.row_buffers += self._consumed[key]
 
     def _is_recorded(self, param: ParamInfo, spec: ShardSpec | None) -> bool:
@@ -194,10 +183,9 @@ class GradientCollector(Collector):
         """The engine has cleared the gradients by now, so the reading from before its step stands."""
         params = [param for param in self._index.params_of(optimizer) if param in self._for_norm]
         kept = [param for param in params if self._is_recorded(param, self._for_norm[param][-1])]
-        self._note(records.GRAD_REDUCED, self._for_norm, kept)
-        self._steps.buffer.row_buffers += self._settle(params) + self._row_buffers(
-            records.GRAD_REDUCED, self._for_norm, kept
-        )
+        self._note(kinds.GRAD_REDUCED, self._for_norm, kept)
+        settled = self._settle(params)
+        self._steps.buffer.row_buffers += settled + self._row_buffers(kinds.GRAD_REDUCED, self._for_norm, kept)
 
     def _settle(self, params: list[ParamInfo]) -> list[RowBuffer]:
         self._settled.update(params)
@@ -205,16 +193,16 @@ class GradientCollector(Collector):
         if params and not self._has_norm and self._steps.is_kept:
             self._is_norm_partial = True
             if self._unreduced:
-                self._steps.errors.not_observed(_NO_REDUCTION, records.GRAD_NORM)
+                self._errors.not_observed(_NO_REDUCTION, records.GRAD_NORM)
             else:
-                self._steps.errors.not_observed(_NO_BACKWARD, records.GRAD_UNREDUCED, records.GRAD_NORM)
+                self._errors.not_observed(_NO_BACKWARD, kinds.GRAD_UNREDUCED, records.GRAD_NORM)
         return self._unreduced_rows(params) + self._norm_rows(params)
 
     def _unreduced_rows(self, params: list[ParamInfo]) -> list[RowBuffer]:
-        self._note(records.GRAD_UNREDUCED, self._unreduced, targets := _targets(params))
-        row_buffers = self._row_buffers(records.GRAD_UNREDUCED, self._unreduced, targets)
+        self._note(kinds.GRAD_UNREDUCED, self._unreduced, targets := _targets(params))
+        row_buffers = self._row_buffers(kinds.GRAD_UNREDUCED, self._unreduced, targets)
         if self._per_micro_step:
-            latest = {param.series[records.GRAD_UNREDUCED]: self._micro_step_of.get(param, 0) for param in targets}
+            latest = {param.series[kinds.GRAD_UNREDUCED]: self._micro_step_of.get(param, 0) for param in targets}
             for rows in row_buffers:
                 rows.series = [series._replace(micro_step=latest[series]) for series in rows.series]
         return row_buffers
@@ -225,7 +213,7 @@ class GradientCollector(Collector):
         spec = {param: self._for_norm[param][-1] for param in params if param in self._for_norm}
         if any(one is not None and (one.partial or one.is_own) for one in spec.values()):
             self._is_norm_partial = True
-            self._steps.errors.not_observed(_NOT_SHARDS, records.GRAD_NORM)
+            self._errors.not_observed(_NOT_SHARDS, records.GRAD_NORM)
         counted = [param for param in spec if not self._sharding.is_counted_elsewhere(spec[param])]
         return self._row_buffers(NORM_SHARE, self._for_norm, counted)
 
@@ -251,26 +239,21 @@ class GradientCollector(Collector):
         rest = [param for param in self._unreduced if param not in self._settled]
         return self._unreduced_rows(rest) + ([] if self._settled else self._norm_rows(rest))
 
-    def split_step(self, buffer: StepBuffer) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        if end is not StepEnd.SPLIT:
+            buffer.row_buffers += self.unconsumed()
+            if self._micro_steps_reduced:
+                is_cut = any(self._micro_steps_reduced[:-1])
+                buffer.unreduced_covers = self._setup.unreduced_covers if is_cut else "all micro steps"
+            self._forget_readings()
         if self._is_norm_partial:
-            self._is_norm_partial = False
             buffer.drop(NORM_PART, NORM_SHARE)
         elif self._has_norm and self._is_norm_shared:
-            buffer.new_rows().add_scalar("", 0.0, NORM_SHARE)  # the reader needs a part from every rank
+            buffer.new_rows().add_scalar("", 0.0, NORM_SHARE)  # The reader needs a part from every rank.
+        self._has_norm, self._is_norm_partial = self._has_norm and end is StepEnd.SPLIT, False
         del self._micro_steps_reduced[:-1]
         self._consumed.clear()
         self._settled.clear()
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        buffer.row_buffers += self.unconsumed()
-        if self._micro_steps_reduced:
-            since = "the micro steps since the previous reduction" + ", added to its result" * self._sharding.has_ddp
-            self._facts["grad_unreduced_covers"] = since if any(self._micro_steps_reduced[:-1]) else "all micro steps"
-        self._touched, self._touched_earlier, self._unreduced, self._for_norm = {}, {}, {}, {}
-        self._micro_steps_reduced, self._last_reduced, self._micro_step_of = [], [], {}
-        self._seen_before_reduce.clear()
-        self.split_step(buffer)
-        self._has_norm = False
 
     def detach(self) -> None:
         self._hooks.follow([])

@@ -6,15 +6,15 @@ import torch
 from torch.optim import Optimizer
 
 from trainmon.collect.buffers import StepBuffer
-from trainmon.collect.forward_tracker import ForwardTracker
-from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import Backward, StepEnd
+from trainmon.collect.model_index import ParamInfo
 from trainmon.collect.stale_grads import StaleGradTracker
-from trainmon.collect.step_tracker import Backward, Collector, StepTracker
 from trainmon.collect.unused_params import UnusedParamTracker
 from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.autograd import leaf_just_accumulated
 from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers
-from trainmon.schema.loop import Groups, Key, LoopFacts
+from trainmon.schema.loop import Groups, Key, LoopFacts, LoopHistory
 
 
 class LoopCollector(Collector):
@@ -22,12 +22,10 @@ class LoopCollector(Collector):
 
     component = "the checks of the loop"
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex, forwards: ForwardTracker) -> None:
-        self._steps = steps
-        self._index = model_index
-        self._forwards = forwards
-        self._optimizers = model_index.setup.optimizers
-        self._unused = UnusedParamTracker(model_index)
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._optimizers = self._setup.optimizers
+        self._unused = UnusedParamTracker(self._index)
         self._indexed: tuple[object, list[AnyOptimizer]] = None, []
         self._unheld: dict[ParamInfo, int] = {}
         self._held_elsewhere: set[ParamInfo] = set()
@@ -40,7 +38,24 @@ class LoopCollector(Collector):
         self._stepped: list[AnyOptimizer] = []
         self._cleared: list[ParamInfo] = []
         self._backwards = self._discards = 0
-        self._forwards.calls.clear()
+
+    def history(self) -> LoopHistory:
+        """Give what has been counted over the steps so far, by name."""
+        unused, uncleared = self._unused, [param.key for param in self._stale_grads.uncleared]
+        streaks = [(param.key, streak) for param, streak in unused.streaks.items()]
+        unheld = [(param.key, since) for param, since in self._unheld.items()]
+        return LoopHistory(
+            streaks, sorted(param.key for param in unused.fed), sorted(unused.switching), unheld, uncleared
+        )
+
+    def resume(self, history: LoopHistory) -> None:
+        """Go on counting from a history, for the parameters that the model still has."""
+        params = {param.key: param for param in self._index.params}
+        self._unused.streaks = {params[key]: streak for key, streak in history.streaks if key in params}
+        self._unused.fed = {params[key] for key in history.fed if key in params}
+        self._unused.switching = set(history.switching)
+        self._unheld = {params[key]: since for key, since in history.unheld if key in params}
+        self._stale_grads.uncleared = [params[key] for key in history.uncleared if key in params]
 
     def set_observing(self, is_observing: bool) -> None:
         if not is_observing:
@@ -69,10 +84,7 @@ class LoopCollector(Collector):
             if all(param.accessor.consumed_gradient() is None for param in held):
                 self._cleared += filter(set(held).__contains__, self._touched)
 
-    def split_step(self, buffer: StepBuffer) -> None:
-        self.end_step(buffer, is_last=False)
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if self._stepped:
             self._refresh()
             buffer.loop = facts = LoopFacts(self._groups, cleared=_keys(self._cleared))
@@ -81,7 +93,7 @@ class LoopCollector(Collector):
             # An engine may have gradients that no hook has shown.
             if self._touched or all(isinstance(one, Optimizer) for one in self._optimizers):
                 stepped = set().union(*(self._held[one] for one in self._stepped if one in self._held))
-                facts.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, self._forwards.calls)
+                facts.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, buffer.module_calls)
             if 0 < self._discards == self._backwards - 1 and self._is_alone():
                 facts.discarded = _keys(self._touched)
         self._reset()

@@ -6,7 +6,6 @@ from itertools import chain
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from trainmon.config import MonitorConfig
 from trainmon.engines.accessors import ParamAccessor
@@ -14,8 +13,9 @@ from trainmon.engines.engine import AnyOptimizer, groups_of
 from trainmon.engines.module_hooks import member_tables
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import walk
+from trainmon.schema import kinds
 from trainmon.schema.errors import suggest
-from trainmon.schema.records import EVIDENCE_KINDS, Series
+from trainmon.schema.records import Series
 from trainmon.utils.patterns import Patterns
 from trainmon.utils.text import printable
 
@@ -41,7 +41,7 @@ class _SeriesByKind(dict[str, Series]):
         self._name, self._stage = name, stage
 
     def __missing__(self, kind: str) -> Series:
-        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kind in EVIDENCE_KINDS else None))
+        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kinds.spec(kind).explains else None))
 
 
 class ParamInfo:
@@ -69,10 +69,6 @@ class ModelIndex:
         self.params: list[ParamInfo] = []
         self._by_id: dict[int, ParamInfo] = {}
         self._build()
-
-    @property
-    def has_ddp(self) -> bool:
-        return any(isinstance(info.module, DistributedDataParallel) for info in self.modules)
 
     def refresh(self) -> None:
         """Follow replaced, added and removed modules and parameters. Cheap when there are none."""

@@ -9,14 +9,15 @@ from torch import nn
 
 from trainmon.collect.activations import ActivationReader
 from trainmon.collect.buffers import ModuleKey, StepBuffer
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import HookedModule
 from trainmon.collect.forward_tracker import ForwardTracker
-from trainmon.collect.model_index import ModelIndex, ModuleInfo
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import Slots, input_tensors, output_tensors
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.step_tracker import StepState
 from trainmon.engines import compiler
-from trainmon.engines.engine import AnyOptimizer
 from trainmon.engines.module_hooks import ModuleHooks
 
 
@@ -25,18 +26,14 @@ class ModuleCollector(Collector):
 
     component = "activations"
 
-    def __init__(
-        self, steps: StepTracker, model_index: ModelIndex, forwards: ForwardTracker, signals: Sequence[ForwardSignal]
-    ) -> None:
-        self._steps = steps
-        self._index = model_index
-        self._forwards = forwards
-        self._reader = ActivationReader(steps, forwards, signals)
+    def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
+        super().__init__(context)
+        self._reader = ActivationReader(context, forwards, signals)
         self._modules: list[ModuleInfo] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self._resting_within: set[ModuleKey] = set()
         # One pair for all modules: what a hook has to itself is out of the CPU's cache each time that it runs.
-        self._enter, self._leave = (steps.errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
+        self._enter, self._leave = (self._errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -63,10 +60,10 @@ class ModuleCollector(Collector):
         for module, info in current.items():
             if module in self._hooks:
                 continue
-            hooked = HookedModule(info, self._steps.config)
+            hooked = HookedModule(info, self._config)
             if isinstance(module, torch.jit.ScriptModule):
                 if hooked.is_recorded:
-                    self._steps.errors.not_observed("TorchScript modules take no hooks", info.name or "the model")
+                    self._errors.not_observed("TorchScript modules take no hooks", info.name or "the model")
             elif hooked.is_recorded or info.is_entry:
                 self._hooks[module] = self._hook(hooked)
 
@@ -78,18 +75,17 @@ class ModuleCollector(Collector):
         self._reader.leave(hooked, output_tensors(output), torch.is_grad_enabled(), None, has_raised)
 
     def _hook(self, hooked: HookedModule) -> ModuleHooks:
-        steps, guard = self._steps, self._steps.errors.guard
+        steps, guard = self._steps, self._errors.guard
         reader, is_recorded, is_root = self._reader, hooked.is_recorded, hooked.info.is_root
 
         def listen(is_output: bool, names: list[str], tensors: list[Any], places: Any, has_grad: bool) -> Any:
             if steps.observing:
-                return (reader.leave if is_output else reader.enter)(
-                    hooked, list(zip(names, tensors, strict=True)), has_grad, places
-                )
+                slots = list(zip(names, tensors, strict=True))
+                return (reader.leave if is_output else reader.enter)(hooked, slots, has_grad, places)
             return begin() if has_grad else None
 
         def begin() -> None:
-            if not steps.has_begun:
+            if steps.state is StepState.BETWEEN_STEPS:
                 reader.outermost.add(hooked.key)
             steps.begin()
 
@@ -102,7 +98,7 @@ class ModuleCollector(Collector):
                     _announce(listener, False, input_tensors(args, kwargs) if steps.observing and is_recorded else [])
             elif steps.observing:
                 self._enter(hooked, args, kwargs)
-            elif not steps.has_begun and torch.is_grad_enabled():
+            elif steps.state is StepState.BETWEEN_STEPS and torch.is_grad_enabled():
                 begin()
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
@@ -117,22 +113,15 @@ class ModuleCollector(Collector):
         compiler.never_compile(after.__code__)
         return ModuleHooks(hooked.info.module, before, after)
 
-    def after_update(self, optimizer: AnyOptimizer) -> None:
-        self._forwards.settle()
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        for reason in (
-            compiler.refusals if {"activations", "activation_gradients"} & {*self._steps.config.collect} else ()
-        ):
-            self._steps.errors.not_observed(reason, "some activations")
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        for reason in compiler.refusals if {"activations", "activation_gradients"} & {*self._config.collect} else ():
+            self._errors.not_observed(reason, "some activations")
         self._reader.forget_interrupted_calls()
-        self._forwards.end_step(buffer, is_last)
 
     def detach(self) -> None:
         for hooks in self._hooks.values():
             hooks.remove()
         self._hooks.clear()
-        self._forwards.detach()
 
 
 def _is_only_inner(info: ModuleInfo, outermost: set[ModuleKey]) -> bool:

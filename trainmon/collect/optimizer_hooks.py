@@ -12,14 +12,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainmon.collect.buffers import NORM_PART, NORM_SHARE
 from trainmon.collect.model_index import ModelIndex
-from trainmon.collect.step_tracker import StepTracker
+from trainmon.collect.step_tracker import COMPONENT, StepTracker
 from trainmon.engines import scaler as scalers
 from trainmon.engines.call_stack import is_stepping_twice
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer, groups_of
 from trainmon.engines.patches import Patches
-from trainmon.schema import records
+from trainmon.engines.training_setup import TrainingSetup
+from trainmon.schema import kinds, records
+from trainmon.schema.error_boundary import ErrorBoundary
 
-_COMPONENT = "the step clock"
+# A check gets an optimizer that is about to run, whether under a scaler, and a function that ends the step instead.
+Check = Callable[[AnyOptimizer, bool, Callable[[], None]], None]
 
 
 def _held_by(optimizer: AnyOptimizer) -> set[int]:
@@ -34,27 +37,29 @@ class OptimizerHooks:
     """
 
     def __init__(
-        self, steps: StepTracker, optimizers: list[AnyOptimizer], model_index: Callable[[], ModelIndex]
+        self,
+        steps: StepTracker,
+        errors: ErrorBoundary,
+        setup: TrainingSetup,
+        index: Callable[[], ModelIndex],
+        check: Check,
     ) -> None:
-        self._steps = steps
-        self._optimizers = optimizers
-        self._index = model_index
+        self._steps, self._errors, self._index, self._check = steps, errors, index, check
+        self._optimizers = optimizers = setup.optimizers
         self._adopts = not optimizers
         self._is_complete = bool(optimizers)
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._since_scaler_update: set[int] = set()
-        steps.looks_ahead = len(optimizers) != 1
-        # Gets an optimizer that is about to run, whether under a scaler, and a function that ends the step instead.
-        self.check: Callable[[AnyOptimizer, bool, Callable[[], None]], None] = lambda *_: None
+        steps.look_ahead(len(optimizers) != 1)
         self._handles: dict[AnyOptimizer, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[AnyOptimizer, int] = {}
         self._under_scaler: dict[Optimizer, bool] = {}
-        guard = steps.errors.guard
-        self.on_scaled = guard(_COMPONENT, self._on_scaled)
-        self.before_scaler_step = guard(_COMPONENT, self._before_scaler_step)
-        self.after_scaler_step = guard(_COMPONENT, self._after_scaler_step)
-        self.before_scaler_update = guard(_COMPONENT, self._before_scaler_update)
+        guard = self._errors.guard
+        self.on_scaled = guard(COMPONENT, self._on_scaled)
+        self.before_scaler_step = guard(COMPONENT, self._before_scaler_step)
+        self.after_scaler_step = guard(COMPONENT, self._after_scaler_step)
+        self.before_scaler_update = guard(COMPONENT, self._before_scaler_update)
         for optimizer in optimizers:
             self._hook(optimizer)
         self._global_hook = register_optimizer_step_pre_hook(self._outside_graphs(self._adopt))
@@ -68,7 +73,7 @@ class OptimizerHooks:
 
     def _outside_graphs(self, hook: Callable[..., Any]) -> Any:
         """A compiled `optimizer.step` must call our hooks, not trace them."""
-        return torch.compiler.disable(self._steps.errors.guard(_COMPONENT, hook))
+        return torch.compiler.disable(self._errors.guard(COMPONENT, hook))
 
     def _trainable(self) -> set[int]:
         return {id(param.parameter) for param in self._index().params if param.parameter.requires_grad}
@@ -76,8 +81,8 @@ class OptimizerHooks:
     def _hook(self, optimizer: AnyOptimizer) -> None:
         if isinstance(optimizer, EngineOptimizer):
             patches = Patches()
-            patches.wrap(optimizer.outer, "step", partial(self._drive, optimizer))
-            consume = self._outside_graphs(partial(self._consume_driven, optimizer))
+            patches.wrap(optimizer.outer, "step", partial(self._engine_step, optimizer))
+            consume = self._outside_graphs(partial(self._before_inner_step, optimizer))
             self._handles[optimizer] = [patches, *(inner.register_step_pre_hook(consume) for inner in optimizer.inner)]
             return
         self._handles[optimizer] = [
@@ -102,7 +107,7 @@ class OptimizerHooks:
             self._optimizers.append(optimizer)
             # Until then another may be still to come, and only a second attempt ends the step.
             self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
-            self._steps.looks_ahead = len(self._optimizers) > 1 or not self._is_complete
+            self._steps.look_ahead(len(self._optimizers) > 1 or not self._is_complete)
         else:
             self._strangers.add(optimizer)
             return
@@ -117,7 +122,7 @@ class OptimizerHooks:
         self._since_scaler_update.add(id(optimizer))
         if optimizer in self._under_scaler:
             self._under_scaler[optimizer] = True
-        self._steps.begin_attempt(optimizer)
+        self._steps.begin_optimizer_step(optimizer)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watching(kwargs["closure"], optimizer)}
         if len(args) > 1 and callable(args[1]):
@@ -126,13 +131,13 @@ class OptimizerHooks:
         return None
 
     def _consume(self, optimizer: Optimizer) -> None:
-        self._steps.tell("consume_gradients", optimizer)
-        self.check(optimizer, optimizer in self._under_scaler, self._abandon)
+        self._steps.dispatch(lambda listener: listener.consume_gradients(optimizer))
+        self._check(optimizer, optimizer in self._under_scaler, self._abandon)
 
-    def _consume_driven(self, driver: EngineOptimizer, inner: Optimizer, *_: Any) -> None:
-        self._steps.tell("consume_gradients", inner)
-        if driver.has_scaler:  # which has passed this step
-            self.check(inner, True, self._abandon)
+    def _before_inner_step(self, wrapped: EngineOptimizer, inner: Optimizer, *_: Any) -> None:
+        self._steps.dispatch(lambda listener: listener.consume_gradients(inner))
+        if wrapped.has_scaler:  # which has passed this step
+            self._check(inner, True, self._abandon)
 
     def _abandon(self) -> None:
         self._depth.clear()
@@ -152,35 +157,36 @@ class OptimizerHooks:
         if self._depth.get(optimizer):
             self._depth[optimizer] -= 1
             if not self._depth[optimizer]:
-                self._steps.tell("after_update", optimizer)
+                self._steps.dispatch(lambda listener: listener.after_update(optimizer))
                 if optimizer not in self._under_scaler:
                     self._end(optimizer, None, [0.0])
 
-    def _drive(self, driver: EngineOptimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        scale = self._outside_graphs(self._before_driven)(driver)
-        self._depth[driver] = 1
+    def _engine_step(self, wrapped: EngineOptimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scale = self._outside_graphs(self._before_engine_step)(wrapped)
+        self._depth[wrapped] = 1
         try:
             result = step(*args, **kwargs)
         finally:
-            self._depth[driver] = 0
-        self._outside_graphs(self._after_driven)(driver, scale, result)
+            self._depth[wrapped] = 0
+        self._outside_graphs(self._after_engine_step)(wrapped, scale, result)
         return result
 
-    def _before_driven(self, driver: EngineOptimizer) -> torch.Tensor | None:
-        self._steps.begin_attempt(driver)
+    def _before_engine_step(self, wrapped: EngineOptimizer) -> torch.Tensor | None:
+        self._steps.begin_optimizer_step(wrapped)
         if self._steps.observing:
-            self._steps.tell("after_late_reduction", self._index().params_of(driver))
-        if not driver.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run
-            self.check(driver, False, self._abandon)
-        return driver.loss_scale() if self._steps.observing else None
+            params = self._index().params_of(wrapped)
+            self._steps.dispatch(lambda listener: listener.after_late_reduction(params))
+        if not wrapped.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run
+            self._check(wrapped, False, self._abandon)
+        return wrapped.loss_scale() if self._steps.observing else None
 
-    def _after_driven(self, driver: EngineOptimizer, scale: torch.Tensor | None, result: Any) -> None:
-        was_skipped = driver.was_skipped(result)
+    def _after_engine_step(self, wrapped: EngineOptimizer, scale: torch.Tensor | None, result: Any) -> None:
+        was_skipped = wrapped.was_skipped(result)
         if was_skipped:
-            self._steps.tell("skip_update", driver)
-        self._steps.tell("after_update", driver)
+            self._steps.dispatch(lambda listener: listener.skip_update(wrapped))
+        self._steps.dispatch(lambda listener: listener.after_update(wrapped))
         # With no scaler to blame, what made it skip is a fault.
-        self._end(driver, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
+        self._end(wrapped, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
 
     def _end(self, optimizer: AnyOptimizer, scale: torch.Tensor | float | None, skipped: list[Any]) -> None:
         if self._steps.observing:
@@ -189,14 +195,14 @@ class OptimizerHooks:
                 rows.add_scalar(records.LOSS_SCALE, scale)
             for flag in skipped:
                 rows.add_scalar(records.SKIPPED, flag)
-        self._steps.end_attempt(self._is_complete and optimizer is self._optimizers[-1])
+        self._steps.end_optimizer_step(self._is_complete and optimizer is self._optimizers[-1])
 
     def _on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
         def start_scaled_backward(_: Any) -> None:
             self._steps.backward().scale = scale
 
         if self._steps.observing and loss.grad_fn is not None:
-            loss.grad_fn.register_prehook(self._steps.errors.guard(_COMPONENT, start_scaled_backward))
+            loss.grad_fn.register_prehook(self._errors.guard(COMPONENT, start_scaled_backward))
 
     def _before_scaler_step(self, optimizer: Optimizer) -> None:
         self._adopt(optimizer)
@@ -211,20 +217,21 @@ class OptimizerHooks:
 
     def _before_scaler_update(self, scaler: GradScaler) -> None:
         """A loop may unscale, find the gradients bad, and leave out the step itself."""
-        attempted, self._since_scaler_update = self._since_scaler_update, set()
+        stepped, self._since_scaler_update = self._since_scaler_update, set()
         for optimizer in [one for one in self._optimizers if isinstance(one, Optimizer)]:
-            if id(optimizer) not in attempted and scalers.is_unscaled_only(scaler, optimizer):
+            if id(optimizer) not in stepped and scalers.is_unscaled_only(scaler, optimizer):
                 self._end_under_scaler(optimizer, False, scalers.step_outcome(scaler, optimizer)[0], [1.0])
 
     def _end_under_scaler(self, optimizer: Optimizer, has_run: bool, scale: Any, skipped: list[Any]) -> None:
         steps = self._steps
         if not has_run:  # no hook of the optimizer's runs on a skipped step
-            steps.begin_attempt(optimizer)
-            steps.tell("consume_gradients", optimizer)
-            steps.tell("after_update", optimizer)
-        if steps.has_unscaled_backward and len(self._optimizers) == 1:
-            steps.assumed_scale = scale
-            steps.buffer.drop(*records.EVIDENCE_KINDS, records.ACTV_GRAD, records.GRAD_UNREDUCED, NORM_PART, NORM_SHARE)
+            steps.begin_optimizer_step(optimizer)
+            steps.dispatch(lambda listener: listener.consume_gradients(optimizer))
+            steps.dispatch(lambda listener: listener.after_update(optimizer))
+        if steps.buffer.has_unscaled_backward and len(self._optimizers) == 1:
+            steps.assume_scale(scale)
+            evidence = kinds.where(lambda kind: kind.explains)
+            steps.buffer.drop(*evidence, kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED, NORM_PART, NORM_SHARE)
             reason = "a backward did not begin at the scaled loss; from now on such a one is taken to be scaled"
-            steps.errors.not_observed(reason, f"gradients before the optimizer at step {steps.step}")
+            self._errors.not_observed(reason, f"gradients before the optimizer at step {steps.buffer.step}")
         self._end(optimizer, scale, skipped)

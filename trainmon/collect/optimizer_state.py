@@ -6,13 +6,12 @@ from functools import lru_cache
 
 import torch
 
-from trainmon.collect.model_index import ModelIndex, ParamInfo
-from trainmon.collect.sharding import ShardingTracker
+from trainmon.collect.collector import Collector
+from trainmon.collect.model_index import ParamInfo
 from trainmon.collect.shards import tensors_of
-from trainmon.collect.step_tracker import Collector, StepTracker
 from trainmon.engines.engine import AnyOptimizer, states_of
 from trainmon.engines.shard_spec import LocalShard
-from trainmon.schema import records
+from trainmon.schema import kinds
 
 # Needed only for a 0-d parameter, whose moments look just like its counters.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -21,11 +20,6 @@ _NOT_PER_ELEMENT = "it belongs to many parameters laid flat, and cannot be cut i
 
 class OptimizerStateCollector(Collector):
     component = "optimizer state"
-
-    def __init__(self, steps: StepTracker, model_index: ModelIndex, sharding: ShardingTracker) -> None:
-        self._steps = steps
-        self._index = model_index
-        self._sharding = sharding
 
     def after_update(self, optimizer: AnyOptimizer) -> None:
         found: dict[object, dict[ParamInfo, LocalShard]] = defaultdict(dict)
@@ -38,7 +32,7 @@ class OptimizerStateCollector(Collector):
                     if (shard := accessor.share_of(value)) is not None:
                         found[key][param] = shard
                     elif accessor.master is not None and accessor.master_weight() is not None:
-                        self._steps.errors.not_observed(_NOT_PER_ELEMENT, _kind_of(key))
+                        self._errors.not_observed(_NOT_PER_ELEMENT, _kind_of(key))
         rows = self._steps.buffer.new_rows()
         series = [param.series[kind] for key, shards in found.items() for kind in [_kind_of(key)] for param in shards]
         rows.add_many(series, rows.table.read_many([tensor for own in found.values() for tensor in tensors_of(own)]))
@@ -50,4 +44,4 @@ class OptimizerStateCollector(Collector):
 def _kind_of(key: object) -> str:
     """A kind is part of a file name."""
     kind = re.sub(r"\W", "_", str(key), flags=re.ASCII)[:64]
-    return f"state_{kind}" if kind in records.FIXED_KINDS or not kind else kind
+    return f"state_{kind}" if kind in kinds.KINDS or not kind else kind

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from trainmon.collect.buffers import CARRIED, NORM_PART, NORM_SHARE, OWN_SCALAR, RowBuffer, measure_key
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.loop import LoopFacts
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.stats.results import Transfer, row_of
 
-_POOLED_KINDS = (records.SCALARS, records.ACTV_GRAD_PART, records.COLLECTIVES)
+_POOLED_KINDS = (kinds.SCALARS, kinds.ACTV_GRAD_PART, kinds.COLLECTIVES)
 _NORMS = {NORM_PART: records.GRAD_NORM, NORM_SHARE: records.GRAD_NORM_PART}
 _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
 
@@ -79,7 +79,7 @@ class RecordBuilder:
         finishes = {
             self._offsets[s.table] + row: finish for s in self._row_buffers for row, finish in s.finishes.items()
         }
-        for row in np.flatnonzero(record.layout.mask(*records.MEASURES)).tolist():
+        for row in np.flatnonzero(record.layout.where(lambda kind: kind.measures)).tolist():
             with np.errstate(all="ignore"):
                 found = finishes[table_rows[row]](self._transfer.vectors[table_rows[row]].astype(float))
             columns = list(map(record.columns.index, found))
@@ -93,17 +93,17 @@ class RecordBuilder:
             if reason is not None:
                 key = _final(key)
                 missed.setdefault(reason, []).append(f"{key.kind}/{key.name}")
-            observed[index] = reason is None and key.kind not in (records.UPDATE, records.SCALARS, OWN_SCALAR)
+            observed[index] = reason is None and key.kind not in (kinds.UPDATE, kinds.SCALARS, OWN_SCALAR)
         for reason, names in missed.items():
             self._errors.not_observed(reason, *names)
-        if any(f"{records.SCALARS}/{norm}" in names for names in missed.values() for norm in _NORMS.values()):
+        if any(f"{kinds.SCALARS}/{norm}" in names for names in missed.values() for norm in _NORMS.values()):
             observed &= [key.kind not in _NORMS for key in series]  # the norm of some gradients would mislead
         return observed
 
 
 def _final(key: Series) -> Series:
     if key.kind == OWN_SCALAR or key.kind in _NORMS:
-        return Series(records.SCALARS, _NORMS.get(key.kind, key.name))
+        return Series(kinds.SCALARS, _NORMS.get(key.kind, key.name))
     return key
 
 
@@ -118,7 +118,7 @@ def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any
     earlier = dict(earlier_calls)
 
     def shift(key: Series) -> Series:
-        module = measure_key(key) if key.kind in records.MEASURES else (key.vpp_stage, records.split_slot(key.name)[0])
+        module = measure_key(key) if kinds.spec(key.kind).measures else (key.vpp_stage, records.split_slot(key.name)[0])
         return key._replace(micro_step=micro_step, call=key.call + earlier.get(module, 0))
 
     return tuple(key if key.micro_step is None else shift(key) for key in keys)
@@ -131,7 +131,7 @@ class _Plan:
         """`order` lists the entries that count, in the order of execution."""
         self.series, self.dtypes, self.order = series, dtypes, order
         listed = order.tolist()
-        logged = {series[index] for index in listed if series[index].kind == records.SCALARS}
+        logged = {series[index] for index in listed if series[index].kind == kinds.SCALARS}
         members: dict[Series, list[int]] = {}
         for index in listed:
             key = _final(series[index])
@@ -142,7 +142,7 @@ class _Plan:
         groups = list(members.values())
         self.last = np.array([group[-1] for group in groups], int)
         self._last_listed = self.last.tolist()
-        names = ("" if key.kind in records.VALUE_KINDS else str(dtypes[group[-1]]) for key, group in members.items())
+        names = ("" if kinds.spec(key.kind).is_value else str(dtypes[group[-1]]) for key, group in members.items())
         self._layout = records.shared_layout(tuple(members), tuple(names))
 
         self._norms = {row: np.array(group) for row, group in enumerate(groups) if series[group[-1]].kind in _NORMS}
@@ -150,21 +150,20 @@ class _Plan:
         self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
         self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
 
-        row_numbers = self._layout.rows_by_kind
         # For each kind of evidence, its own entries and those that it would explain.
         self.evidence = {
             kind: self.last[self._layout.mask(kind, subject)]
-            for kind, subject in records.EVIDENCE_KINDS.items()
-            if kind in row_numbers
+            for kind in self._layout.rows_by_kind
+            if (subject := kinds.spec(kind).explains)
         }
         self.carried = [index for index in listed if series[index].kind == CARRIED]
         self._without: dict[tuple[str, ...], _Plan] = {}
 
-    def without(self, kinds: tuple[str, ...]) -> "_Plan":
-        if kinds and kinds not in self._without:
-            order = self.order[[self.series[index].kind not in kinds for index in self.order.tolist()]]
-            self._without[kinds] = _Plan(self.series, self.dtypes, order)
-        return self._without[kinds] if kinds else self
+    def without(self, idle: tuple[str, ...]) -> "_Plan":
+        if idle and idle not in self._without:
+            order = self.order[[self.series[index].kind not in idle for index in self.order.tolist()]]
+            self._without[idle] = _Plan(self.series, self.dtypes, order)
+        return self._without[idle] if idle else self
 
     def apply(self, step: int, measured: np.ndarray, shapes: list[Any]) -> StepRecord:
         values = _widened(measured.take(self.last, axis=0))
@@ -172,9 +171,7 @@ class _Plan:
             pooled = _widened(measured[self._pooled_entries])
             values[self._pooled_rows], _ = records.pool_stats(pooled, np.ones(pooled.shape, bool), self._pooled_starts)
         for row, entries in self._norms.items():
-            parts = measured[entries, records.NORM].tolist()
-            # hypot(inf, nan) is inf, where torch's norm is NaN.
-            values[row, : records.MEASURED] = row_of(math.nan if math.isnan(sum(parts)) else math.hypot(*parts))
+            values[row, : records.MEASURED] = row_of(records.total_norm(measured[entries, records.NORM].tolist()))
         skipped = self._layout.scalar_rows.get(records.SKIPPED)
         if skipped is not None:
             values[skipped, records.MEAN] = math.ceil(min(1.0, values[skipped, records.MEAN]))
@@ -210,12 +207,12 @@ def _widened(measured: np.ndarray) -> np.ndarray:
 def _measured_stats(layout: Layout) -> np.ndarray:
     present = np.zeros((len(layout), len(records.STATS)), bool)
     present[:, : records.CHECKSUM] = True
-    present[:, records.CHECKSUM] = layout.mask(*records.CHECKSUM_KINDS)
-    present[layout.mask(*records.VALUE_KINDS)] = np.arange(len(records.STATS)) == records.MEAN
-    present[layout.mask(*records.MEASURES)] = False
+    present[:, records.CHECKSUM] = layout.where(lambda kind: kind.has_checksum)
+    present[layout.where(lambda kind: kind.is_value)] = np.arange(len(records.STATS)) == records.MEAN
+    present[layout.where(lambda kind: kind.measures)] = False
     return present
 
 
 def _columns(layout: Layout) -> tuple[str, ...]:
-    own = (name for kind, names in records.MEASURES.items() if kind in layout.rows_by_kind for name in names)
+    own = (name for kind, entry in kinds.KINDS.items() if kind in layout.rows_by_kind for name in entry.measures)
     return tuple(dict.fromkeys((*records.STATS, *own)))

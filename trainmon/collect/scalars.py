@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from trainmon.collect.buffers import RowBuffer, StepBuffer
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import Forward
 from trainmon.collect.forward_tracker import ForwardTracker
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.step_tracker import StepState
 from trainmon.engines.dtensor import is_split
 from trainmon.engines.engine import AnyOptimizer
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.stats.table import StatTable
 from trainmon.utils.text import printable
 
@@ -24,17 +26,16 @@ _OWN_NAMES = (records.WALL_TIME, records.SKIPPED, records.GRAD_NORM_PART)
 class ScalarCollector(Collector):
     component = "scalars"
 
-    def __init__(self, steps: StepTracker, forwards: ForwardTracker, optimizers: list[AnyOptimizer]) -> None:
-        self._steps = steps
+    def __init__(self, context: CollectorContext, forwards: ForwardTracker) -> None:
+        super().__init__(context)
         self._forwards = forwards
-        self._optimizers = optimizers
         # Logged after a forward that no backward has reached yet: it may turn out to be an evaluation.
         self._undecided: list[tuple[RowBuffer, weakref.ref[Forward]]] = []
         self._previous_names: set[str] = set()
 
     def log(self, values: Mapping[str, Any]) -> None:
         steps = self._steps
-        if not steps.has_begun and steps.has_ended_a_step:
+        if steps.state is StepState.BETWEEN_STEPS and steps.has_ended_a_step:
             if steps.previous_step is not None:
                 self._add_to_previous(self._read(values))
         elif steps.observing:
@@ -43,21 +44,19 @@ class ScalarCollector(Collector):
                 self._undecided.append((steps.buffer.row_buffers[-1], weakref.ref(self._forwards.latest)))
 
     def _read(self, values: Mapping[str, Any]) -> RowBuffer:
-        rows = RowBuffer(StatTable(self._steps.config.eps))
+        rows = RowBuffer(StatTable(self._config.eps))
         for raw_name, value in values.items():
             name = printable(raw_name)
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.size:
                 value = float(np.asarray(value, float).mean())
             if name in _OWN_NAMES:
-                self._steps.errors.not_observed("trainmon records a scalar of that name itself", f"log({name})")
+                self._errors.not_observed("trainmon records a scalar of that name itself", f"log({name})")
             elif is_split(value):
-                self._steps.errors.not_observed(
-                    "this rank has only a part of it; log its full_tensor()", f"log({name})"
-                )
+                self._errors.not_observed("this rank has only a part of it; log its full_tensor()", f"log({name})")
             elif isinstance(value, torch.Tensor | numbers.Real):
-                rows.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value), records.SCALARS)
+                rows.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value), kinds.SCALARS)
             elif value is not None:
-                self._steps.errors.not_observed(f"a {type(value).__name__} is no number or tensor", f"log({name})")
+                self._errors.not_observed(f"a {type(value).__name__} is no number or tensor", f"log({name})")
         return rows
 
     def _add_to_previous(self, rows: RowBuffer) -> None:
@@ -76,23 +75,20 @@ class ScalarCollector(Collector):
                 self._add_to_previous(rows)
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
-        rows = self._steps.buffer.new_rows()
-        first = sum(len(earlier.param_groups) for earlier in self._optimizers[: self._optimizers.index(optimizer)])
+        rows, optimizers = self._steps.buffer.new_rows(), self._setup.optimizers
+        first = sum(len(earlier.param_groups) for earlier in optimizers[: optimizers.index(optimizer)])
         for number, group in enumerate(optimizer.param_groups, first):
             rate = group.get("lr")
             if isinstance(rate, torch.Tensor | numbers.Real):
                 rows.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
 
-    def split_step(self, buffer: StepBuffer) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        if end is StepEnd.CLOSING:
+            self.end_backward()
         self._undecided.clear()
         self._previous_names = _logged_names(buffer.row_buffers)
 
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        if is_last:
-            self.end_backward()
-        self.split_step(buffer)
-
 
 def _logged_names(row_buffers: list[RowBuffer]) -> set[str]:
-    logged = (rows.series for rows in row_buffers if rows.series and rows.series[0].kind == records.SCALARS)
+    logged = (rows.series for rows in row_buffers if rows.series and rows.series[0].kind == kinds.SCALARS)
     return {key.name for series in logged for key in series}

@@ -12,14 +12,14 @@ MAX_DEPTH = 6
 LOSS_SLOT = "loss"
 _OPAQUE = (type(None), bool, int, float, str)
 
-Path = tuple[Any, ...]
+_Keys = tuple[Any, ...]
 Slots = list[tuple[str, torch.Tensor]]
 
 
 def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Slots:
     if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
         return [("input", args[0])]
-    found: list[tuple[Path, torch.Tensor]] = []
+    found: list[tuple[_Keys, torch.Tensor]] = []
     _search(args, (), found)
     _search(kwargs, (), found)
     return _named("input", found)
@@ -29,7 +29,7 @@ def output_tensors(output: Any) -> Slots:
     """A `loss` field comes once more at the end, as LOSS_SLOT."""
     if isinstance(output, torch.Tensor):
         return [("output", output)]
-    found: list[tuple[Path, torch.Tensor]] = []
+    found: list[tuple[_Keys, torch.Tensor]] = []
     _search(output, (), found)
     loss = loss_field(output)
     return _named("output", found) + ([(LOSS_SLOT, loss)] if isinstance(loss, torch.Tensor) else [])
@@ -39,7 +39,7 @@ def loss_field(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 
-def _search(value: Any, path: Path, found: list[tuple[Path, torch.Tensor]]) -> None:
+def _search(value: Any, path: _Keys, found: list[tuple[_Keys, torch.Tensor]]) -> None:
     if isinstance(value, torch.Tensor):
         found.append((path, value))
     elif len(path) < MAX_DEPTH:
@@ -58,7 +58,7 @@ def _items(value: Any) -> Any:
     return ()
 
 
-def _named(side: str, found: list[tuple[Path, torch.Tensor]]) -> Slots:
+def _named(side: str, found: list[tuple[_Keys, torch.Tensor]]) -> Slots:
     if len(found) < 2:
         return [(side, tensor) for _, tensor in found]
     # A container that holds them all, such as a lone dict argument, tells none apart.

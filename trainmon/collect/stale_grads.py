@@ -16,14 +16,14 @@ class StaleGradTracker:
     """
 
     def __init__(self) -> None:
-        self._uncleared: list[ParamInfo] = []
+        self.uncleared: list[ParamInfo] = []
         # None for as long as the loop has always set gradients to None.
         self._versions: dict[ParamInfo, int | None] | None = None
         self._readings: dict[ParamInfo, list[tuple[StatTable, int]]] = {}
 
     def look(self, table: StatTable, passed_over: torch.Tensor | None) -> None:
         """When a backward begins."""
-        there = [w for w in self._uncleared if w.parameter.grad is not None and w.parameter is not passed_over]
+        there = [w for w in self.uncleared if w.parameter.grad is not None and w.parameter is not passed_over]
         if there:
             versions = self._versions = self._versions or {}
             there = [param for param in there if param not in versions or versions[param] == _version(param)]
@@ -31,11 +31,11 @@ class StaleGradTracker:
             row_numbers = table.read_many(shards.tensors_of(found)).rows if found else ()
             for param, row in zip(found, row_numbers, strict=True):
                 self._readings.setdefault(param, []).append((table, row))
-        self._uncleared = there
+        self.uncleared = there
 
     def note_versions(self) -> None:
         if self._versions is not None:
-            self._versions.update({param: _version(param) for param in self._uncleared})
+            self._versions.update({param: _version(param) for param in self.uncleared})
 
     def lose_track(self) -> None:
         """Steps that are not observed follow."""
@@ -44,12 +44,12 @@ class StaleGradTracker:
     def settle(self, held: list[ParamInfo]) -> list[RowBuffer]:
         """After an optimizer's step: the readings of what it has used a second time."""
         row_buffers: dict[StatTable, RowBuffer] = {}
-        uncleared = set(self._uncleared)
+        uncleared = set(self.uncleared)
         for param in reversed(held) if self._readings else ():
             readings = self._readings.pop(param, ())
             for table, row in readings if param in uncleared else ():
                 row_buffers.setdefault(table, RowBuffer(table)).add(param.series[CARRIED], row, None, "")
-        self._uncleared = list(dict.fromkeys([*self._uncleared, *held])) if uncleared else held
+        self.uncleared = list(dict.fromkeys([*self.uncleared, *held])) if uncleared else held
         self.note_versions()
         return list(row_buffers.values())
 

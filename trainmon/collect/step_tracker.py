@@ -1,309 +1,329 @@
-"""The step clock: knows when a backward, an optimizer attempt and a step begin and end, and tells the collectors."""
+"""This module holds the step machine, which knows where a step begins and ends. docs/architecture.md draws it."""
 
 import contextlib
+import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
-import torch
-
 from trainmon.collect.buffers import RowBuffer, StepBuffer
-from trainmon.collect.model_index import ParamInfo
+from trainmon.collect.events import Backward, StepEnd, StepListener
 from trainmon.config import MonitorConfig
 from trainmon.engines.autograd import after_backward, in_backward
 from trainmon.engines.distributed import has_peers
-from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
+from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import records
 from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.stats.kernel import Scale
 from trainmon.stats.table import StatTable
 
-# Bounds the memory of a step that no optimizer ends.
+# This limit bounds the memory of a step that no optimizer ends.
 MAX_MICRO_STEPS = 4096
+COMPONENT = "the step tracker"
 
 
-@dataclass(eq=False)
-class Backward:
-    """One backward pass, with those nested in it by reentrant checkpointing."""
+class StepState(Enum):
+    """A `StepState` says how far the open step has come."""
 
-    number: int
-    scale: torch.Tensor | None = None
-    stages: set[int] = field(default_factory=set)
-    reached_params: bool = False
-    # The weights that it added to, in that order. Set when it ends.
-    params: Mapping[ParamInfo, object] = field(default_factory=dict)
-    ends_step: bool = False
+    BETWEEN_STEPS = auto()
+    # A forward has run with grad, which may yet turn out to be an evaluation.
+    FORWARD = auto()
+    # A backward has reached the model, so the step counts.
+    BACKWARD = auto()
+    OPTIMIZER = auto()
+    # One optimizer has stepped, and another may follow within this step.
+    AWAITING_OPTIMIZER = auto()
+    # The model runs for a replay, or to show its shapes. No event counts.
+    DRY_RUN = auto()
+    CLOSED = auto()
 
 
-class Collector:
-    """A source of rows. The clock calls these in this order and, but for the first, on observed steps only."""
-
-    component: str
-
-    def set_observing(self, is_observing: bool) -> None:
-        """Between steps: whether the next one is observed. A new collector starts out observing."""
-
-    def begin_step(self) -> None:
-        """At the step's first sign of life: a forward, a backward or an attempt."""
-
-    def begin_backward(self) -> None: ...
-
-    def before_reduce(self, parameters: Iterable[torch.Tensor]) -> None:
-        """An engine is about to reduce their gradients, within the backward or after it."""
-
-    def end_backward(self, backward: Backward) -> None:
-        """Before any reduction has finished."""
-
-    def end_reduction(self, backward: Backward) -> None:
-        """Of those that end with the backward."""
-
-    def after_late_reduction(self, params: list[ParamInfo]) -> None:
-        """An engine has finished reducing their gradients, and has not clipped them."""
-
-    def before_update(self, optimizer: AnyOptimizer) -> None:
-        """Before the optimizer runs, and before its closure does."""
-
-    def consume_gradients(self, optimizer: AnyOptimizer) -> None:
-        """When the gradients are as the optimizer will use them."""
-
-    def skip_update(self, optimizer: EngineOptimizer) -> None:
-        """In place of `consume_gradients`, when an engine's optimizer leaves out its step."""
-
-    def after_update(self, optimizer: AnyOptimizer) -> None: ...
-
-    def split_step(self, buffer: StepBuffer) -> None:
-        """In place of `end_step`, when the step ended at its last attempt and the next one is already under way."""
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        """`is_last` when the monitor closes on a step that did not finish."""
-
-    def detach(self) -> None:
-        """Remove every hook."""
+_HAS_STEPPED = StepState.OPTIMIZER, StepState.AWAITING_OPTIMIZER
+_SUSPENDED = StepState.DRY_RUN, StepState.CLOSED
 
 
 class StepTracker:
+    """The step tracker turns the calls of hooks into steps, and dispatches each step's events to its listeners.
+
+    `deliver` gets the buffer of each finished step, and `on_boundary` runs between two steps.
+    """
+
     def __init__(
-        self, config: MonitorConfig, step: int, errors: ErrorBoundary, deliver: Callable[[StepBuffer], None]
+        self,
+        config: MonitorConfig,
+        step: int,
+        errors: ErrorBoundary,
+        backward_scale: Callable[[], Scale],
+        deliver: Callable[[StepBuffer], None],
+        on_boundary: Callable[[], None],
     ) -> None:
-        self.config = config
-        self.is_paused, self.is_dry_run = True, False
-        # With several optimizers, what follows an attempt may turn out to be the next step, so it is observed too.
-        self.looks_ahead = False
-        # For a backward that does not begin at the scaled loss, in a loop that is known to have those.
-        self.assumed_scale: torch.Tensor | None = None
-        self.engine_scale: Callable[[], torch.Tensor | None] = lambda: None
-        # Told of each phase of a step, and whether it begins or ends.
-        self.mark: Callable[[str, bool], None] = lambda *_: None
-        self.errors = errors
-        self.collectors: list[Collector] = []
-        self.on_boundary: Callable[[], None] = lambda: None
-        self._deliver = deliver
-        self._backwards = 0
+        self._config, self._errors, self._backward_scale = config, errors, backward_scale
+        self._deliver, self._on_boundary = deliver, on_boundary
+        self._listeners: Sequence[StepListener] = ()
+        self._is_paused, self._looks_ahead, self._ended_by_itself = True, False, False
+        self._num_backwards = self._num_observed = 0
         self._running: Callable[[], Any] = lambda: None
-        # The last step waits for what `log` may add after `optimizer.step()`, until the next forward.
+        # The last step waits here for what `log` may add after `optimizer.step()`, until the next forward.
         self._held: StepBuffer | None = None
-        self.previous_step: int | None = None
-        self.has_ended_a_step = self._ended_by_itself = False
-        self._times_observed = 0
-        self._open(step)
+        self.jump_to(step)
+        _trackers.add(self)
 
-    def jump_to(self, step: int) -> None:
-        """Go on from another step, as after a checkpoint. What the open one had is dropped."""
-        self.previous_step, self.has_ended_a_step = None, False
-        self._open(step)
+    @property
+    def state(self) -> StepState:
+        return self._state
 
-    def _open(self, step: int) -> None:
-        self.step = step
-        self.buffer = StepBuffer(step, StatTable(self.config.eps))
-        # Hooks work while `observing`; the step is delivered if it `is_kept`.
-        self.is_kept = self._is_observed(step)
-        self.observing = self.is_kept or (self.looks_ahead and self._is_observed(step + 1))
-        self.has_unscaled_backward = False
-        self.has_begun = False
-        self.has_work = False
-        self._prepared = False
-        self._attempted: set[int] = set()
-        # The draft's sheets and micro steps when training went on after the latest attempt.
-        self._after_attempt: tuple[int, Counter[int]] | None = None
+    @property
+    def buffer(self) -> StepBuffer:
+        return self._buffer
 
-    def reconfigure(self, config: MonitorConfig, is_paused: bool) -> None:
-        """Between steps only. `collect_times` counts anew. A paused clock counts steps and observes none."""
-        self.config, self.is_paused = config, is_paused
-        self._times_observed = 0
-        carried = self.buffer.row_buffers
-        self._open(self.step)
-        self.buffer.row_buffers += carried
+    @property
+    def observing(self) -> bool:
+        """Tell whether hooks should read tensors now."""
+        return self._observing
 
-    def employ(self, collectors: list[Collector]) -> None:
-        self.collectors = collectors
-        self._ready_collectors()
+    @property
+    def is_kept(self) -> bool:
+        """Tell whether the open step will be delivered. One that is observed only to look ahead will not."""
+        return self._is_kept
 
-    def _ready_collectors(self) -> None:
-        for collector in self.collectors:
-            self.errors.guard(collector.component, collector.set_observing)(self.observing)
+    @property
+    def has_work(self) -> bool:
+        """Tell whether a backward or an optimizer has run in the open step."""
+        return self._state is StepState.BACKWARD or self._state in _HAS_STEPPED
 
-    def halt(self) -> None:
-        """Observe and deliver nothing more."""
-        self.is_paused, self.observing, self._held, self.previous_step = True, False, None, None
+    @property
+    def has_ended_a_step(self) -> bool:
+        return self._has_ended_a_step
 
-    @contextlib.contextmanager
-    def dry_run(self) -> Iterator[None]:
-        """What the model does within is no training, and begins no step."""
-        before = self.observing, self.has_begun, self.is_dry_run
-        self.observing, self.has_begun, self.is_dry_run = False, True, True
-        try:
-            yield
-        finally:
-            self.observing, self.has_begun, self.is_dry_run = before
+    @property
+    def previous_step(self) -> int | None:
+        """Give the step that ended last, if it was kept."""
+        return self._previous_step
 
     @property
     def is_spent(self) -> bool:
-        """Whether `collect_times` steps have been observed."""
-        return self.config.collect_times is not None and self._times_observed >= self.config.collect_times
+        """Tell whether `collect_times` steps have been observed."""
+        return self._config.collect_times is not None and self._num_observed >= self._config.collect_times
 
-    def _is_observed(self, step: int) -> bool:
-        config = self.config
-        on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
-        return not self.is_paused and on_schedule and not self.is_spent
+    def jump_to(self, step: int) -> None:
+        """Go on from another step, as after a checkpoint, and drop what the open one had."""
+        self._previous_step: int | None = None
+        self._has_ended_a_step = False
+        self._open(step)
 
-    def tell(self, event: str, *args: Any) -> None:
-        for collector in self.collectors if self.observing else ():
-            self.errors.guard(collector.component, getattr(collector, event))(*args)
+    def _open(self, step: int, carried: Sequence[RowBuffer] = ()) -> None:
+        self._state = StepState.BETWEEN_STEPS
+        self._buffer = StepBuffer(step, StatTable(self._config.eps), list(carried))
+        self._is_kept = self._is_scheduled(step)
+        self._observing = self._is_kept or (self._looks_ahead and self._is_scheduled(step + 1))
+        self._stepped: set[int] = set()
+        # This pair is the buffer's length and micro steps when training went on after the latest optimizer step.
+        self._split_at: tuple[int, Counter[int]] | None = None
+
+    def configure(self, config: MonitorConfig, is_paused: bool) -> None:
+        """Switch to a config between steps. `collect_times` counts anew. A paused tracker only counts steps."""
+        self._config, self._is_paused, self._num_observed = config, is_paused, 0
+        self._open(self._buffer.step, self._buffer.row_buffers)
+
+    def set_listeners(self, listeners: Sequence[StepListener]) -> None:
+        self._listeners = listeners
+        for listener in listeners:
+            self._errors.guard(listener.component, listener.set_observing)(self._observing)
+
+    def look_ahead(self, is_needed: bool) -> None:
+        """Observe the step before an observed one too: with several optimizers, its tail may be the next step."""
+        self._looks_ahead = is_needed
+
+    def assume_scale(self, scale: Scale) -> None:
+        """Take every backward from now on to be scaled by `scale`, also one that does not begin at the scaled loss."""
+        self._backward_scale = lambda: scale
+
+    def dispatch(self, event: Callable[[StepListener], None]) -> None:
+        """Call `event` on each listener, if the step is observed."""
+        for listener in self._listeners if self._observing else ():
+            self._errors.guard(listener.component, event)(listener)
+
+    def mark(self, phase: str, is_entering: bool) -> None:
+        self.dispatch(lambda listener: listener.on_phase(phase, is_entering))
 
     def begin(self) -> None:
-        """Training has moved on, so the last step is complete."""
+        """Note that training has moved on, which completes the last step and begins the open one."""
         self.release()
-        self.has_begun = True
-        if self._attempted and self._after_attempt is None:
-            self._after_attempt = len(self.buffer.row_buffers), self.buffer.micro_steps.copy()
-        if self.observing and not self._prepared:
-            self._prepared = True
-            self.tell("begin_step")
+        if self._state is StepState.BETWEEN_STEPS:
+            self._state = StepState.FORWARD
+            self.dispatch(lambda listener: listener.begin_step())
+        elif self._state in _HAS_STEPPED and self._split_at is None:
+            self._split_at = len(self._buffer.row_buffers), self._buffer.micro_steps.copy()
+
+    def count_as_training(self) -> None:
+        """Note that the open step's forward was no evaluation."""
+        if self._state is StepState.FORWARD:
+            self._state = StepState.BACKWARD
+
+    def backward(self) -> Backward:
+        """Give the running backward pass, and begin it at the first call. Only autograd's hooks may call this."""
+        ending = self._running()
+        if ending is None:
+            self.begin()
+            self._num_backwards += 1
+            ending = partial(
+                self._errors.guard(COMPONENT, self._end_backward), Backward(self._num_backwards, self._backward_scale())
+            )
+            # Autograd holds the only strong reference, so a backward that raises leaves nothing behind.
+            self._running = weakref.ref(ending)
+            after_backward(ending)
+            self.mark(records.BACKWARD, True)
+            self.dispatch(lambda listener: listener.begin_backward())
+        return ending.args[0]
+
+    def _end_backward(self, backward: Backward) -> None:
+        self._running = lambda: None
+        if backward.stages:
+            self.count_as_training()
+        if backward.reached_params:
+            self.dispatch(lambda listener: listener.end_backward(backward))
+            after_backward(lambda: self._end_reduction(backward))
+            self._buffer.micro_steps.update(backward.stages)
+            self._buffer.has_unscaled_backward |= backward.scale is None
+            if has_peers():  # DDP waits for its buckets now.
+                self.mark(records.COMMUNICATION, True)
+        else:
+            self.mark(records.BACKWARD, False)
+        is_endless = max(self._buffer.micro_steps.values(), default=0) >= MAX_MICRO_STEPS
+        if is_endless:
+            reason = f"none came within {MAX_MICRO_STEPS} backward passes, so the step was ended there; see step()"
+            self._errors.not_observed(reason, "optimizer steps")
+        if backward.ends_step or is_endless:
+            after_backward(self._errors.guard(COMPONENT, self.end_step))
+
+    def _end_reduction(self, backward: Backward) -> None:
+        self.mark(records.COMMUNICATION, False)
+        self.dispatch(lambda listener: listener.end_reduction(backward))
+        self.mark(records.BACKWARD, False)
+
+    def begin_optimizer_step(self, optimizer: AnyOptimizer) -> None:
+        """Note that an optimizer is about to step, or to be skipped. Its second step shows that a new step has begun."""
+        if self._state in _SUSPENDED:
+            return
+        if id(optimizer) in self._stepped:
+            self._split()
+        self.begin()
+        self._state = StepState.OPTIMIZER
+        self._stepped.add(id(optimizer))
+        self.mark(records.OPTIMIZER, True)
+        self.dispatch(lambda listener: listener.before_update(optimizer))
+
+    def end_optimizer_step(self, is_last: bool) -> None:
+        """Note that an optimizer is done. The last one that the monitor was given ends the step."""
+        if self._state is StepState.OPTIMIZER:
+            self._state, self._split_at = StepState.AWAITING_OPTIMIZER, None
+        self.mark(records.OPTIMIZER, False)
+        if is_last and in_backward():  # Optimizers that step from gradient hooks do so in the backward's order.
+            self.backward().ends_step = True
+        elif is_last:
+            self.end_step()
+
+    def _split(self) -> None:
+        """End the step at its last optimizer step, and carry what came after that into the next step."""
+        buffer, config, was_observing = self._buffer, self._config, self._observing
+        count, micro_steps = self._split_at or (len(buffer.row_buffers), buffer.micro_steps)
+        carried, later = buffer.row_buffers[count:], buffer.micro_steps - micro_steps
+        del buffer.row_buffers[count:]
+        self.dispatch(lambda listener: listener.end_step(buffer, StepEnd.SPLIT))
+        for rows in carried:
+            rows.micro_step = max(0, rows.micro_step - micro_steps[rows.stage])
+        self._advance(carried, was_observing)
+        self._buffer.micro_steps = later
+        if self._config is not config and self._is_kept:
+            self._is_kept = False
+            self._errors.not_observed("the config changed while it was under way", f"step {self._buffer.step}")
+
+    def end_step(self, end: StepEnd = StepEnd.FINISHED) -> None:
+        """End the open step, unless it has had forwards alone."""
+        self.dispatch(lambda listener: listener.end_step(self._buffer, end))
+        if self.has_work:
+            self._advance()
+
+    def end_step_by_hand(self) -> None:
+        """End the open step whatever it holds, unless an optimizer has only just ended one."""
+        is_due = self._state is not StepState.BETWEEN_STEPS or not self._ended_by_itself
+        if is_due and self._state not in _SUSPENDED:
+            self._state = StepState.BACKWARD
+            self.end_step()
+        self._ended_by_itself = False
+
+    def _advance(self, carried: Sequence[RowBuffer] = (), is_under_way: bool = False) -> None:
+        """Hold the open step for delivery, and open the next. `is_under_way` says that listeners are in its middle."""
+        self.release()
+        self._running = lambda: None
+        self._previous_step, self._has_ended_a_step, self._ended_by_itself = None, True, True
+        if self._is_kept and not self._is_paused:
+            self._buffer.new_rows().add_scalar(records.WALL_TIME, time.time())
+            self._held, self._previous_step = self._buffer, self._buffer.step
+            self._num_observed += 1
+        self._open(self._buffer.step + 1, carried)
+        self._observing |= is_under_way
+        self.set_listeners(self._listeners)
+        self._on_boundary()
+
+    def _is_scheduled(self, step: int) -> bool:
+        config = self._config
+        on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
+        return not self._is_paused and on_schedule and not self.is_spent
 
     def release(self) -> None:
+        """Deliver the step that is held, if there is one."""
         held, self._held = self._held, None
         if held is not None:
             self._deliver(held)
 
     def add_to_previous(self, rows: RowBuffer) -> None:
-        """Add to the step that ended last, if it was observed."""
-        if self.previous_step is not None:
-            if self._held is None:
-                self._held = StepBuffer(self.previous_step, rows.table)
+        """Add rows to the step that ended last, if it was kept."""
+        if self._previous_step is not None:
+            self._held = self._held or StepBuffer(self._previous_step, rows.table)
             self._held.row_buffers.append(rows)
 
     def keep_if_unobserved(self, rows: RowBuffer) -> None:
-        """A step that the config leaves out is delivered after all, with these rows."""
-        if not self.is_kept:
-            self.is_kept = True
-            self.buffer.row_buffers.append(rows)
+        """Have a step that the config leaves out delivered after all, with these rows."""
+        if not self._is_kept:
+            self._is_kept = True
+            self._buffer.row_buffers.append(rows)
 
-    def backward(self) -> Backward:
-        """The running backward pass. Only for hooks that the autograd engine calls."""
-        ending = self._running()
-        if ending is None:
-            self.begin()
-            self._backwards += 1
-            scale = self.engine_scale() if self.assumed_scale is None else self.assumed_scale
-            ending = _Ending(Backward(self._backwards, scale), self.errors.guard("the step clock", self._end_backward))
-            # The engine holds the only strong reference, so a backward that raises leaves nothing behind.
-            self._running = weakref.ref(ending)
-            after_backward(ending)
-            self.mark(records.BACKWARD, True)
-            self.tell("begin_backward")
-        return ending.backward
+    @contextlib.contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Take nothing that runs within for training."""
+        before, self._state, self._observing = (self._state, self._observing), StepState.DRY_RUN, False
+        try:
+            yield
+        finally:
+            self._state, self._observing = before
 
-    def _end_backward(self, backward: Backward) -> None:
-        self._running = lambda: None
-        self.has_work |= bool(backward.stages)
-        if backward.reached_params:
-            self.tell("end_backward", backward)
-            after_backward(lambda: self._end_reduction(backward))
-            self.buffer.micro_steps.update(backward.stages)
-            self.has_unscaled_backward |= backward.scale is None
-            if has_peers():  # DDP waits for its buckets now
-                self.mark(records.COMMUNICATION, True)
-        else:
-            self.mark(records.BACKWARD, False)
-        is_endless = max(self.buffer.micro_steps.values(), default=0) >= MAX_MICRO_STEPS
-        if is_endless:
-            reason = f"none came within {MAX_MICRO_STEPS} backward passes, so the step was ended there; see step()"
-            self.errors.not_observed(reason, "optimizer steps")
-        if backward.ends_step or is_endless:
-            after_backward(self.errors.guard("the step clock", self.end_step))
-
-    def _end_reduction(self, backward: Backward) -> None:
-        self.mark(records.COMMUNICATION, False)
-        self.tell("end_reduction", backward)
-        self.mark(records.BACKWARD, False)
-
-    def begin_attempt(self, optimizer: AnyOptimizer) -> None:
-        if id(optimizer) in self._attempted:
-            self._end_step_at_last_attempt()
-        self.begin()
-        self.has_work = True
-        self._attempted.add(id(optimizer))
-        self.mark(records.OPTIMIZER, True)
-        self.tell("before_update", optimizer)
-
-    def end_attempt(self, is_last_listed: bool) -> None:
-        self._after_attempt = None
-        self.mark(records.OPTIMIZER, False)
-        if is_last_listed and in_backward():  # optimizers that step from gradient hooks, in the backward's order
-            self.backward().ends_step = True
-        elif is_last_listed:
-            self.end_step()
-
-    def _end_step_at_last_attempt(self) -> None:
-        """An optimizer attempts a second time: all that came after the last attempt was the next step already."""
-        count, micro_steps = self._after_attempt or (len(self.buffer.row_buffers), self.buffer.micro_steps)
-        carried, later = self.buffer.row_buffers[count:], self.buffer.micro_steps - micro_steps
-        del self.buffer.row_buffers[count:]
-        self.tell("split_step", self.buffer)
-        config, was_observing = self.config, self.observing
-        self._close_draft()
-        self.observing |= was_observing  # the collectors are in the middle of it
-        for rows in carried:
-            rows.micro_step = max(0, rows.micro_step - micro_steps[rows.stage])
-        self.buffer.row_buffers += carried
-        self._ready_collectors()
-        self.on_boundary()
-        self.buffer.micro_steps = later
-        if self.config is not config and self.is_kept:
-            self.is_kept = False
-            self.errors.not_observed("the config changed while it was under way", f"step {self.step}")
-
-    def end_step(self, is_last: bool = False) -> None:
-        self.tell("end_step", self.buffer, is_last)
-        if self.has_work:
-            self._close_draft()
-            self._ready_collectors()
-            self.on_boundary()
-
-    def end_step_by_hand(self) -> None:
-        if self.has_begun or not self._ended_by_itself:
-            self.has_work = True
-            self.end_step()
-        self._ended_by_itself = False
-
-    def _close_draft(self) -> None:
-        self._ended_by_itself = True
-        self.release()
-        self._running = lambda: None
-        self.previous_step, self.has_ended_a_step = None, True
-        if self.is_kept and not self.is_paused:
-            self.buffer.new_rows().add_scalar(records.WALL_TIME, time.time())
-            self._held, self.previous_step = self.buffer, self.step
-            self._times_observed += 1
-        self._open(self.step + 1)
+    def close(self) -> None:
+        """Observe and deliver nothing more."""
+        self._state, self._observing, self._held, self._previous_step = StepState.CLOSED, False, None, None
 
 
-@dataclass
-class _Ending:
-    backward: Backward
-    end: Callable[[Backward], None]
+_trackers: "weakref.WeakSet[StepTracker]" = weakref.WeakSet()
 
-    def __call__(self) -> None:
-        self.end(self.backward)
+
+@contextlib.contextmanager
+def unmonitored() -> Iterator[None]:
+    """Keep every monitor of the process from taking what runs within for training."""
+    with contextlib.ExitStack() as dry_runs:
+        for tracker in list(_trackers):
+            dry_runs.enter_context(tracker.dry_run())
+        yield
+
+
+def _close_all() -> None:
+    """Close the trackers in a forked child, such as a DataLoader's worker, which has the hooks but not the threads."""
+    for tracker in _trackers:
+        tracker.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_all)

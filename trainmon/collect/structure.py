@@ -12,28 +12,28 @@ from typing import Any
 import torch
 from torch import nn
 
-import trainmon
 from trainmon.collect.buffers import StepBuffer
-from trainmon.collect.model_index import ModelIndex, ModuleInfo
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.engines.module_hooks import ModuleHooks
-from trainmon.sinks.file_writer import replace_file
+from trainmon.utils.files import replace_file
 
 logger = logging.getLogger("trainmon")
 
-_HIDDEN_FRAMES = (str(Path(trainmon.__file__).parent), str(Path(nn.modules.module.__file__)))
+_HIDDEN_FRAMES = (str(Path(__file__).parents[1]), str(Path(nn.modules.module.__file__)))
 
 
 class StructureCollector(Collector):
     component = "print_struct and stack_info"
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex, folder: Path, rank: int) -> None:
-        self._steps = steps
-        self._struct_file = folder.parent / "module_struct" / f"rank{rank}" / "module_struct.json"
+    def __init__(self, context: CollectorContext, folder: Path) -> None:
+        super().__init__(context)
+        self._struct_file = folder.parent / "module_struct" / f"rank{self._setup.topology.rank}" / "module_struct.json"
         self._stack_file = folder / "stack_info.csv"
         self._struct: dict[str, Any] = {}
         self._stacks: dict[str, str] = {}
-        modules = (m for m in model_index.modules if not (m.is_wrapper or isinstance(m.module, torch.jit.ScriptModule)))
+        modules = (m for m in self._index.modules if not (m.is_wrapper or isinstance(m.module, torch.jit.ScriptModule)))
         self._hooks = [self._hook(info) for info in modules]
 
     def _hook(self, info: ModuleInfo) -> ModuleHooks:
@@ -52,19 +52,19 @@ class StructureCollector(Collector):
             self._struct[name] = dict(zip(("input", "output", "input_grad", "output_grad"), sides, strict=True))
 
         def gated(note: Any) -> Any:
-            guarded = self._steps.errors.guard(self.component, note)
+            guarded = self._errors.guard(self.component, note)
             return lambda *args: None if torch.compiler.is_compiling() or not self._steps.observing else guarded(*args)
 
         return ModuleHooks(info.module, gated(note_inputs), gated(note_outputs))
 
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if not (self._hooks and self._struct):
             return
         self.detach()
-        if self._steps.config.print_struct:
+        if self._config.print_struct:
             _write_keeping_earlier(self._struct_file, json.dumps(self._struct, indent=2).encode())
             logger.info("trainmon: wrote the model's structure to %s", self._struct_file)
-        if self._steps.config.stack_info:
+        if self._config.stack_info:
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows([("module_name", "stack_info"), *self._stacks.items()])
             _write_keeping_earlier(self._stack_file, text.getvalue().encode(errors="backslashreplace"))

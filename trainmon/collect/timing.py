@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from trainmon.collect.buffers import StepBuffer
-from trainmon.collect.model_index import ModelIndex
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
 from trainmon.engines.autograd import in_backward
 from trainmon.engines.distributed import is_distributed
 from trainmon.engines.interceptor import INTERCEPTOR
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Series
 from trainmon.stats.streams import Stopwatch
 
@@ -23,12 +23,12 @@ _SET_UP = "set-up"
 class TimingCollector(Collector):
     component = "timing"
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        self._steps = steps
-        self._watch = Stopwatch(next((param.parameter.device for param in model_index.params), torch.device("cpu")))
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._watch = Stopwatch(next((param.parameter.device for param in self._index.params), torch.device("cpu")))
         self._thread = threading.current_thread()
-        self._start(records.BETWEEN_STEPS if steps.has_ended_a_step else _SET_UP)
-        steps.mark = steps.errors.guard(self.component, self._mark)
+        self._start(records.BETWEEN_STEPS if self._steps.has_ended_a_step else _SET_UP)
+        self._mark = self._errors.guard(self.component, self.on_phase)
         self.on_call = self.on_wait = partial(self._communicate, True)
         self.on_return = self.on_waited = partial(self._communicate, False)
         if is_distributed():
@@ -46,9 +46,9 @@ class TimingCollector(Collector):
 
     def _communicate(self, is_entering: bool, *_: Any) -> None:
         if threading.current_thread() is self._thread or in_backward():
-            self._steps.mark(records.COMMUNICATION, is_entering)
+            self._mark(records.COMMUNICATION, is_entering)
 
-    def _mark(self, phase: str, is_entering: bool) -> None:
+    def on_phase(self, phase: str, is_entering: bool) -> None:
         if not self._steps.observing:
             return
         if is_entering:
@@ -59,20 +59,16 @@ class TimingCollector(Collector):
             del self._open[self._open.index(phase) :]  # with any that an exception left open
         self._stamps.append((self._open[-1], self._watch.stamp()))
 
-    def split_step(self, buffer: StepBuffer) -> None:
-        self.end_step(buffer, is_last=False)
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         spans: dict[str, list[tuple[Any, Any]]] = {}
-        for (phase, start), (_, end) in itertools.pairwise([*self._stamps, ("", self._watch.stamp())]):
-            spans.setdefault(phase, []).append((start, end))
+        for (phase, start), (_, stop) in itertools.pairwise([*self._stamps, ("", self._watch.stamp())]):
+            spans.setdefault(phase, []).append((start, stop))
         spans.pop(_SET_UP, None)
         rows = buffer.new_rows()
-        for phase in (phase for phase in records.PHASES if phase in spans and not is_last):
+        for phase in (phase for phase in records.PHASES if phase in spans and end is not StepEnd.CLOSING):
             row = rows.table.reserve(1)
             rows.table.promised[row] = partial(self._watch.seconds, spans[phase])
-            rows.add(Series(records.TIMING, phase), row, (), None)
+            rows.add(Series(kinds.TIMING, phase), row, (), None)
 
     def detach(self) -> None:
-        self._steps.mark = lambda *_: None
         INTERCEPTOR.stop_listening(self)

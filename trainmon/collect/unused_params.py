@@ -18,10 +18,10 @@ class UnusedParamTracker:
     def __init__(self, model_index: ModelIndex) -> None:
         self._index = model_index
         self._params: list[ParamInfo] = []
-        self._current: dict[ParamInfo, MissingGradStreak] = {}
-        self._fed: set[ParamInfo] = set()
+        self.streaks: dict[ParamInfo, MissingGradStreak] = {}
+        self.fed: set[ParamInfo] = set()
         # The lists and dicts in which a module has gone without gradients and then had some.
-        self._switching: set[ModuleKey] = set()
+        self.switching: set[ModuleKey] = set()
 
     def follow(
         self,
@@ -32,27 +32,27 @@ class UnusedParamTracker:
     ) -> dict[Key, MissingGradStreak]:
         """`held` is what the optimizers that stepped hold."""
         dry = {param for param in held - touched.keys() if param.parameter.requires_grad and _has_none(param)}
-        if not (dry or self._current):
-            self._fed = self._fed if held <= self._fed else self._fed | touched.keys()
+        if not (dry or self.streaks):
+            self.fed = self.fed if held <= self.fed else self.fed | touched.keys()
             return {}
         self._refresh()
-        for param in [param for param in self._current if param in touched or not param.parameter.requires_grad]:
-            del self._current[param]
-            self._switching.update(container for container, _ in self._branches.get(param, ()) if param in touched)
-        self._fed.update(touched)
+        for param in [param for param in self.streaks if param in touched or not param.parameter.requires_grad]:
+            del self.streaks[param]
+            self.switching.update(container for container, _ in self._branches.get(param, ()) if param in touched)
+        self.fed.update(touched)
         taken = {branch for param in touched for branch in self._branches.get(param, ())}
 
         found = {}
         for param in (param for param in reversed(self._params) if param in dry and param.is_target):
             module = param.stage, param.name.rpartition(".")[0]
-            since, steps, count, *_ = self._current.get(param, (step, 0, 0))
+            since, steps, count, *_ = self.streaks.get(param, (step, 0, 0))
             # A forward counts only once a backward reaches it, so with none it is taken to have run.
             count += not touched or any(module in called for called in calls)
             passed_over = [branch[0] for branch in self._branches[param] if branch not in taken]
             # One that runs and gets nothing has been cut off, unless its list is known to switch.
-            is_alternative = any(not count or container in self._switching for container in passed_over)
-            facts = module in self._leaves, param in self._fed, is_alternative
-            found[param.key] = self._current[param] = MissingGradStreak(since, steps + 1, count, *facts)
+            is_alternative = any(not count or container in self.switching for container in passed_over)
+            facts = module in self._leaves, param in self.fed, is_alternative
+            found[param.key] = self.streaks[param] = MissingGradStreak(since, steps + 1, count, *facts)
         return found
 
     def _refresh(self) -> None:
@@ -66,7 +66,7 @@ class UnusedParamTracker:
             parts = param.name.split(".")
             around = (((param.stage, ".".join(parts[:depth])), part) for depth, part in enumerate(parts))
             self._branches[param] = [branch for branch in around if branch[0] in containers]
-        self._current = {param: streak for param, streak in self._current.items() if param in self._branches}
+        self.streaks = {param: streak for param, streak in self.streaks.items() if param in self._branches}
 
 
 def _has_none(param: ParamInfo) -> bool:

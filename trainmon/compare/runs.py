@@ -1,6 +1,6 @@
 """Finds the first tensor, in the order of execution, whose statistics part between two runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,11 @@ import numpy as np
 import pandas as pd
 
 from trainmon.compare.renaming import Renaming
-from trainmon.compare.setups import differences, flat_setup
 from trainmon.detect import order
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.store.frame import frame_of
-from trainmon.store.merge import PER_RANK_KINDS
 from trainmon.store.msprobe_rows import execution_order
 from trainmon.store.reader import Selection, last_step, read_file
 from trainmon.store.runs import Run, choose_run, output_folder, require_runs
@@ -28,8 +26,9 @@ _KEY = ["step", "kind", "name", "micro_step", "call", "owner", "stage"]
 _SIZES = ("value", "norm", "rms", "std", "absmax")
 _PLACES = ("min", "max", "mean")
 _COUNTS = ("numel", "nans", "infs")
-_LEFT_OUT = (records.UPDATE, records.COLLECTIVES, records.TIMING, *records.EVIDENCE_KINDS, *records.MEASURES)
-_OF_WEIGHTS = (records.PARAM_ORIGIN, records.PARAM_UPDATED, records.GRAD_REDUCED)
+_LEFT_OUT = (kinds.UPDATE, *kinds.where(lambda kind: kind.is_auxiliary))
+_PER_RANK = kinds.where(lambda kind: not kind.is_mergeable)
+_OF_WEIGHTS = (kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.GRAD_REDUCED)
 # msProbe rounds to six decimal places by default.
 _MSPROBES_ROUNDING = 1e-6
 
@@ -37,18 +36,20 @@ _MSPROBES_ROUNDING = 1e-6
 def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, rtol: float) -> dict[str, Any]:
     """What `trainmon compare --json` prints."""
     notes: list[str] = []
-    runs = [_run_at(path, name, notes) for path, name in zip(paths, wanted, strict=True)]
-    facts = [run.attempts[-1].lead.facts for run in runs]
+    runs = [
+        choose_run(require_runs(output_folder(path), notes), name) for path, name in zip(paths, wanted, strict=True)
+    ]
+    leads = [run.attempts[-1].lead for run in runs]
     setups = [
-        {"ranks": len(run.ranks), **flat_setup(own, mapping)}
-        for run, own, mapping in zip(runs, facts, (rename, Renaming()), strict=True)
+        {"ranks": len(run.ranks), **lead.metadata.flat_setup(mapping)}
+        for run, lead, mapping in zip(runs, leads, (rename, Renaming()), strict=True)
     ]
     by_rank = runs[0].ranks == runs[1].ranks
     if not by_rank:
         notes.append(
             "the ranks differ, so activations and unreduced gradients, which are each rank's own, are left out"
         )
-    tally = _Tally(rtol, 0.0 if all(facts) else _MSPROBES_ROUNDING)
+    tally = _Tally(rtol, 0.0 if all(lead.has_run_file for lead in leads) else _MSPROBES_ROUNDING)
     windows = list(_windows(runs))
     with file_progress("comparing", len(windows)) as advance:
         for window in windows:
@@ -58,12 +59,12 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
             advance(window)
     spans = [_span_of(run) for run in runs]
     spelt = "A has steps {} to {}, and B {} to {}".format(*spans[0], *spans[1])
-    if not tally.kinds - {records.SCALARS}:
+    if not tally.kinds - {kinds.SCALARS}:
         raise InputError(f"the runs have no statistic of a tensor in common; {spelt}; check collect, ops and --map")
     notes += [f"{spelt}; only the steps that both recorded are compared"] * (spans[0] != spans[1] or tally.lacks_steps)
     if left_out := sorted(tally.seen - tally.kinds):
         notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
-    if not all(own.get("setup") for own in facts):
+    if not all(lead.metadata.setup for lead in leads):
         notes.append("a run has not recorded its set-up, so that is not compared")
     if runs[0].attempts[0].lead.path.resolve() == runs[1].attempts[0].lead.path.resolve():
         notes.append("A and B are the same run; --run-a and --run-b choose others")
@@ -74,7 +75,7 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         "b": runs[1].label,
         "rtol": rtol,
         "differ": bool(tally.first or any(only)),
-        "setup": differences(*setups),
+        "setup": _setup_differences(*setups),
         "steps": {"first": tally.steps[0]["step"], "last": tally.steps[-1]["step"], "count": len(tally.steps)},
         "kinds": sorted(tally.kinds),
         "rows": sum(step["rows"] for step in tally.steps),
@@ -85,12 +86,6 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         "growth": _thinned([step for step in tally.steps if tally.first and step["step"] >= tally.first["step"]]),
         "notes": list(dict.fromkeys(notes)),
     }
-
-
-def _run_at(path: Path, wanted: str | None, notes: list[str]) -> Run:
-    runs = require_runs(output_folder(path), notes)
-    begun = [run for run in runs if any(attempt.has_steps for attempt in run.attempts)]
-    return (begun or runs)[-1] if wanted is None else choose_run(runs, wanted)
 
 
 def _span_of(run: Run) -> tuple[int, int]:
@@ -104,7 +99,7 @@ def _span_of(run: Run) -> tuple[int, int]:
 
 def _windows(runs: list[Run]) -> Iterator[range]:
     """Stretches of steps in which both have files."""
-    spans = [sorted({file[:2] for a in run.attempts for f in a.folders for file in f.csv_files}) for run in runs]
+    spans = [sorted({file[:2] for f in run.folders for file in f.csv_files}) for run in runs]
     if not all(spans):
         raise InputError(f"{'B' if spans[0] else 'A'} has no CSV files, so it cannot be compared")
     start, stop = max(own[0][0] for own in spans), min(max(last for _, last in own) for own in spans) + 1
@@ -116,13 +111,13 @@ def _windows(runs: list[Run]) -> Iterator[range]:
 
 def _rows(run: Run, steps: range, rename: Renaming, by_rank: bool, notes: list[str]) -> pd.DataFrame:
     rows = frame_of([run], notes, steps=steps, merge=True)
-    rows = rows[~rows.kind.isin(_LEFT_OUT if by_rank else (*_LEFT_OUT, *PER_RANK_KINDS))]
-    rows = rows[(rows.kind != records.SCALARS) | (rows.name != records.WALL_TIME)]
+    rows = rows[~rows.kind.isin(_LEFT_OUT if by_rank else (*_LEFT_OUT, *_PER_RANK))]
+    rows = rows[(rows.kind != kinds.SCALARS) | (rows.name != records.WALL_TIME)]
     rows = rows[~rows["partial"]] if "partial" in rows else rows
     keys = {key: rows[key].fillna(0).astype(int) if key in rows else 0 for key in ("micro_step", "call", "pp_stage")}
     rows = rows.assign(**keys, name=rows.name.map({name: rename(name) for name in rows.name.unique()}))
     # Merged rows have no rank of their own, and stages count only where both runs have the same.
-    rows = rows.assign(owner=rows["rank"] * (by_rank & (rows.kind.isin(PER_RANK_KINDS) | (rows.pp_stage > 0))))
+    rows = rows.assign(owner=rows["rank"] * (by_rank & (rows.kind.isin(_PER_RANK) | (rows.pp_stage > 0))))
     return rows.assign(stage=rows.vpp_stage * by_rank).drop_duplicates(_KEY)
 
 
@@ -142,15 +137,17 @@ class _Tally:
         for names, rows in zip(self.weights, (first, second), strict=True):
             names.update(rows.name[rows.kind.isin(shared)].unique())
         self.seen.update(first.kind.unique(), second.kind.unique())
-        self.lacks_steps |= set(first.step[first.kind != records.SCALARS]) != set(
-            second.step[second.kind != records.SCALARS]
+        self.lacks_steps |= set(first.step[first.kind != kinds.SCALARS]) != set(
+            second.step[second.kind != kinds.SCALARS]
         )
         if len(first) and len(second) and first.micro_step.max() != second.micro_step.max():
-            first = first[~first.kind.isin(records.PER_CALL_KINDS)]  # their batches are cut differently
+            first = first[
+                ~first.kind.isin(kinds.where(lambda kind: kind.is_per_call))
+            ]  # their batches are cut differently
         pairs = first.merge(second, on=_KEY, suffixes=("", "_b")) if len(first) and len(second) else first[:0]
         ops = [op for op in (*_SIZES, *_PLACES, *_COUNTS) if op in pairs and f"{op}_b" in pairs]
         if not set(ops) - {"value", *_COUNTS}:
-            pairs = pairs[pairs.kind == records.SCALARS]
+            pairs = pairs[pairs.kind == kinds.SCALARS]
         if not (len(pairs) and ops):
             return
         self.kinds.update(pairs.kind.unique())
@@ -172,7 +169,7 @@ class _Tally:
                 count = np.sqrt(pairs["numel"].to_numpy(float, na_value=np.nan)) if "numel" in pairs else 1.0
                 rms = pd.Series(np.nan_to_num(pairs["norm"].to_numpy(float) / count, posinf=0), pairs.index)
                 largest = rms.groupby([pairs.step, pairs.kind]).transform("max").to_numpy()
-                floor = NOISE * largest * ~pairs.kind.isin((records.ACTV, *_OF_WEIGHTS[:2])).to_numpy()
+                floor = NOISE * largest * ~pairs.kind.isin((kinds.ACTV, *_OF_WEIGHTS[:2])).to_numpy()
                 scale = np.fmax(scale, np.maximum(rms.to_numpy(), floor) * (count if op == "norm" else 1))
             gap = np.maximum(np.abs(one - other) - self._atol, 0) / scale
         is_same = (one == other) | (np.isnan(one) & np.isnan(other))
@@ -185,7 +182,7 @@ def _earliest(rows: pd.DataFrame, parted: pd.Series) -> pd.Series:
     places = {}
     for (rank, stage), own in rows.groupby(["rank", "pp_stage"]):
         keys = own[["kind", "name", "vpp_stage", "micro_step", "call"]].itertuples(index=False)
-        series = (Series(*key) if key[0] in records.PER_CALL_KINDS else Series(*key[:3]) for key in keys)
+        series = (Series(*key) if kinds.spec(key[0]).is_per_call else Series(*key[:3]) for key in keys)
         layout = Layout(tuple(series), ("",) * len(own))
         seq = own.seq.to_numpy(int) if "seq" in own and own.seq.notna().all() else execution_order(layout)
         record = StepRecord(0, layout, np.empty(0), np.empty(0), [], seq)
@@ -205,3 +202,13 @@ def _thinned(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if len(steps) <= GROWTH_LINES:
         return steps
     return [steps[place - 1] for place in np.unique(np.geomspace(1, len(steps), GROWTH_LINES).round().astype(int))]
+
+
+def _setup_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Only in the sections that both have. A package that one run had not imported has no known version there."""
+    sections = {key.partition(".")[0] for key in first} & {key.partition(".")[0] for key in second}
+    keys = (key for key in {**first, **second} if key.partition(".")[0] in sections)
+    keys = (key for key in keys if not key.startswith("packages.") or (key in first and key in second))
+    return [
+        {"key": key, "a": first.get(key), "b": second.get(key)} for key in keys if first.get(key) != second.get(key)
+    ]

@@ -7,7 +7,7 @@ import torch
 
 from trainmon.schema import records
 from trainmon.schema.records import StepRecord
-from trainmon.sinks.anomaly_dump import tag_name
+from trainmon.store.msprobe_anomalies import tag_name
 
 Metrics = dict[str, dict[str, Any]]
 

@@ -11,26 +11,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, field_v
 from trainmon.config.alerts import AlertConfig
 from trainmon.config.files import check_size, read_config_file
 from trainmon.config.msprobe import MsprobeSettings, msprobe_keys, translate
+from trainmon.schema import kinds
 from trainmon.schema.errors import ConfigError, suggest
 from trainmon.schema.validation import Count, Names, Number, Positive, Settings, as_list, validated, without_repeats
 
-Source = Literal[
-    "activations",
-    "activation_gradients",
-    "gradients",
-    "parameters",
-    "optimizer",
-    "micro_gradients",
-    "adam",
-    "attention",
-    "spectrum",
-    "moe",
-    "collectives",
-    "timing",
-]
+DEFAULT_SOURCES = ("activations", "activation_gradients", "gradients", "parameters", "optimizer")
+Source: Any = Literal[(*DEFAULT_SOURCES, "micro_gradients", *kinds.SIGNALS, "collectives", "timing")]
 Op = Literal["min", "max", "mean", "norm", "zeros", "nans", "std", "rms", "absmax"]
 Format = Literal["csv", "tensorboard", "api"]
-DEFAULT_SOURCES: tuple[Source, ...] = get_args(Source)[:5]
 
 _FIXED_KEYS = {"output_dir", "run_name", "timezone"}
 _Listed = BeforeValidator(as_list)

@@ -16,24 +16,18 @@ LATER = 80
 
 
 class Fault(NamedTuple):
-    """The first incident should be of one of `rules`, at a name that the glob `place` matches."""
+    """A fault is a training with one thing wrong, from the step `start` on."""
 
     training: type[Training]
-    rules: tuple[str, ...]
-    place: str
     start: int
-
-    @property
-    def is_sudden(self) -> bool:
-        return self.start == LATER
 
 
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(name: str, rules: str, place: str, start: int = 0) -> Callable[[Any], Any]:
+def fault(name: str, start: int = 0) -> Callable[[Any], Any]:
     def add(training: type[Training]) -> type[Training]:
-        FAULTS[name] = Fault(training, tuple(rules.split()), place, start)
+        FAULTS[name] = Fault(training, start)
         return training
 
     return add
@@ -43,7 +37,7 @@ def _rewrite(module: nn.Module, forward: Callable[..., torch.Tensor]) -> None:
     module.forward = MethodType(forward, module)
 
 
-@fault("nan", "non_finite", "blocks.1.mlp_norm.output", LATER)
+@fault("nan", LATER)
 class NormWithoutEps(Language):
     """A normalisation without its eps meets a padded position, and divides zero by zero."""
 
@@ -59,14 +53,14 @@ class NormWithoutEps(Language):
         return model
 
 
-@fault("backward", "non_finite", "blocks.1.mlp_norm.input", LATER)
+@fault("backward", LATER)
 class RootOfZero(NormWithoutEps):
     """A normalisation has its eps outside the root, so a padded position spoils its backward."""
 
     eps_outside_root = 1e-6
 
 
-@fault("weight", "non_finite", "blocks.1.attention.out.weight", LATER)
+@fault("weight", LATER)
 class SpoiltWeight(Language):
     """One weight is overwritten with infinity."""
 
@@ -76,7 +70,7 @@ class SpoiltWeight(Language):
         return super().batch()
 
 
-@fault("nan-batch", "non_finite", ".input", LATER)
+@fault("nan-batch", LATER)
 class BlankPicture(Convolutions):
     """A blank picture is divided by its own spread."""
 
@@ -86,7 +80,7 @@ class BlankPicture(Convolutions):
         return pictures / pictures.std((1, 2, 3), keepdim=True), labels
 
 
-@fault("no-labels", "non_finite", "loss", LATER)
+@fault("no-labels", LATER)
 class NoLabels(Language):
     """All labels of a batch are the ignored one."""
 
@@ -95,7 +89,7 @@ class NoLabels(Language):
         return inputs, torch.full_like(targets, -100) if self.step == LATER else targets
 
 
-@fault("half-adam", "non_finite", "*")
+@fault("half-adam")
 class AdamInHalf(Shapes):
     """The model is cast to fp16, in which Adam's eps is zero."""
 
@@ -107,7 +101,7 @@ class AdamInHalf(Shapes):
         return pictures.half(), labels
 
 
-@fault("near-overflow", "overflow_risk", ".input")
+@fault("near-overflow")
 class RawPixelsInHalf(HalfPrecision):
     """Raw 14-bit sensor values go into a model in fp16."""
 
@@ -123,7 +117,7 @@ class RawPixelsInHalf(HalfPrecision):
         return (pictures * 2**14).half(), labels
 
 
-@fault("spike", "spike", "loss", LATER)
+@fault("spike", LATER)
 class SummedLoss(Language):
     """One batch's loss is summed, not averaged."""
 
@@ -131,7 +125,7 @@ class SummedLoss(Language):
         return super().loss(inputs, targets) * (targets.numel() if self.step == LATER else 1)
 
 
-@fault("raw-batch", "spike", ".input", LATER)
+@fault("raw-batch", LATER)
 class UnscaledBatch(Convolutions):
     """One batch skips the division by 255, which BatchNorm hides from the loss."""
 
@@ -140,7 +134,7 @@ class UnscaledBatch(Convolutions):
         return pictures * (255 if self.step == LATER else 1), labels
 
 
-@fault("garbage-batch", "spike", "loss", LATER)
+@fault("garbage-batch", LATER)
 class WrongEncoding(Language):
     """One batch is compressed bytes, not text."""
 
@@ -149,7 +143,7 @@ class WrongEncoding(Language):
         return torch.randint(256, (2, *inputs.shape)).unbind() if self.step == LATER else (inputs, targets)
 
 
-@fault("clipped-spike", "spike", "act1.input", LATER)
+@fault("clipped-spike", LATER)
 class SteepRoot(Shapes):
     """A root meets a value near zero, and clipping hides the gradient from the optimizer."""
 
@@ -165,7 +159,7 @@ class SteepRoot(Shapes):
         return model
 
 
-@fault("negative-decay", "growth", "blocks.2.mlp.*")
+@fault("negative-decay")
 class NegativeDecay(Language):
     """A weight decay by hand has the wrong sign."""
 
@@ -177,7 +171,7 @@ class NegativeDecay(Language):
             parameter.data *= 1 + 0.01
 
 
-@fault("ascent", "growth", "*")
+@fault("ascent")
 class Ascent(Shapes):
     """The loss has the wrong sign."""
 
@@ -185,7 +179,7 @@ class Ascent(Shapes):
         return -super().loss(inputs, targets)
 
 
-@fault("deep-sigmoid", "vanishing", "fc*.weight")
+@fault("deep-sigmoid")
 class DeepSigmoid(Shapes):
     """Twelve sigmoid layers have no normalisation or residual connection."""
 
@@ -198,7 +192,7 @@ class DeepSigmoid(Shapes):
         return torch.optim.SGD(self.model.parameters())
 
 
-@fault("tiny-loss", "vanishing", "*")
+@fault("tiny-loss")
 class TinyLoss(Language):
     """A mean loss is divided by the data set's size, so gradients sink under Adam's eps."""
 
@@ -206,7 +200,7 @@ class TinyLoss(Language):
         return super().loss(inputs, targets) / 1e8
 
 
-@fault("rounding", "vanishing no_gradient", "fc[01].weight")
+@fault("rounding")
 class Rounding(Shapes):
     """An activation is quantised without a straight-through gradient."""
 
@@ -216,7 +210,7 @@ class Rounding(Shapes):
         return model
 
 
-@fault("dead-relu", "dead_units", "act1.output")
+@fault("dead-relu")
 class NegativeBias(Shapes):
     """A bias meant for the head's prior goes into a hidden layer, before a ReLU."""
 
@@ -226,7 +220,7 @@ class NegativeBias(Shapes):
         return model
 
 
-@fault("dying-relu", "dead_units", "act*.output")
+@fault("dying-relu")
 class HeavyPenalty(Shapes):
     """A penalty on activations is far too heavy, and they die."""
 
@@ -236,7 +230,7 @@ class HeavyPenalty(Shapes):
             return super().loss(inputs, targets) + found[0].sum(1).mean()
 
 
-@fault("new-head", "not_in_optimizer", "head.*")
+@fault("new-head")
 class HeadReplaced(Convolutions):
     """The head is replaced after the optimizer was built."""
 
@@ -245,7 +239,7 @@ class HeadReplaced(Convolutions):
         self.model.head = nn.Linear(32, data.SHAPES)
 
 
-@fault("late-unfreeze", "not_in_optimizer", "blocks.0.*", LATER)
+@fault("late-unfreeze", LATER)
 class UnfrozenOnly(Language):
     """A block is unfrozen, and not added to the optimizer."""
 
@@ -259,7 +253,7 @@ class UnfrozenOnly(Language):
         return super().batch()
 
 
-@fault("detach", "no_gradient", "middle.*")
+@fault("detach")
 class StrayDetach(Convolutions):
     """A detach() that was meant for logging stays in the forward."""
 
@@ -269,7 +263,7 @@ class StrayDetach(Convolutions):
         return model
 
 
-@fault("no-grad", "no_gradient", "blocks.1.attention*")
+@fault("no-grad")
 class StrayNoGrad(Language):
     """One attention runs under no_grad."""
 
@@ -279,7 +273,7 @@ class StrayNoGrad(Language):
         return model
 
 
-@fault("no-zero-grad", "stale_gradient", "*", 1)
+@fault("no-zero-grad", 1)
 class NeverCleared(Language):
     """zero_grad() is missing."""
 
@@ -287,7 +281,7 @@ class NeverCleared(Language):
         pass
 
 
-@fault("early-zero-grad", "stale_gradient", "*")
+@fault("early-zero-grad")
 class ClearedTooSoon(Shapes):
     """zero_grad() stands between the backward and the step."""
 
@@ -296,7 +290,7 @@ class ClearedTooSoon(Shapes):
         super().update()
 
 
-@fault("inner-zero-grad", "stale_gradient", "*")
+@fault("inner-zero-grad")
 class ClearedWithin(Shapes):
     """zero_grad() stands inside the accumulation loop."""
 
@@ -307,7 +301,7 @@ class ClearedWithin(Shapes):
         return loss
 
 
-@fault("bf16-weights", "stuck_weights", "*norm.weight")
+@fault("bf16-weights")
 class WeightsInBfloat(Language):
     """The weights are kept in bf16, where 1.0 less 0.0001 is 1.0."""
 
@@ -317,7 +311,7 @@ class WeightsInBfloat(Language):
         return super().build().bfloat16()
 
 
-@fault("spent-schedule", "stuck_weights", "*", 10)
+@fault("spent-schedule", 10)
 class SpentSchedule(Shapes):
     """A schedule for ten epochs is stepped at every batch."""
 
@@ -325,14 +319,14 @@ class SpentSchedule(Shapes):
         return self.rate * max(0, 1 - self.step / 10)
 
 
-@fault("high-lr", "update_ratio", "*")
+@fault("high-lr")
 class RateTooHigh(Language):
     """The learning rate is 3e-1, not 3e-4."""
 
     rate = 0.3
 
 
-@fault("lr-jump", "update_ratio", "*", LATER)
+@fault("lr-jump", LATER)
 class RateJumps(Shapes):
     """A resume rebuilds the optimizer's groups with another run's learning rate."""
 
@@ -340,7 +334,7 @@ class RateJumps(Shapes):
         return 0.05 if self.step >= LATER else self.rate
 
 
-@fault("skipped-steps", "loss_scale", "loss_scale", LATER)
+@fault("skipped-steps", LATER)
 class OverflowInBackward(HalfPrecision):
     """A term that is switched on part-way takes a root of zero, and the scaler skips every step."""
 
@@ -350,7 +344,7 @@ class OverflowInBackward(HalfPrecision):
         return functional.cross_entropy(logits, targets) + spread
 
 
-@fault("logit-growth", "logit_growth entropy_collapse", "blocks.*.attention")
+@fault("logit-growth")
 class UnscaledLogits(Language):
     """Attention multiplies by the root of the head size, where it should divide."""
 
@@ -364,7 +358,7 @@ class UnscaledLogits(Language):
         return model
 
 
-@fault("router-collapse", "router_collapse", "blocks.*.router")
+@fault("router-collapse")
 class UnbalancingLoss(Experts):
     """The loss that should balance the experts has the wrong sign."""
 

@@ -88,17 +88,6 @@ class Transformer(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
-class Recurrent(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, 32)
-        self.lstm = nn.LSTM(32, WIDTH, 2, batch_first=True, dropout=0.1)
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.head(self.lstm(self.tokens(tokens))[0])
-
-
 def perceptron(depth: int = 2, activation: Callable[[], nn.Module] = nn.ReLU, outputs: int = SHAPES) -> nn.Sequential:
     layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
     for number in range(depth):

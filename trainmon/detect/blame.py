@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainmon.detect.order import Phase
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series, StepRecord, is_inside, split_slot
 
 
@@ -33,19 +33,19 @@ _CAUSES = {
     Phase.LOGGED: "logged",
 }
 # A fault is a phase's own only if what feeds that phase was seen to be clean.
-_FED_BY = {Phase.LOSS: records.ACTV, Phase.WEIGHT_GRADIENT: records.ACTV_GRAD, Phase.REDUCTION: records.GRAD_UNREDUCED}
+_FED_BY = {Phase.LOSS: kinds.ACTV, Phase.WEIGHT_GRADIENT: kinds.ACTV_GRAD, Phase.REDUCTION: kinds.GRAD_UNREDUCED}
 
 
 def module_of(series: Series) -> str | None:
     """The module that a row belongs to."""
-    if series.kind in records.VALUE_KINDS:
+    if (entry := kinds.spec(series.kind)).is_value:
         return None
-    return series.name if series.kind in (records.ATTENTION, records.MOE) else series.name.rpartition(".")[0]
+    return series.name if entry.measures and entry.is_per_call else series.name.rpartition(".")[0]
 
 
 def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
     """A loss whose own backward was clean is not this rank's: the loop has logged an average over the ranks."""
-    backward = record.layout.mask(records.ACTV_GRAD, records.GRAD_UNREDUCED)
+    backward = record.layout.mask(kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED)
     is_first = flagged[0] == record.layout.scalar_rows.get(records.LOSS)
     if is_first and backward.any() and not backward[flagged].any():
         return [*flagged[1:], flagged[0]]
@@ -54,7 +54,7 @@ def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
 
 def came_through_collective(record: StepRecord, row: int) -> bool:
     """Whether a call that this rank gave nothing bad has brought it non-finite values right before a row."""
-    is_call = record.layout.mask(records.COLLECTIVES)
+    is_call = record.layout.mask(kinds.COLLECTIVES)
     earlier = record.seq < record.seq[row]
     is_recent = record.seq > record.seq[earlier & ~is_call].max(initial=-1)
     non_finite = record.non_finite()
@@ -70,7 +70,7 @@ def muted_source(record: StepRecord, row: int, unmuted: np.ndarray) -> Series | 
     """The row right before a non-finite one, if that is non-finite too, and muted."""
     kind, non_finite = record.layout.series[row].kind, record.non_finite()
     earlier = np.flatnonzero(record.layout.mask(kind) & (record.seq < record.seq[row]))
-    if kind not in (records.ACTV, records.ACTV_GRAD) or not (non_finite[row] and len(earlier)):
+    if kind not in (kinds.ACTV, kinds.ACTV_GRAD) or not (non_finite[row] and len(earlier)):
         return None
     last = earlier[record.seq[earlier].argmax()]
     return record.layout.series[last] if non_finite[last] and not unmuted[last] else None
@@ -99,7 +99,7 @@ def _modules(record: StepRecord, like: int) -> set[str]:
     return {
         split_slot(series.name)[0]
         for series in record.layout.series
-        if series.kind in (records.ACTV, records.ACTV_GRAD) and series.vpp_stage == stage
+        if series.kind in (kinds.ACTV, kinds.ACTV_GRAD) and series.vpp_stage == stage
     }
 
 
@@ -110,7 +110,7 @@ def _parent(children: list[str], modules: set[str]) -> str | None:
 
 
 def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
-    if record.layout.series[row].kind != records.ACTV:
+    if record.layout.series[row].kind != kinds.ACTV:
         return Blame(row, "forward", module_of(record.layout.series[row]))
     module, side = split_slot(record.layout.series[row].name)
     modules = _modules(record, row)
@@ -127,7 +127,7 @@ def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
 def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Blame:
     series = record.layout.series
     same_pass = [row for row in flagged if (places[row, :3] == places[flagged[0], :3]).all()]
-    totals = [row for row in same_pass if series[row].kind == records.ACTV_GRAD] or same_pass
+    totals = [row for row in same_pass if series[row].kind == kinds.ACTV_GRAD] or same_pass
     first = totals[0]
     module, side = split_slot(series[first].name)
     if side == "output":
@@ -143,8 +143,8 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
     rows, modules = _takers(record, totals), _modules(record, first)
     takers = dict(rows)
     parts = {
-        series[row]._replace(kind=records.ACTV_GRAD): row in flagged
-        for row in record.layout.rows_by_kind.get(records.ACTV_GRAD_PART, np.empty(0, int)).tolist()
+        series[row]._replace(kind=kinds.ACTV_GRAD): row in flagged
+        for row in record.layout.rows_by_kind.get(kinds.ACTV_GRAD_PART, np.empty(0, int)).tolist()
     }
     if any(series[row] in parts for _, row in rows):
         suspects = {module: row for module, row in rows if parts.get(series[row])}

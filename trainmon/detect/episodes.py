@@ -1,8 +1,6 @@
 """An episode is what one rule found on one rank over a stretch of steps. It is the unit that is stored."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,29 +13,13 @@ from trainmon.detect.blame import (
     module_of,
     muted_source,
 )
-from trainmon.detect.order import Phase
 from trainmon.detect.rule import Flags, Rule
-from trainmon.schema import records
+from trainmon.schema import kinds
+from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import StepRecord
 
-MAX_CHAIN = 12
-MAX_CANDIDATES = 12
-
 _ANY_ADVICE = "Look at how this tensor changed over the steps before."
-_SUBJECTS = {
-    records.ACTV_GRAD: "the gradient of {}",
-    records.ACTV_GRAD_PART: "the gradient of {}",
-    records.GRAD_UNREDUCED: "the gradient of {}",
-    records.GRAD_UNREDUCED_EARLIER: "the gradient of {}",
-    records.GRAD_REDUCED: "the gradient of {} that the optimizer got",
-    records.PARAM_UPDATED: "{} after the update",
-    records.UPDATE: "the update of {}",
-    records.ACTV: "{}",
-    records.PARAM_ORIGIN: "{}",
-    records.SCALARS: "{}",
-    records.ATTENTION: "the attention in {}",
-    records.MOE: "{}",
-}
 _PLACES = {
     "data": "It came in with the batch.",
     "loss": "It began in the loss.",
@@ -48,65 +30,6 @@ _PLACES = {
     "collective": "It came from another rank.",
     "optimizer": "It began in the optimizer's step.",
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One flagged tensor."""
-
-    rule: str
-    step: int
-    micro_step: int | None
-    rank: int
-    pp_stage: int
-    vpp_stage: int
-    kind: str
-    name: str
-    op: str
-    value: float | None
-    expected: float | None
-    # Sorts causally within the step: micro step, phase, virtual stage, pipeline stage, seq.
-    place: tuple[int, ...]
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        return self.step, *self.place, self.rank
-
-
-@dataclass
-class Episode:
-    origin: Finding
-    severity: str
-    module: str | None
-    inherited: bool
-    candidates: list[str]
-    chain: list[Finding]
-    message: str
-    advice: str
-    count: int
-    last_step: int
-    # Up to this step, a fault anywhere counts as its consequence.
-    open_until: int
-
-    @property
-    def order(self) -> tuple[Any, ...]:
-        """Within a phase and stage, what went bad with clean inputs comes before what inherited it."""
-        first = self.chain[0] if self.chain else self.origin
-        return first.step, *first.place[:4], self.inherited, first.place[4], first.rank
-
-    @property
-    def tensor(self) -> tuple[str, str, int, str]:
-        return self.origin.rule, self.origin.kind, self.origin.vpp_stage, self.origin.name
-
-
-def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list[Episode]:
-    """What remains of them after a resume from that step."""
-    last = abandoned_from - 1
-    return [
-        replace(episode, last_step=int(min(episode.last_step, last)), open_until=int(min(episode.open_until, last + 1)))
-        for episode in episodes
-        if episode.origin.step <= last
-    ]
 
 
 class StepFindings:
@@ -164,7 +87,7 @@ class StepFindings:
             chain=[self._finding(row, places) for row in _outline(self._record, flagged)],
             message=self._describe(origin, blame),
             advice=advice,
-            count=len(flagged),
+            count=0,
             last_step=step,
             open_until=step + (1 + self.rule.patience) * self.reaches_next_step,
         )
@@ -183,7 +106,7 @@ class StepFindings:
 
     def _describe(self, origin: Finding, blame: Blame) -> str:
         name = f"the model's {origin.name[1:]}" if origin.name.startswith(".") else origin.name or "the model"
-        subject = _SUBJECTS[origin.kind].format(name) if origin.kind in _SUBJECTS else f"{origin.kind} of {name}"
+        subject = kinds.spec(origin.kind).subject.format(kind=origin.kind, name=name)
         template = self.rule.symptoms.get(blame.cause) or self.rule.symptoms.get("")
         if template is None:
             symptom = self.rule.symptom(origin.op, origin.value, origin.expected)
@@ -210,7 +133,7 @@ class StepFindings:
             vpp_stage=series.vpp_stage,
             kind=series.kind,
             name=series.name,
-            op="value" if series.kind == records.SCALARS else record.columns[stat],
+            op="value" if series.kind == kinds.SCALARS else record.columns[stat],
             value=float(value) if record.present[row, stat] else None,
             expected=None if np.isnan(expected) else float(expected),
             place=tuple(places[row].tolist()),
@@ -233,7 +156,7 @@ def _whereabouts(origin: Finding, blame: Blame) -> list[str]:
     elif blame.module is not None:
         where = f"the {blame.cause} of {blame.module or 'the model'}"
         sentences.append(f"It began in {where}{', outside its observed children' if blame.between else ''}.")
-    elif blame.cause in _PLACES and not (blame.cause == "loss" and origin.kind == records.SCALARS):
+    elif blame.cause in _PLACES and not (blame.cause == "loss" and origin.kind == kinds.SCALARS):
         sentences.append(_PLACES[blame.cause])
     elif blame.inherited:
         sentences.append("It came from outside the observed modules.")

@@ -1,63 +1,13 @@
 """Folds the episodes of all rules and ranks into incidents, ranked by what broke first."""
 
-import dataclasses
 import hashlib
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from trainmon.config.alerts import RULES
-from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
-from trainmon.detect.rule import SEVERITIES, Rule
-from trainmon.schema.records import ACTV
-from trainmon.utils.text import printable
-
-
-@dataclass(frozen=True)
-class Incident:
-    """One fault: its origin (`step` to `expected`), and what followed. docs/commands.md describes each field."""
-
-    id: str
-    rule: str
-    severity: str
-    step: int
-    micro_step: int | None
-    rank: int
-    pp_stage: int
-    vpp_stage: int
-    kind: str
-    name: str
-    op: str
-    value: float | None
-    expected: float | None
-    module: str | None
-    candidates: list[str]
-    last_step: int
-    ranks: list[int]
-    count: int
-    chain: list[dict[str, Any]]
-    message: str
-    advice: str
-
-    def to_dict(self) -> dict[str, Any]:
-        """The fields as strict JSON can hold them: non-finite numbers become strings."""
-        return strict_json(dataclasses.asdict(self))
-
-    def __str__(self) -> str:
-        micro_step = f", micro step {self.micro_step}" if self.micro_step else ""
-        where = f"step {self.step}{micro_step}, rank {self.rank}"
-        return printable(f"{self.severity}: {self.rule} at {where}: {self.message}")
-
-
-def strict_json(content: Any) -> Any:
-    if isinstance(content, dict):
-        return {key: strict_json(value) for key, value in content.items()}
-    if isinstance(content, list | tuple):
-        return [strict_json(value) for value in content]
-    if isinstance(content, float) and not math.isfinite(content):
-        return "NaN" if math.isnan(content) else "Infinity" if content > 0 else "-Infinity"
-    return content
+from trainmon.detect.registry import RULES
+from trainmon.detect.rule import Rule
+from trainmon.schema import kinds
+from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, SEVERITIES, Episode, Finding, Incident
 
 
 class _Group:
@@ -97,7 +47,7 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
         name, rule = episode.origin.rule, _rule_of(episode)
         # A mistake comes before its step's symptoms, but after what may explain it. A state that lasts says more than
         # the jump with which it began, unless that came with the batch.
-        is_telling = rule.is_lasting or (episode.origin.kind == ACTV and episode.origin.name.startswith(".input"))
+        is_telling = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
         turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if is_telling and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
         return episode.origin.step, _level(episode), turn, episode.order, number
@@ -150,7 +100,8 @@ def fold(group: list[Episode]) -> Incident:
     identity = (origin.rule, origin.step, origin.rank, origin.vpp_stage, origin.kind, origin.name)
     # The origin's own chain, and where it first showed to each other rule and rank.
     links: dict[tuple[Any, ...], Finding] = {}
-    for finding in [*first.chain, *(episode.origin for episode in group[1:])][: 2 * MAX_CHAIN]:
+    origins = {episode.identity: episode.origin for episode in group if episode.identity != first.identity}
+    for finding in [*first.chain, *origins.values()][: 2 * MAX_CHAIN]:
         key = (finding.step, finding.rank, finding.kind, finding.vpp_stage, finding.name, finding.micro_step)
         links.setdefault(key, finding)
     tied = sorted(

@@ -1,55 +1,19 @@
 """The causal order of a step's rows, within a rank and across ranks."""
 
-from enum import IntEnum
-
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Layout, StepRecord
 
-
-class Phase(IntEnum):
-    """Stored with findings, so the numbers stay."""
-
-    WEIGHTS = 0
-    TRANSFER = 5
-    FORWARD = 10
-    LOSS = 20
-    BACKWARD = 30
-    WEIGHT_GRADIENT = 40
-    REDUCTION = 50
-    GRADIENT_NORM = 55
-    OPTIMIZER = 60
-    LOGGED = 70
-
-
-_PHASE_OF_KIND = {
-    records.PARAM_ORIGIN: Phase.WEIGHTS,
-    records.SPECTRUM: Phase.WEIGHTS,
-    records.ACTV: Phase.FORWARD,
-    records.ATTENTION: Phase.FORWARD,
-    records.MOE: Phase.FORWARD,
-    records.ACTV_GRAD: Phase.BACKWARD,
-    records.ACTV_GRAD_PART: Phase.BACKWARD,
-    records.GRAD_UNREDUCED: Phase.WEIGHT_GRADIENT,
-    records.GRAD_UNREDUCED_EARLIER: Phase.WEIGHT_GRADIENT,
-    records.GRAD_REDUCED: Phase.REDUCTION,
-    records.COLLECTIVES: Phase.LOGGED,
-    records.TIMING: Phase.LOGGED,
-}
 _PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, **dict.fromkeys(records.NORMS, Phase.GRADIENT_NORM)}
 
 
 def phases(layout: Layout) -> np.ndarray:
-    return np.array(
-        [
-            _PHASE_OF_SCALAR.get(series.name, Phase.LOGGED)
-            if series.kind == records.SCALARS
-            else _PHASE_OF_KIND.get(series.kind, Phase.OPTIMIZER)
-            for series in layout.series
-        ],
-        int,
-    )
+    found = np.array([kinds.spec(series.kind).phase for series in layout.series], int)
+    for name in layout.scalar_rows.keys() & _PHASE_OF_SCALAR:
+        found[layout.scalar_rows[name]] = _PHASE_OF_SCALAR[name]
+    return found
 
 
 def _micro_steps(layout: Layout) -> np.ndarray:

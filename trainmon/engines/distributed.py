@@ -3,29 +3,15 @@
 import contextlib
 import itertools
 import os
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from trainmon.schema.errors import ConfigError
+from trainmon.schema.metadata import Topology
 
 _agreements = itertools.count()
-_within: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[DistributedDataParallel]]] = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Topology:
-    rank: int
-    world_size: int
-    pp_stage: int
-    pp_ranks: list[int]
-    tp_ranks: list[int] | None
-    dp_ranks: list[int] | None
 
 
 def is_distributed() -> bool:
@@ -70,26 +56,16 @@ def _named_ranks(argument: str, group: Any) -> list[int] | None:
     return list(ranks_of(group))
 
 
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def agree(proposal: str) -> str:
     """The proposal of whichever rank gets here first. Every rank must agree on the same things in the same order."""
     if not has_peers():
         return proposal
     key = f"trainmon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_agreements)}"
-    return dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
-
-
-def ddp_wrappers_of(outermost: nn.Module) -> list[DistributedDataParallel]:
-    """As its forward begins: the wrapper around it, whether or not the monitor was given that, or those in it."""
-    around = DistributedDataParallel._get_active_ddp_module()
-    if around is not None or not is_distributed():
-        return [] if around is None else [around]
-    if outermost not in _within:
-        _within[outermost] = [weakref.ref(m) for m in outermost.modules() if isinstance(m, DistributedDataParallel)]
-    return [ddp for reference in _within[outermost] if (ddp := reference()) is not None]
-
-
-def replicated_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
-    return [parameter for name, parameter in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+    return default_store().compare_set(key, "", proposal).decode()
 
 
 def collective_counter() -> Callable[[], object]:

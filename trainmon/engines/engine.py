@@ -1,11 +1,11 @@
 """What an adapter tells of its engine. The defaults are those of plain PyTorch."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
@@ -59,7 +59,7 @@ def living_optimizers() -> list[Optimizer]:
     return [one for one in gc.get_objects() if issubclass(type(one), Optimizer) and "param_groups" in vars(one)]
 
 
-class Listener(Protocol):
+class EngineListener(Protocol):
     def on_pre_reduce(self, parameters: Iterable[torch.Tensor]) -> None:
         """Their gradients are about to be reduced."""
 
@@ -74,6 +74,10 @@ class Listener(Protocol):
 
 
 class Engine:
+    """An engine is a library that spreads training over ranks. Its adapter overrides what differs from plain PyTorch."""
+
+    # These classes, by module and name, wrap the user's model and keep it as `module`.
+    wrappers: ClassVar[tuple[tuple[str, str], ...]] = ()
     # Whether it reduces gradients over data-parallel ranks; and if so, whether later than the end of a backward.
     has_reducer = False
     reduces_late = False
@@ -83,6 +87,23 @@ class Engine:
     pp_ranks: Ranks | None = None
     # Per module, the parameters that the engine swaps or takes out of it, by name. None hides one of its own making.
     swapped: Mapping[nn.Module, Mapping[str, ParamAccessor | None]] = {}
+    # Whether every rank has all the modules; and whether a reduced gradient stays, for later backwards to add to.
+    holds_whole_model = keeps_reduced_gradients = False
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> "Engine | None":
+        """Give an adapter if the user's modules and optimizers show the engine to be in use."""
+        raise NotImplementedError
+
+    def begin_forward(self, outermost: nn.Module) -> None:
+        """Note that an observed training forward begins at this module."""
+
+    def end_backward(self) -> None:
+        """Note that a backward has ended, with its reductions."""
+
+    def replicated_parameters(self, groups: frozenset[Ranks]) -> Container[int] | None:
+        """Give the ids of the parameters that the ranks keep equal, if the engine knows all others to be each rank's own."""
+        return None
 
     def optimizer_for(self, optimizer: Any) -> Any:
         """What to follow in place of an optimizer that the user gave."""
@@ -102,4 +123,4 @@ class Engine:
     def backward_scale(self) -> torch.Tensor | None:
         return None
 
-    def attach(self, patches: Patches, listener: Listener) -> None: ...
+    def attach(self, patches: Patches, listener: EngineListener) -> None: ...

@@ -16,11 +16,12 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], decorate: Any = lambda method: method) -> None:
         """Calls of the method become `wrapper(method, *args, **kwargs)`."""
         original, own = getattr(owner, name), vars(owner).get(name)
         wrappers = [wrapper]
 
+        @decorate
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrappers[0](original, *args, **kwargs) if wrappers else original(*args, **kwargs)

@@ -1,11 +1,13 @@
 """Finds loss scalers without being given them, by wrapping three methods of `GradScaler` while a monitor runs."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch.amp.grad_scaler import GradScaler, OptState
+
+from trainmon.engines.patches import Patches
 
 
 class ScalerListener(Protocol):
@@ -20,7 +22,7 @@ class ScalerListener(Protocol):
 
 
 _listeners: list[ScalerListener] = []
-_patches: dict[tuple[type, str], tuple[Any, Any]] = {}
+_patches = Patches()
 
 
 def _with_subclasses(cls: type[GradScaler]) -> list[type[GradScaler]]:
@@ -29,75 +31,52 @@ def _with_subclasses(cls: type[GradScaler]) -> list[type[GradScaler]]:
 
 def listen(listener: ScalerListener) -> None:
     _listeners.append(listener)
-    # FSDP's `ShardedGradScaler` overrides methods without calling up.
-    for owner in _with_subclasses(GradScaler):
-        for name, wrap in (("scale", _wrap_scale), ("step", _wrap_step), ("update", _wrap_update)):
-            if name in vars(owner) and (owner, name) not in _patches:
-                original = getattr(owner, name)
-                _patches[owner, name] = original, _patch(owner, name, wrap(original))
+    _patches.remove()
+    for name, wrapper in (("scale", _scale), ("step", _step), ("update", _update)):
+        # FSDP's `ShardedGradScaler` overrides methods without calling up.
+        owners = {cls for cls in _with_subclasses(GradScaler) if name in vars(cls)}
+        for owner in owners:
+            # Traced into a graph, the patch would tell no listener.
+            _patches.wrap(owner, name, partial(_once, wrapper, owners, owner), torch.compiler.disable)
 
 
-def _patch(owner: type, name: str, telling: Callable[..., Any]) -> Any:
-    original = getattr(owner, name)
-
-    # Traced into a graph, it would tell no listener.
-    @torch.compiler.disable
-    @functools.wraps(original)
-    def method(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        # An override that does call up must not tell twice.
-        outermost = next((cls for cls in type(self).__mro__ if (cls, name) in _patches), None)
-        return (telling if outermost is owner else original)(self, *args, **kwargs)
-
-    setattr(owner, name, method)
-    return method
+def _once(wrapper: Any, owners: set[Any], owner: type, method: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the wrapper for the outermost override alone, since one that calls up must not tell twice."""
+    is_outermost = next(cls for cls in type(scaler).__mro__ if cls in owners) is owner
+    return (partial(wrapper, method) if is_outermost and scaler._enabled else method)(scaler, *args, **kwargs)
 
 
 def stop_listening(listener: ScalerListener) -> None:
     _listeners.remove(listener)
-    for (owner, name), (original, patch) in list(_patches.items()):
-        # Under somebody's later patch ours has to stay; with no listeners it does nothing.
-        if not _listeners and getattr(owner, name) is patch:
-            setattr(owner, name, original)
-            del _patches[owner, name]
+    if not _listeners:
+        _patches.remove()
 
 
-def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
-    def scale(self: GradScaler, outputs: Any) -> Any:
-        scaled = original(self, outputs)
-        if self._enabled and self._scale is not None:
-            for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
-                if isinstance(loss, torch.Tensor) and loss.grad_fn is not None:
-                    for listener in _listeners:
-                        listener.on_scaled(loss, self._scale)
-        return scaled
-
-    return scale
+def _scale(method: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+    scaled = method(scaler, outputs)
+    for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+        if scaler._scale is not None and isinstance(loss, torch.Tensor) and loss.grad_fn is not None:
+            for listener in _listeners:
+                listener.on_scaled(loss, scaler._scale)
+    return scaled
 
 
-def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        listeners = list(_listeners) if self._enabled else []
+def _step(method: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    listeners, finished = list(_listeners), None
+    for listener in listeners:
+        listener.before_scaler_step(optimizer)
+    try:
+        result, finished = method(scaler, optimizer, *args, **kwargs), scaler
+        return result
+    finally:
         for listener in listeners:
-            listener.before_scaler_step(optimizer)
-        finished = None
-        try:
-            result = original(self, optimizer, *args, **kwargs)
-            finished = self
-            return result
-        finally:
-            for listener in listeners:
-                listener.after_scaler_step(optimizer, finished)
-
-    return step
+            listener.after_scaler_step(optimizer, finished)
 
 
-def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
-    def update(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        for listener in list(_listeners) if self._enabled else ():
-            listener.before_scaler_update(self)
-        return original(self, *args, **kwargs)
-
-    return update
+def _update(method: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    for listener in list(_listeners):
+        listener.before_scaler_update(scaler)
+    return method(scaler, *args, **kwargs)
 
 
 def is_unscaled_only(scaler: GradScaler, optimizer: Any) -> bool:

@@ -1,7 +1,7 @@
 """The engines that a job's model and optimizers are found to use, which may be several at once, as one."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,15 +10,14 @@ from torch.optim import Optimizer
 
 from trainmon.engines import dtensor
 from trainmon.engines.accessors import DTensorAccessor, ParamAccessor
-from trainmon.engines.adapters import deepspeed, fsdp1, fsdp2, megatron, pipelining
-from trainmon.engines.distributed import Topology
-from trainmon.engines.engine import AnyOptimizer, EngineOptimizer, Listener
+from trainmon.engines.adapters import ADAPTERS, pipelining
+from trainmon.engines.distributed import has_peers
+from trainmon.engines.engine import AnyOptimizer, EngineListener, EngineOptimizer
 from trainmon.engines.patches import Patches
 from trainmon.engines.shard_spec import Ranks, marked_spec
 from trainmon.engines.wrappers import unwrapped_optimizer
 from trainmon.schema.errors import ConfigError
-
-_ADAPTERS = (fsdp1, fsdp2, deepspeed, megatron, pipelining)
+from trainmon.schema.metadata import Topology
 
 # virtual stage, name, module
 Root = tuple[int, str, nn.Module]
@@ -31,7 +30,7 @@ class TrainingSetup:
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         given = [unwrapped_optimizer(one) for one in given]
         modules = [module for _, _, root in self.roots for module in root.modules()]
-        self._engines = [engine for adapter in _ADAPTERS if (engine := adapter.find(modules, given)) is not None]
+        self._engines = [engine for adapter in ADAPTERS if (engine := adapter.find(modules, given)) is not None]
         self._swapped = {module: own for engine in self._engines for module, own in engine.swapped.items()}
         self.optimizers = self._resolve_optimizers(
             given or [one for engine in self._engines for one in engine.own_optimizers()]
@@ -39,8 +38,8 @@ class TrainingSetup:
         self._patches = Patches()
 
         # The groups that the user named.
-        self.named_groups = [tuple(ranks) for ranks in (topology.tp_ranks, topology.dp_ranks) if ranks]
-        self.topology = topology
+        self.named_groups = frozenset(tuple(ranks) for ranks in (topology.tp_ranks, topology.dp_ranks) if ranks)
+        self.topology = dataclasses.replace(topology, virtual_stages=self.roots[-1][0] + 1)
         for engine in self._engines:
             if engine.tp_ranks and self.topology.tp_ranks is None:
                 self.topology = dataclasses.replace(self.topology, tp_ranks=list(engine.tp_ranks))
@@ -49,7 +48,7 @@ class TrainingSetup:
         parameters = (self.accessor(one).parameter for module in modules for _, one in self.parameters_in(module))
         meshes = {parameter.device_mesh for parameter in parameters if dtensor.is_dtensor(parameter)}  # type: ignore[attr-defined]
         lines = [line for mesh in meshes for line in dtensor.lines_of(mesh)]
-        self.groups = {*self.named_groups, *lines, *(ranks for engine in self._engines for ranks in engine.groups)}
+        self.groups = self.named_groups.union(lines, *(engine.groups for engine in self._engines))
         # How many ranks work on one batch within a pipeline stage.
         self._width = max([len(self.topology.tp_ranks or [0]), *(mesh.size() for mesh in meshes)])
 
@@ -96,8 +95,29 @@ class TrainingSetup:
         return plain
 
     @property
-    def may_be_a_stage(self) -> bool:
-        return len(self.topology.pp_ranks) > 1 or pipelining.is_possible()
+    def holds_whole_model(self) -> bool:
+        """Tell whether this rank surely has all the model's modules, and not just a pipeline stage."""
+        may_be_a_stage = len(self.topology.pp_ranks) > 1 or pipelining.is_possible()
+        return not has_peers() or (not may_be_a_stage and any(engine.holds_whole_model for engine in self._engines))
+
+    @property
+    def unreduced_covers(self) -> str:
+        """Say in words what a local gradient sums, in a step that reduces more than once."""
+        since = "the micro steps since the previous reduction"
+        return f"{since}, added to its result" if any(one.keeps_reduced_gradients for one in self._engines) else since
+
+    def begin_forward(self, outermost: nn.Module) -> None:
+        for engine in self._engines:
+            engine.begin_forward(outermost)
+            self.groups = self.groups.union(engine.groups)
+
+    def end_backward(self) -> None:
+        for engine in self._engines:
+            engine.end_backward()
+
+    def replicated_parameters(self) -> Container[int] | None:
+        found = (engine.replicated_parameters(self.groups) for engine in self._engines)
+        return next((ids for ids in found if ids is not None), None)
 
     @property
     def needs_no_reduction(self) -> bool:
@@ -115,7 +135,7 @@ class TrainingSetup:
     def backward_scale(self) -> torch.Tensor | None:
         return next((scale for engine in self._engines if (scale := engine.backward_scale()) is not None), None)
 
-    def attach(self, listener: Listener) -> None:
+    def attach(self, listener: EngineListener) -> None:
         for engine in self._engines:
             engine.attach(self._patches, listener)
 

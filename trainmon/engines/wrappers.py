@@ -5,17 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from trainmon.engines.adapters import ADAPTERS
 from trainmon.engines.patches import is_instance
 from trainmon.utils.patterns import WRAPPER_NAMES
 
-# Each keeps the user's as `module`.
-_MODULE_WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel"),
-    ("torch.nn.parallel", "DataParallel"),
-    ("deepspeed", "DeepSpeedEngine"),
-    ("megatron.core.distributed.data_parallel_base", "_BaseDataParallel"),
-    ("megatron.core.transformer.module", "Float16Module"),
-)
+_MODULE_WRAPPERS = [wrapper for adapter in ADAPTERS for wrapper in adapter.wrappers]
 # Each keeps the user's as `optimizer`.
 _OPTIMIZER_WRAPPERS = (
     ("accelerate.optimizer", "AcceleratedOptimizer"),

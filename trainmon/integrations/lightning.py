@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainmon.config import ConfigSource
-from trainmon.integrations.lineage import lineage_of, resume
+from trainmon.integrations.checkpoint import resume, save_rank_state
 from trainmon.monitor import TrainerMon
 
 __all__ = ["TrainmonCallback"]
@@ -27,21 +27,21 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
 
     def __init__(self, config: ConfigSource = None) -> None:
         self.monitor = TrainerMon(config)
-        self._lineage: Mapping[str, Any] | None = None
+        self._loaded: Mapping[str, Any] | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Lightning counts a step for each optimizer.
         step = trainer.global_step // max(1, len(trainer.optimizers))
-        resume(self.monitor, self._lineage, step)
+        resume(self.monitor, self._loaded or self.monitor.state_dict(), step)
         self.monitor.set_monitor(trainer.strategy.model, list(trainer.optimizers), start_iteration=step)
-        self._lineage = lineage_of(self.monitor)
+        self._loaded = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         # A step that drives the optimizers itself cannot run again without the trainer.
         if "capture" in self.monitor.config.alert.action and pl_module.automatic_optimization:
             takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
             with trainer.precision_plugin.train_step_context():
-                self.monitor._on_training_step(batch, *[batch_idx] * takes_index)
+                self.monitor._on_training_step(batch, *([batch_idx] if takes_index else []))  # noqa: SLF001
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -55,7 +55,7 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
         self.monitor.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._lineage or {})
+        return dict(self._loaded or save_rank_state(self.monitor))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._lineage = state_dict
+        self._loaded = state_dict

@@ -1,15 +1,17 @@
 """`Trainer(..., callbacks=[TrainmonCallback()])` for Hugging Face transformers."""
 
+import base64
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 
 from trainmon.config import ConfigSource
 from trainmon.engines.patches import Patches
-from trainmon.integrations.lineage import lineage_of, resume
+from trainmon.integrations.checkpoint import lineage_of, pack, resume, save_rank_state, unpack
 from trainmon.monitor import TrainerMon
 
 __all__ = ["TrainmonCallback"]
@@ -27,12 +29,26 @@ class TrainmonCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()  # of a `train` that raised
-        resume(self.monitor, state.stateful_callbacks.get(_STATE_KEY), state.global_step)
+        saved = state.stateful_callbacks.get(_STATE_KEY) or {}
+        resume(
+            self.monitor, unpack(base64.b64decode(saved["packed"])) if "packed" in saved else saved, state.global_step
+        )
         self.monitor.set_monitor(kwargs["model"], kwargs["optimizer"], start_iteration=state.global_step)
         # The trainer saves this table with each checkpoint, and loads it on a resume.
-        state.stateful_callbacks[_STATE_KEY] = lineage_of(self.monitor)
+        state.stateful_callbacks[_STATE_KEY] = lineage_of(self.monitor.state_dict())
+        self._patches.wrap(TrainerState, "save_to_json", self._save_to_json)
         # No callback is told a step's loss. It is the sum of what the trainer hands to the backward.
         self._patches.wrap(Accelerator, "backward", self._backward)
+
+    def _save_to_json(self, method: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+        """Save the trainer's state with the monitor's in it, as one line, since people read that file."""
+        packed = base64.b64encode(pack(own := self.monitor.state_dict())).decode()
+        saved = copy.copy(state)
+        saved.stateful_callbacks = {**state.stateful_callbacks, _STATE_KEY: {**lineage_of(own), "packed": packed}}
+        return method(saved, *args, **kwargs)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        save_rank_state(self.monitor)
 
     def _backward(self, method: Callable[..., Any], accelerator: Any, loss: torch.Tensor, **kwargs: Any) -> Any:
         self._losses.append(loss.detach())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from trainmon.engines.distributed import default_store
 from trainmon.linkcheck import checks
 from trainmon.linkcheck.checks import Result
 
@@ -95,7 +96,7 @@ class _Meeting:
 
 def probe_ranks(device: torch.device, sizes: Sequence[int], repeats: int, limit: float) -> list[Result]:
     """Call it on every rank; each gets all results. After a transfer with no answer the rest is not tested."""
-    meeting, size = _Meeting(dist.distributed_c10d._get_default_store(), limit), dist.get_world_size()
+    meeting, size = _Meeting(default_store(), limit), dist.get_world_size()
     results, seeds, is_broken = [], itertools.count(), size < 2
     for what, make in _schedule() if size > 1 else ():
         results.append(result := Result(what))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainmon.config import ConfigSource, MonitorConfig, load_config
 from trainmon.config.files import is_preset
-from trainmon.sinks.file_writer import replace_file
+from trainmon.utils.files import replace_file
 
 logger = logging.getLogger("trainmon")
 

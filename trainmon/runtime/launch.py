@@ -1,24 +1,24 @@
 """Begins an attempt of a run: its id, its folder, what it continues, and the facts for `run.json`."""
 
 import contextlib
-import dataclasses
 import errno
 import logging
 import os
 import platform
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pytz
 import torch
 
-from trainmon import __version__
 from trainmon.config import MonitorConfig
-from trainmon.engines.distributed import Topology, agree
+from trainmon.engines.distributed import agree
 from trainmon.schema import names
 from trainmon.schema.errors import ConfigError
+from trainmon.schema.metadata import RunMetadata, Topology
 from trainmon.store.runs import Run, find_runs
 
 logger = logging.getLogger("trainmon")
@@ -32,42 +32,32 @@ class Lineage(NamedTuple):
     attempt_id: str
 
 
-def agree_on_launch(config: MonitorConfig) -> dict[str, Any]:
-    """The id and time of this launch, the same on all ranks. The id draws on no seeded generator."""
+def begin_attempt(config: MonitorConfig, topology: Topology, first_step: int) -> RunMetadata:
+    """Describe a new attempt. Its id and time are the same on all ranks, and the id draws on no seeded generator."""
     now = datetime.now(timezone.utc).astimezone(pytz.timezone(config.timezone) if config.timezone else None)
     attempt_id, _, start_time = agree(f"{os.urandom(4).hex()} {now.isoformat()}").partition(" ")
     started = datetime.fromisoformat(start_time)
-    stamp = names.MONTHS[started.month - 1] + started.strftime("%d_%H-%M-%S")
-    return {"attempt_id": attempt_id, "start_time": start_time, "stamp": stamp}
+    versions = {"trainmon": names.VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
+    metadata = RunMetadata(
+        run_id=attempt_id,
+        attempt_id=attempt_id,
+        start_time=start_time,
+        stamp=names.MONTHS[started.month - 1] + started.strftime("%d_%H-%M-%S"),
+        first_step=first_step,
+        rank=topology.rank,
+        topology=topology,
+        versions={**versions, "numpy": np.__version__},
+    )
+    lineage = _find_lineage(config, metadata)
+    return metadata if lineage is None else continuing(metadata, lineage)
 
 
-def describe(launch: dict[str, Any], topology: Topology, virtual_stages: int, first_step: int) -> dict[str, Any]:
-    layout = dataclasses.asdict(topology)
-    return {
-        "format_version": names.FORMAT_VERSION,
-        "run_id": launch["attempt_id"],
-        "attempt": 0,
-        "resumed_from": None,
-        **launch,
-        "first_step": first_step,
-        "rank": layout.pop("rank"),
-        "topology": {**layout, "virtual_stages": virtual_stages},
-        "versions": {
-            "trainmon": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-        },
-        "sharding": {"*": "whole"},
-    }
+def continuing(metadata: RunMetadata, lineage: Lineage) -> RunMetadata:
+    return replace(metadata, run_id=lineage.run_id, attempt=lineage.attempt + 1, resumed_from=lineage.attempt_id)
 
 
-def continue_from(facts: dict[str, Any], lineage: Lineage) -> None:
-    facts.update(run_id=lineage.run_id, attempt=lineage.attempt + 1, resumed_from=lineage.attempt_id)
-
-
-def make_folder(output: Path, facts: dict[str, Any]) -> Path:
-    folder = output / f"{facts['stamp']}-rank{facts['rank']}-{facts['attempt_id']}"
+def make_folder(output: Path, metadata: RunMetadata) -> Path:
+    folder = output / f"{metadata.stamp}-rank{metadata.rank}-{metadata.attempt_id}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
@@ -78,17 +68,17 @@ def make_folder(output: Path, facts: dict[str, Any]) -> Path:
     return folder
 
 
-def find_lineage(config: MonitorConfig, facts: dict[str, Any]) -> Lineage | None:
+def _find_lineage(config: MonitorConfig, metadata: RunMetadata) -> Lineage | None:
     """The stored attempt that `append_output`, or `run_name` with a `start_iteration`, asks to continue."""
     stamps = config.msprobe.append_output
-    if not (stamps or (config.run_name and facts["first_step"])):
+    if not (stamps or (config.run_name and metadata.first_step)):
         return None
     runs: list[Run] = []
     with contextlib.suppress(OSError):
         runs = find_runs(config.output_dir.expanduser(), [])
     for run in reversed(runs):
         # Faster ranks of this very launch may have made their folders already.
-        earlier = [attempt for attempt in run.attempts if attempt.lead.id != facts["attempt_id"]]
+        earlier = [attempt for attempt in run.attempts if attempt.lead.id != metadata.attempt_id]
         if stamps:
             is_meant = any(names.stamp_within(f.stamp, stamps[0], stamps[-1]) for a in earlier for f in a.folders)
         else:

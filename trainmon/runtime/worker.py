@@ -6,44 +6,50 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trainmon.config import MonitorConfig
-from trainmon.detect.episodes import Episode, StepFindings
-from trainmon.detect.incidents import Incident, fold, group_episodes
+from trainmon.detect.episodes import StepFindings
+from trainmon.detect.incidents import fold, group_episodes
 from trainmon.detect.runner import RuleRunner
 from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.findings import Episode, Incident
+from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
-from trainmon.sinks.folder import FolderSink
+from trainmon.sinks import SINKS
+from trainmon.sinks.sink import Sink, SinkContext
 
 logger = logging.getLogger("trainmon")
 
 # This thread only computes, and always gets on, so training may safely wait for room in its queue.
 QUEUE_STEPS = 8
-SYNC_SECONDS = 5.0
+FLUSH_SECONDS = 5.0
 
 
 class Worker:
-    def __init__(self, judge: RuleRunner, errors: ErrorBoundary) -> None:
-        self.judge = judge
-        self.writer: FolderSink | None = None
+    """The worker builds each finished step's record, runs the rules on it and hands it to the sinks, on its own thread."""
+
+    def __init__(self, metadata: RunMetadata, errors: ErrorBoundary) -> None:
+        self.runner = RuleRunner(metadata.rank, metadata.topology.pp_stage, errors.report)
+        self.sinks: dict[type[Sink], Sink] = {}
         self.latest: list[StepRecord] = []
         self.new_incidents: deque[Incident] = deque()
-        self._errors = errors
-        self._judged: dict[str, list[int]] = {}
+        self._errors, self._context = errors, SinkContext(errors, metadata, self.runner.episodes)
         self._episodes_seen = 0
         self._error: Exception | None = None
         self._queue: queue.Queue[Callable[[], Any] | None] = queue.Queue(QUEUE_STEPS)
-        self._synced = time.monotonic()
+        self._flushed = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="trainmon-worker", daemon=True)
         self._thread.start()
 
-    def submit(self, make_record: Callable[[], StepRecord | None]) -> None:
-        self._queue.put(lambda: self._process(make_record))
+    def submit(self, make_record: Callable[[], StepRecord | None], metadata: RunMetadata) -> None:
+        self._queue.put(lambda: self._process(make_record, metadata))
 
-    def configure(self, config: MonitorConfig, writer: FolderSink | None) -> None:
-        """For the steps submitted from now on."""
-        self._queue.put(lambda: self._configure(config, writer))
+    def configure(self, config: MonitorConfig, metadata: RunMetadata, folder: Path | None) -> None:
+        """Apply a config to the steps that are submitted from now on."""
+        self._queue.put(lambda: self._configure(config, metadata, folder))
 
     def drain(self) -> None:
         """Wait until all that was submitted has been judged. The worker is then idle until the next `submit`."""
@@ -57,57 +63,55 @@ class Worker:
             raise error
 
     def flush(self) -> None:
-        for _ in range(2 if self._thread.is_alive() else 0):
-            self._queue.put(self._sync)
+        if self._thread.is_alive():
+            self._queue.put(partial(self._flush_sinks, wait=True))
             self.drain()
-            if self.writer is not None:
-                self.writer.flush()
-            if self.writer is None or not self.writer.is_behind:
-                break
 
     def close(self) -> None:
-        try:
-            self.flush()
-            if self.writer is not None:
-                self.writer.give_up()
-                self.flush()
-        finally:
-            self._queue.put(None)
-            self._thread.join()
-            if self.writer is not None:
-                self.writer.close()
+        # The folder's sink is closed last, since readers take its `closed` to mean that all is written.
+        self._queue.put(lambda: self._to_sinks("closing", lambda sink: sink.close()))
+        self._queue.put(None)
+        self._thread.join()
+        self.raise_strict_error()
 
     def _run(self) -> None:
         while True:
             try:
-                task = self._queue.get(timeout=SYNC_SECONDS)
+                task = self._queue.get(timeout=FLUSH_SECONDS)
             except queue.Empty:
-                self._attempt(self._sync)
+                self._run_task(self._flush_sinks)
                 continue
             if task is not None:
-                self._attempt(task)
-                if time.monotonic() - self._synced > SYNC_SECONDS or (self.writer and self.writer.is_behind):
-                    self._attempt(self._sync)
+                self._run_task(task)
+                if time.monotonic() - self._flushed > FLUSH_SECONDS:
+                    self._run_task(self._flush_sinks)
             self._queue.task_done()
             if task is None:
                 return
             del task
 
-    def _attempt(self, task: Callable[[], Any]) -> None:
+    def _run_task(self, task: Callable[[], Any]) -> None:
         try:
             task()
         except Exception as error:  # only in strict mode: the training thread raises it
             self._error = self._error or error
 
-    def _configure(self, config: MonitorConfig, writer: FolderSink | None) -> None:
-        self.judge.configure(config.alert.rules, config.alert.mute)
-        self.writer = writer
-        if writer is not None:
-            self._errors.guard("writing", writer.configure)(config)
-            self._sync()
+    def _to_sinks(self, activity: str, call: Callable[[Sink], None]) -> None:
+        """Make a call on each sink, the last opened first. A sink that fails at writing is still flushed and closed."""
+        for sink in reversed(self.sinks.values()):
+            self._errors.guard(f"{activity} {sink.name}", call)(sink)
 
-    def _process(self, make_record: Callable[[], StepRecord | None]) -> None:
-        guard = self._errors.guard
+    def _configure(self, config: MonitorConfig, metadata: RunMetadata, folder: Path | None) -> None:
+        self.runner.configure(config.alert.build_rules(), config.alert.build_mutes())
+        self._context.metadata, self._context.folder = metadata, folder
+        for kind in (kind for kind in SINKS if kind not in self.sinks):
+            if sink := self._errors.guard(f"writing {kind.name}", kind.open)(config, self._context):
+                self.sinks[kind] = sink
+        self._to_sinks("writing", lambda sink: sink.configure(config))
+        self._flush_sinks()
+
+    def _process(self, make_record: Callable[[], StepRecord | None], metadata: RunMetadata) -> None:
+        self._context.metadata, self.runner.pp_stage = metadata, metadata.topology.pp_stage
         try:
             record = make_record()
         except Exception as error:  # the next step may well be fine
@@ -120,16 +124,15 @@ class Worker:
             self.latest = [*self.latest, record]
         else:
             self.latest = [record]
-        findings = guard("the rules", self._judge)(record) or []
-        if self.writer is not None:
-            guard("writing", self.writer.write)(record, findings, self.judge.episodes)
+        findings = self._errors.guard("the rules", self._judge)(record) or []
+        self._to_sinks("writing", lambda sink: sink.write(record, findings))
 
     def _judge(self, record: StepRecord) -> list[StepFindings]:
-        findings = self.judge.judge(record)
-        for rule in self.judge.rules:
-            self._judged.setdefault(rule.name, [record.step, record.step])[1] = record.step
-        fresh = self.judge.episodes[self._episodes_seen :]
-        self._episodes_seen = len(self.judge.episodes)
+        findings = self.runner.judge(record)
+        for rule in self.runner.rules:
+            self._context.judged.setdefault(rule.name, [record.step, record.step])[1] = record.step
+        fresh = self.runner.episodes[self._episodes_seen :]
+        self._episodes_seen = len(self.runner.episodes)
         if fresh:
             self._announce(fresh, record.step)
         return findings
@@ -137,7 +140,7 @@ class Worker:
     def _announce(self, fresh: list[Episode], step: int) -> None:
         """An episode that joins an open incident is no news."""
         for group in group_episodes(
-            episode for episode in self.judge.episodes if max(episode.open_until, episode.last_step + 1) >= step
+            episode for episode in self.runner.episodes if max(episode.open_until, episode.last_step + 1) >= step
         ):
             if any(group[0] is episode for episode in fresh):
                 incident = fold(group)
@@ -145,7 +148,6 @@ class Worker:
                 logger.log(level, "trainmon: %s Try: %s", incident, incident.advice)
                 self.new_incidents.append(incident)
 
-    def _sync(self) -> None:
-        self._synced = time.monotonic()
-        if self.writer is not None:
-            self._errors.guard("writing", self.writer.sync)(self.judge.episodes, self._judged)
+    def _flush_sinks(self, wait: bool = False) -> None:
+        self._flushed = time.monotonic()
+        self._to_sinks("flushing", lambda sink: sink.flush(wait))

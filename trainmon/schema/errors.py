@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trainmon.detect.incidents import Incident
+    from trainmon.schema.findings import Incident
+
+
+# Loading a saved state of another shape raises one of these.
+STATE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class TrainmonError(Exception):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
+
 # A parameter: its name and virtual stage.
 Key = tuple[str, int]
 
@@ -49,3 +51,19 @@ class LoopFacts:
     def note_carried(self, key: Key, norm: float) -> None:
         """One that was zero when any backward began had been cleared."""
         self.carried[key] = min(norm, self.carried.get(key, norm))
+
+
+class LoopHistory(NamedTuple):
+    """The history is what the checks of the loop have counted so far. It outlasts a change of config and a resume."""
+
+    streaks: Sequence[tuple[Key, MissingGradStreak]] = ()
+    # These parameters have had a gradient.
+    fed: Sequence[Key] = ()
+    # In these lists and dicts of modules, by stage and name, the model has been seen to switch between members.
+    switching: Sequence[tuple[int, str]] = ()
+    unheld: Sequence[tuple[Key, int]] = ()
+    # An optimizer has used these parameters' gradients, and they have not been seen to be cleared.
+    uncleared: Sequence[Key] = ()
+
+
+LOOP_HISTORY = TypeAdapter(LoopHistory)

@@ -2,6 +2,7 @@
 
 import re
 
+VERSION = "0.1.0"
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 JOURNAL_FILE = "anomalies.jsonl"

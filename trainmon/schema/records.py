@@ -1,5 +1,6 @@
 """The record of one step on one rank: what collectors make, rules judge, writers store and readers give back."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from trainmon.schema import kinds
 from trainmon.schema.loop import LoopFacts
 
 # Kernels fill the first ten; `rms` and `absmax` follow from those. A scalar's value is its `mean`.
@@ -15,49 +17,6 @@ MIN, MAX, MEAN, NORM, STD, ZEROS, NANS, INFS, NUMEL, CHECKSUM, RMS, ABSMAX = ran
 MEASURED = CHECKSUM + 1
 MAGNITUDES = [NORM, MEAN, MAX, MIN, RMS, ABSMAX]
 COUNTS = ("nans", "infs", "numel", "checksum")
-
-ACTV = "actv"
-ACTV_GRAD = "actv_grad"
-ACTV_GRAD_PART = "actv_grad_part"
-GRAD_UNREDUCED = "grad_unreduced"
-GRAD_UNREDUCED_EARLIER = "grad_unreduced_earlier"
-GRAD_REDUCED = "grad_reduced"
-PARAM_ORIGIN = "param_origin"
-PARAM_UPDATED = "param_updated"
-UPDATE = "update"
-SCALARS = "scalars"
-COLLECTIVES = "collectives"
-TIMING = "timing"
-ADAM = "adam"
-ADAM_UPDATE = "adam_update"
-ADAM_RATIO = "adam_ratio"
-ATTENTION = "attention"
-SPECTRUM = "spectrum"
-MOE = "moe"
-HISTOGRAM_KINDS = (ADAM_UPDATE, ADAM_RATIO)
-# A histogram has this many bins over [-1, 1], and one more on each side for what lies beyond.
-BINS = 30
-BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
-# Kinds whose columns are measures of their own in place of the statistics.
-MEASURES = {
-    ADAM: ("mg_direction", "gradient_to_moment", "under_eps"),
-    **dict.fromkeys(HISTOGRAM_KINDS, ("min", "max", *BIN_COLUMNS)),
-    ATTENTION: ("max_logit", "entropy", "relative_entropy", "softmax_max"),
-    SPECTRUM: ("spectral_norm", "stable_rank"),
-    MOE: ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity"),
-}
-# Of these measures the largest stands for several rows, and of the others the mean.
-_PEAK_MEASURES = ("max_logit",)
-# Their rows are single numbers.
-VALUE_KINDS = (SCALARS, TIMING)
-CHECKSUM_KINDS = (PARAM_ORIGIN, PARAM_UPDATED, COLLECTIVES)
-# Kept only in steps where the kind that they explain is not finite.
-EVIDENCE_KINDS = {ACTV_GRAD_PART: ACTV_GRAD, GRAD_UNREDUCED_EARLIER: GRAD_UNREDUCED}
-GRADIENT_KINDS = (ACTV_GRAD, GRAD_UNREDUCED, GRAD_REDUCED, *EVIDENCE_KINDS)
-# Any other kind is a tensor of optimizer state, under the optimizer's name for it.
-FIXED_KINDS = (ACTV, *GRADIENT_KINDS, PARAM_ORIGIN, PARAM_UPDATED, UPDATE, COLLECTIVES, *VALUE_KINDS, *MEASURES)
-# They have a row for each micro step and call.
-PER_CALL_KINDS = (ACTV, ACTV_GRAD, *EVIDENCE_KINDS, ATTENTION, MOE)
 
 LOSS = "loss"
 GRAD_NORM = "grad_norm"
@@ -70,8 +29,6 @@ WALL_TIME = "wall_time"
 # The names in `timing`.
 PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")
 BETWEEN_STEPS, FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER, OTHER = PHASES
-# The columns that describe a call in `collectives`.
-CALL_LABELS = ("op", "group", "sequence", "bytes", "site")
 
 Labels = Mapping[str, Any]
 Shape = Sequence[int]
@@ -114,18 +71,34 @@ class Layout:
 
     @cached_property
     def scalar_rows(self) -> dict[str, int]:
-        return {self.series[row].name: int(row) for row in self.rows_by_kind.get(SCALARS, ())}
+        return {self.series[row].name: int(row) for row in self.rows_by_kind.get(kinds.SCALARS, ())}
 
     def rows_like(self, rows: np.ndarray, kind: str) -> np.ndarray:
         """For each of `rows`, the last row of `kind` with its name and stage; -1 where there is none."""
         found = {self.series[row][1:3]: row for row in self.rows_by_kind.get(kind, np.empty(0, int)).tolist()}
         return np.array([found.get(self.series[row][1:3], -1) for row in rows.tolist()], int)
 
-    def mask(self, *kinds: str) -> np.ndarray:
+    def mask(self, *wanted: str) -> np.ndarray:
         chosen = np.zeros(len(self), bool)
-        for kind in self.rows_by_kind.keys() & kinds:
+        for kind in self.rows_by_kind.keys() & wanted:
             chosen[self.rows_by_kind[kind]] = True
         return chosen
+
+    def where(self, condition: Callable[[kinds.KindSpec], object]) -> np.ndarray:
+        """Mark the rows whose kind meets `condition`."""
+        return self.mask(*(kind for kind in self.rows_by_kind if condition(kinds.spec(kind))))
+
+    def csv_columns(self, kind: str, ops: Sequence[str]) -> list[str]:
+        """List the columns of a kind's CSV file."""
+        entry, columns = kinds.spec(kind), ["vpp_stage", "name", "step"]
+        if entry.is_value:
+            return [*columns, "value", "seq"]
+        if entry.is_per_call or self.series[self.rows_by_kind[kind][0]].micro_step is not None:
+            columns.append("micro_step")
+        columns += [*(entry.measures or (*ops, "shape", "dtype", "infs", "numel")), "seq"]
+        if entry.is_per_call or entry.labels:
+            columns.append("call")
+        return [*columns, *(["checksum"] if entry.has_checksum else []), *entry.labels]
 
 
 @lru_cache(maxsize=16)
@@ -193,6 +166,7 @@ def pool_stats(
     weight = np.where(present[:, NUMEL], values[:, NUMEL], 1.0)
     usable = present & (weight > 0)[:, None]
     pooled = np.zeros((len(starts), values.shape[1]))
+    peaks = [name for entry in kinds.KINDS.values() for name in entry.peak_measures]
 
     def column(stat: int, neutral: float = 0.0) -> np.ndarray:
         return np.where(usable[:, stat], values[:, stat], neutral)
@@ -202,7 +176,7 @@ def pool_stats(
         pooled[:, MIN] = np.minimum.reduceat(column(MIN, np.inf), starts)
         for stat in (MEAN, ZEROS, *range(len(STATS), values.shape[1])):
             pooled[:, stat] = np.add.reduceat(column(stat) * share, starts)
-        for stat in (MAX, ABSMAX, *(columns.index(name) for name in _PEAK_MEASURES if name in columns)):
+        for stat in (MAX, ABSMAX, *(columns.index(name) for name in peaks if name in columns)):
             pooled[:, stat] = np.maximum.reduceat(column(stat, -np.inf), starts)
         for stat in (NANS, INFS, NUMEL):
             pooled[:, stat] = np.add.reduceat(column(stat), starts)
@@ -234,3 +208,9 @@ def split_slot(name: str) -> tuple[str, str]:
 def is_inside(module: str, parent: str) -> bool:
     """Whether `module` lies strictly below `parent`. The root's name is empty."""
     return module.startswith(parent + ".") if parent else bool(module)
+
+
+def total_norm(norms: Sequence[float]) -> float:
+    """Join the norms of several gradients, or of the ranks' parts, into the global gradient norm."""
+    # hypot(inf, nan) is inf, where torch's norm is NaN.
+    return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)

@@ -61,21 +61,39 @@ def validated(build: Callable[[], T]) -> T:
         raise ConfigError(_describe(error.errors()[0])) from None
 
 
+# This table says what a value should be, by the prefix of pydantic's error type. The fields come from the error's context.
+_EXPECTED = {
+    "bool_": "be a boolean",
+    "int_from_float": "be an integer, got a number with a fractional part",
+    "int_": "be an integer",
+    "float_": "be a number",
+    "finite_number": "be a finite number",
+    "string_": "be a string",
+    "path_": "be a path",
+    "tuple_": "be a list",
+    "dict_": "be a dictionary",
+    "model_": "be a dictionary",
+    "literal_error": "be {expected}",
+    "greater_than_equal": "be greater than or equal to {ge:.19g}",
+    "greater_than": "be greater than {gt:.19g}",
+    "less_than_equal": "be less than or equal to {le:.19g}",
+    "less_than": "be less than {lt:.19g}",
+    "too_long": "have at most {max_length} items",
+}
+
+
 def _describe(problem: Any) -> str:
     # Pydantic puts the members of a union into the location; users know nothing of those.
-    parts = [part for part in problem["loc"] if isinstance(part, int) or re.fullmatch(r"[\w.:*]+", part)]
-    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts if part != "msprobe")
-    value = problem["input"]
-    if problem["type"] == "value_error":
-        what = str(problem["ctx"]["error"])
-    elif problem["type"] == "literal_error" and isinstance(value, str):
-        what = f"unknown value {value!r}" + suggest(value, re.findall(r"'(\w+)'", problem["ctx"]["expected"]))
-    elif problem["type"] == "missing":
-        what = "is required"
-    elif problem["type"] == "too_short":
-        what = "should not be empty"
+    keys = [key for key in problem["loc"] if isinstance(key, int) or re.fullmatch(r"[\w.:*]+", key)]
+    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys if key != "msprobe")
+    kind, value, context = problem["type"], problem["input"], problem.get("ctx", {})
+    if kind == "value_error":
+        what = str(context["error"])
+    elif kind == "literal_error" and isinstance(value, str):
+        what = f"unknown value {value!r}" + suggest(value, re.findall(r"'(\w+)'", context["expected"]))
+    elif kind in ("missing", "too_short"):
+        what = "is required" if kind == "missing" else "should not be empty"
     else:
-        expected = re.sub(r" or instance of \w+|, unable to parse.*| for <class.*", "", problem["msg"])
-        expected = expected.removeprefix("Input ").replace("valid ", "").replace("tuple", "list")
-        what = f"{expected.replace('a integer', 'an integer')}, not {reprlib.repr(value)}"
+        expected = next((text for prefix, text in _EXPECTED.items() if kind.startswith(prefix)), "be something else")
+        what = f"should {expected.format(**context)}, not {reprlib.repr(value)}"
     return f"{where.removeprefix('.')}: {what}" if where else what

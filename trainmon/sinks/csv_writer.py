@@ -7,31 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.names import escape_cell
 from trainmon.schema.records import Labels, Layout, Shape, StepRecord
 from trainmon.sinks.digits import format_values
 from trainmon.sinks.file_writer import Write
 from trainmon.utils.text import printable
 
-_STEADY_COUNTS = ("nans", "infs", "numel", *records.BIN_COLUMNS)
+_STEADY_COUNTS = ("nans", "infs", "numel", *kinds.BIN_COLUMNS)
 _STEP = "\0"
-
-
-def columns_of(layout: Layout, kind: str, ops: Sequence[str]) -> list[str]:
-    if kind in records.VALUE_KINDS:
-        return ["vpp_stage", "name", "step", "value", "seq"]
-    per_call, is_collective = kind in records.PER_CALL_KINDS, kind == records.COLLECTIVES
-    has_micro_steps = layout.series[layout.rows_by_kind[kind][0]].micro_step is not None
-    return [
-        *("vpp_stage", "name", "step"),
-        *["micro_step"] * (per_call or (kind == records.GRAD_UNREDUCED and has_micro_steps)),
-        *records.MEASURES.get(kind, (*ops, "shape", "dtype", "infs", "numel")),
-        "seq",
-        *["call"] * (per_call or is_collective),
-        *["checksum"] * (kind in records.CHECKSUM_KINDS),
-        *records.CALL_LABELS * is_collective,
-    ]
 
 
 def _quoted(text: str) -> str:
@@ -45,8 +29,8 @@ def _shape_cell(shape: Shape | None) -> str:
     return "" if shape is None else _quoted(str(list(shape)))
 
 
-def _label_cells(labels: Labels) -> bytes:
-    return ",".join(_quoted(escape_cell(printable(str(labels[name])))) for name in records.CALL_LABELS).encode()
+def _label_cells(labels: Labels, columns: Sequence[str]) -> bytes:
+    return ",".join(_quoted(escape_cell(printable(str(labels[name])))) for name in columns).encode()
 
 
 class _Template:
@@ -58,7 +42,7 @@ class _Template:
         self.header = (",".join(columns) + "\n").encode()
         self._rows = layout.rows_by_kind[kind]
         self._shaped_rows = self._rows.tolist() if "shape" in columns else []
-        self._is_labelled = kind == records.COLLECTIVES
+        self._labels = kinds.spec(kind).labels
         lines, counts, measures = [], [], []
         # Measures that stand side by side are filled in together.
         self.ends_run: list[bool] = []
@@ -76,7 +60,7 @@ class _Template:
                 "dtype": _quoted(layout.dtypes[row]).replace("%", "%%%%"),
             }
             cells = []
-            for name in (name for name in columns if name not in records.CALL_LABELS):
+            for name in (name for name in columns if name not in self._labels):
                 if name in fixed:
                     cells.append(fixed[name])
                 elif name in places:
@@ -110,9 +94,9 @@ class _Template:
             cells = [*map(_shape_cell, shapes), *seq.tolist(), *counts.tolist()]
             self._steady = key, (self._blank % tuple(map(cells.__getitem__, self._order))).encode()
         lines = self._steady[1].replace(_STEP.encode(), b"%d" % record.step) % tuple(measures)
-        if not self._is_labelled:
+        if not self._labels:
             return lines
-        labels = (_label_cells(record.labels[record.layout.series[row]]) for row in self._rows.tolist())
+        labels = (_label_cells(record.labels[record.layout.series[row]], self._labels) for row in self._rows.tolist())
         return b"".join(b"%s,%s\n" % pair for pair in zip(lines.splitlines(), labels, strict=True))
 
 
@@ -127,15 +111,15 @@ class CsvWriter:
         self._templates = lru_cache(maxsize=8)(self._make_templates)
         self._path = lru_cache(maxsize=64)(folder.joinpath)
 
-    def writes(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[Write]:
+    def writes(self, record: StepRecord, kind_names: Sequence[str]) -> Iterator[Write]:
         first = record.step // self._steps_per_file * self._steps_per_file
         span = f"{max(first, min(self._first_step, record.step))}-{first + self._steps_per_file - 1}"
-        for kind, header, lines in self._formatted(record, kinds):
+        for kind, header, lines in self._formatted(record, kind_names):
             amount = len(record.layout.rows_by_kind[kind])
             yield Write(self._path(f"{kind}_{span}.csv"), lines, header, label="csv_rows", amount=amount)
 
-    def _formatted(self, record: StepRecord, kinds: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
-        tensor_kinds = tuple(kind for kind in kinds if kind not in records.VALUE_KINDS)
+    def _formatted(self, record: StepRecord, kind_names: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
+        tensor_kinds = tuple(kind for kind in kind_names if not kinds.spec(kind).is_value)
         if tensor_kinds:
             templates, cells, is_checksum, ends = self._templates(
                 record.layout, tensor_kinds, record.columns, record.present.tobytes()
@@ -143,15 +127,17 @@ class CsvWriter:
             texts, done = format_values(record.values.take(cells), self._digits, is_checksum, ends), 0
             for kind, template in zip(tensor_kinds, templates, strict=True):
                 yield kind, template.header, template.fill(record, texts[done : (done := done + template.runs)])
-        for kind in (kind for kind in kinds if kind in records.VALUE_KINDS):
-            yield kind, (",".join(columns_of(record.layout, kind, ())) + "\n").encode(), self._values(record, kind)
+        for kind in (kind for kind in kind_names if kinds.spec(kind).is_value):
+            yield kind, (",".join(record.layout.csv_columns(kind, ())) + "\n").encode(), self._values(record, kind)
 
     def _make_templates(
-        self, layout: Layout, kinds: tuple[str, ...], stats: tuple[str, ...], presence: bytes
+        self, layout: Layout, kind_names: tuple[str, ...], stats: tuple[str, ...], presence: bytes
     ) -> tuple[list[_Template], np.ndarray, np.ndarray, np.ndarray]:
         """Also gives where in a record's values all their measures are, which are checksums, and which end a run."""
         present = np.frombuffer(presence, bool).reshape(len(layout), -1)
-        templates = [_Template(layout, kind, columns_of(layout, kind, self._ops), stats, present) for kind in kinds]
+        templates = [
+            _Template(layout, kind, layout.csv_columns(kind, self._ops), stats, present) for kind in kind_names
+        ]
         cells = np.concatenate([template.measures for template in templates])
         ends = np.flatnonzero([ends for template in templates for ends in template.ends_run])
         return templates, cells, cells % present.shape[1] == records.CHECKSUM, ends

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from trainmon.utils.files import replace_file
 
 logger = logging.getLogger("trainmon")
 
@@ -32,22 +32,6 @@ class Write:
     amount: int = 1
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which then takes the place of `path` at once."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
-
-
 def _append(writes: list[Write]) -> None:
     """All of it or none: a full disk leaves no torn line."""
     with writes[0].path.open("ab", buffering=0) as file:
@@ -65,7 +49,8 @@ def _append(writes: list[Write]) -> None:
 class AsyncFileWriter:
     """Works in rounds: each takes all that waits, one file at a time. What a file refuses waits for the next round."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        """If `folder` vanishes, what had been written counts as dropped."""
         self.folder_losses = 0
         self._folder = folder
         self._dropped: Counter[str] = Counter()
@@ -100,12 +85,10 @@ class AsyncFileWriter:
                 self._warn("the disk does not keep up")
             self._changed.notify_all()
 
-    def drop_rows(self) -> bool:
+    def drop_rows(self) -> None:
         with self._changed:
-            had_rows = bool(self._rows)
             while self._rows:
                 self._drop(self._rows.popleft())
-            return had_rows
 
     def _drop(self, write: Write) -> None:
         self._waiting_bytes -= len(write.data)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.store.events import TagKey
 
 NAMES_PER_KIND = 100
@@ -26,7 +26,7 @@ class LiveTags:
         self.description += f", and {', '.join(extra)}" if extra else ""
 
     def _is_shown(self, kind: str, op: str) -> bool:
-        return op == self._op or kind in records.MEASURES
+        return op == self._op or bool(kinds.spec(kind).measures)
 
     def __call__(self, keys: list[TagKey]) -> list[bool]:
         waiting: dict[str, dict[str, None]] = {}
@@ -38,7 +38,7 @@ class LiveTags:
             room = min(len(names), NAMES_PER_KIND - len(self._admitted[kind]))
             self._admitted[kind].update(names[round(index)] for index in np.linspace(0, len(names) - 1, room))
         return [
-            kind in records.VALUE_KINDS
+            kinds.spec(kind).is_value
             or (self._is_shown(kind, op) and name in self._admitted[kind])
             or any(pattern.search(f"{kind}/{name}/{op}") for pattern in self._extra)
             for kind, name, op in keys

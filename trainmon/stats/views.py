@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from trainmon.engines.dispatch import is_functorch_tensor, is_zero_tensor
 from trainmon.engines.dtensor import arrived
 
 SAMPLE_SIZE = 1024
@@ -35,7 +36,7 @@ def stored_elements(tensor: torch.Tensor) -> StoredElements:
         values = (tensor.coalesce() if tensor.layout is torch.sparse_coo else tensor).values()
         stored = stored_elements(values)
         return stored._replace(implicit_zeros=tensor.numel() - values.numel())
-    if tensor._is_zerotensor() or not tensor.numel():
+    if is_zero_tensor(tensor) or not tensor.numel():
         return StoredElements(torch.empty(0), 1, tensor.numel())
     if not tensor.untyped_storage().nbytes():
         raise Unobservable("its memory has been freed")
@@ -63,7 +64,7 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def _check_readable(tensor: torch.Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Unobservable(f"{type(tensor).__name__} is a tensor subclass with its own storage")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor):
+    if is_functorch_tensor(tensor):
         raise Unobservable("it is inside vmap or a torch.func transform")
     for unreadable, reason in (
         (tensor.is_meta, "a meta tensor has no values"),

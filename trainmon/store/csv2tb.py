@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmon.schema import names, records
+from trainmon.schema import kinds, names, records
 from trainmon.schema.errors import InputError
 from trainmon.schema.records import StepRecord
-from trainmon.sinks.file_writer import replace_file
 from trainmon.store.events import EventEncoder, file_header
 from trainmon.store.gather import Gatherer
-from trainmon.store.merge import PER_RANK_KINDS, Merger, told_apart
+from trainmon.store.merge import Merger, told_apart
 from trainmon.store.reader import RecordReader, Selection, check_kinds
 from trainmon.store.runs import CsvFile, RankFolder, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
+from trainmon.utils.files import replace_file
 from trainmon.utils.progress import file_progress
 
 DEFAULT_FOLDER = "csv2tb"
@@ -41,18 +41,20 @@ class _Job:
 
     left_out: Collection[str] = ()
 
-    def __init__(self, folder: Path, stretches: list[tuple[RankFolder, float]], kinds: Collection[str] | None) -> None:
+    def __init__(
+        self, folder: Path, stretches: list[tuple[RankFolder, float]], kind_names: Collection[str] | None
+    ) -> None:
         self.folder = folder
         self.notes: list[str] = []
         try:
             earlier = json.loads((self.folder / _MANIFEST).read_bytes())
             # A new file makes TensorBoard drop all that older ones hold, so it must have their kinds too.
-            kinds = None if kinds is None or earlier["kinds"] is None else {*kinds, *earlier["kinds"]}
+            kind_names = None if kind_names is None or earlier["kinds"] is None else {*kind_names, *earlier["kinds"]}
             fingerprint = earlier["sources"] if (self.folder / earlier["events"]).exists() else None
         except (OSError, ValueError, KeyError, TypeError):
             fingerprint = None
-        self.kinds = None if kinds is None else sorted(kinds)
-        self.sources = [(folder, Selection(0, stop, kinds)) for folder, stop in stretches]
+        self.kinds = None if kind_names is None else sorted(kind_names)
+        self.sources = [(folder, Selection(0, stop, kind_names)) for folder, stop in stretches]
         files = (file for folder, selection in self.sources for file in selection.files(folder))
         self.files = [file for file in files if file.kind not in self.left_out]
         states = [(file.path.name, (stat := file.path.stat()).st_size, stat.st_mtime_ns) for file in self.files]
@@ -84,7 +86,7 @@ class _Job:
             wall_time = record.scalar(records.WALL_TIME) or lead.started
             if encoder is None:
                 has_stages = any(series.vpp_stage for series in record.layout.series)
-                encoder = EventEncoder(_OPS, has_stages or _virtual_stages(lead) > 1)
+                encoder = EventEncoder(_OPS, has_stages or lead.metadata.topology.virtual_stages > 1)
                 write(file_header(record.step, wall_time))
             write(encoder.encode(record, wall_time))
 
@@ -94,33 +96,29 @@ class _Job:
 
 
 class _MergedJob(_Job):
-    left_out = PER_RANK_KINDS
+    left_out = kinds.where(lambda kind: not kind.is_mergeable)
 
     def _records(self, on_file: Callable[[CsvFile], object]) -> Iterator[StepRecord]:
         reader = RecordReader(self.notes)
         for _, sources in itertools.groupby(self.sources, lambda source: source[0].id):
             folders, selections = zip(*sources, strict=True)
             merger = Merger(Sharding(list(folders), self.notes), Gatherer(self.notes, on_file))
-            for kinds in merger.merge(selections[0]):
-                yield from reader.records_of(told_apart(kinds))
+            for kind_names in merger.merge(selections[0]):
+                yield from reader.records_of(told_apart(kind_names))
 
 
-def _jobs(run: Run, output: Path, kinds: Collection[str] | None) -> Iterator[_Job]:
-    yield from (_Job(output / run.label / f"rank{rank}", run.stretches(rank), kinds) for rank in run.ranks)
+def _jobs(run: Run, output: Path, kind_names: Collection[str] | None) -> Iterator[_Job]:
+    yield from (_Job(output / run.label / f"rank{rank}", run.stretches(rank), kind_names) for rank in run.ranks)
     launches = [attempt for attempt in run.attempts if attempt.described]
     if len(run.ranks) > 1 and any(Sharding(attempt.described, []).shares_model for attempt in launches):
         stretches = [(folder, attempt.abandoned_from) for attempt in launches for folder in attempt.described]
-        yield _MergedJob(output / run.label / MERGED, stretches, kinds)
-
-
-def _virtual_stages(folder: RankFolder) -> int:
-    return folder.facts.get("topology", {}).get("virtual_stages", 1)
+        yield _MergedJob(output / run.label / MERGED, stretches, kind_names)
 
 
 def convert(
     path: str | Path,
     output: str | Path | None = None,
-    kinds: Collection[str] | None = None,
+    kind_names: Collection[str] | None = None,
     time_start: str | None = None,
     time_end: str | None = None,
     jobs: int | None = None,
@@ -132,10 +130,10 @@ def convert(
     result = Conversion(source / DEFAULT_FOLDER if output is None else Path(output).expanduser())
     runs = require_runs(source, result.notes)
     runs = runs if run is None else [choose_run(runs, run)]
-    check_kinds(kinds, runs)
+    check_kinds(kind_names, runs)
     if time_start or time_end:
         runs = _started_within(runs, time_start, time_end)
-    every = [job for one in runs for job in _jobs(one, result.output, kinds)]
+    every = [job for one in runs for job in _jobs(one, result.output, kind_names)]
     result.up_to_date = [job.folder for job in every if job.is_up_to_date]
     due = [job for job in every if job.files and not job.is_up_to_date]
     total = sum(len(job.files) for job in due)
@@ -153,14 +151,14 @@ def convert(
     result.notes += dict.fromkeys(note for job in due for note in job.notes)
     if not (result.converted or result.up_to_date):
         raise InputError(
-            result.notes[0] if result.notes else f"{source}: holds no CSV rows{' of those kinds' * bool(kinds)}"
+            result.notes[0] if result.notes else f"{source}: holds no CSV rows{' of those kinds' * bool(kind_names)}"
         )
     return result
 
 
 def _started_within(runs: list[Run], start: str | None, end: str | None) -> list[Run]:
     def is_within(run: Run) -> bool:
-        stamps = {folder.stamp for attempt in run.attempts for folder in attempt.folders} - {""}
+        stamps = {folder.stamp for folder in run.folders} - {""}
         return any(names.stamp_within(stamp, start, end) for stamp in stamps)
 
     try:

@@ -1,6 +1,5 @@
 """Reads one CSV file, ours or msProbe's, into columns."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,60 +9,14 @@ from pyarrow import csv as arrow_csv
 
 from trainmon.schema import records
 from trainmon.schema.names import unescape_cell
-from trainmon.store.resaved_csv import KEY_COLUMNS, TEXT_COLUMNS, is_as_written, read_resaved
+from trainmon.schema.tables import KEY_COLUMNS, TEXT_COLUMNS, RowTable, Texts
+from trainmon.store.resaved_csv import read_resaved
 
 _TYPES = {
     **dict.fromkeys((*records.STATS, "value"), pa.float64()),
     **dict.fromkeys(KEY_COLUMNS, pa.int64()),
     **dict.fromkeys(TEXT_COLUMNS, pa.string()),
 }
-
-
-@dataclass
-class Texts:
-    """A column of few distinct strings."""
-
-    codes: np.ndarray
-    words: list[str]
-
-    def __getitem__(self, rows: np.ndarray) -> "Texts":
-        return Texts(self.codes[rows], self.words)
-
-    def spelt(self) -> np.ndarray:
-        return np.array(self.words, object)[self.codes]
-
-
-@dataclass
-class RowTable:
-    """A file's rows. `keys` and `texts` hold only the columns that it has; `measures` names its other ones."""
-
-    kind: str
-    keys: dict[str, np.ndarray]
-    texts: dict[str, Texts]
-    measures: list[str]
-    values: np.ndarray
-    present: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    @property
-    def extra_columns(self) -> tuple[str, ...]:
-        return tuple(name for name in self.measures if name not in (*records.STATS, "value"))
-
-    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
-        """`values` and `present` in the columns of `records.STATS`, followed by the extra ones."""
-        columns = (*records.STATS, *self.extra_columns)
-        places = [columns.index("mean" if name == "value" else name) for name in self.measures]
-        values = np.zeros((len(self), len(columns)))
-        present = np.zeros(values.shape, bool)
-        values[:, places], present[:, places] = self.values, self.present
-        return values, present
-
-    def take(self, rows: np.ndarray) -> "RowTable":
-        keys = {name: column[rows] for name, column in self.keys.items()}
-        texts = {name: column[rows] for name, column in self.texts.items()}
-        return replace(self, keys=keys, texts=texts, values=self.values[rows], present=self.present[rows])
 
 
 def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
@@ -137,3 +90,9 @@ def _columns(table: Any, kind: str) -> RowTable:
 
 def _numbers(column: Any, dtype: Any) -> np.ndarray:
     return np.asarray(column.to_numpy(zero_copy_only=False), dtype)
+
+
+def is_as_written(data: bytes) -> bool:
+    """Whether a file begins, and ends its first line, as its writer would have it."""
+    header = data[:4096].partition(b"\n")[0]
+    return b"vpp_stage,name,step,".startswith(header[:20]) and not header.endswith(b"\r") and len(header) > 0

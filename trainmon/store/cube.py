@@ -7,14 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
 from trainmon.store.index import Index
 from trainmon.store.segments import Segment
 
 # A larger cube has its steps pooled.
 MOST_CELLS = 8_000_000
-_BACKWARD_KINDS = {records.ACTV_GRAD: records.ACTV, records.GRAD_UNREDUCED: records.GRAD_REDUCED}
+_BACKWARD_KINDS = {kinds.ACTV_GRAD: kinds.ACTV, kinds.GRAD_UNREDUCED: kinds.GRAD_REDUCED}
 
 # A name, its virtual stage and its pipeline stage.
 Layer = tuple[str, int, int]
@@ -68,6 +68,28 @@ class Cubes:
             whole = self._cached(kind, op, EVERY_STEP, None, version)
             return self._cached(kind, op, span, label, version) if whole.is_pooled else whole
 
+    def scalar(self, name: str, span: Span) -> Cube | None:
+        """Give a cube whose only layer is the scalar, or None if the run lacks it."""
+        if name not in self.layers(kinds.SCALARS)[1]:
+            return None
+        cube = self.get(kinds.SCALARS, "value", span, name)
+        return cube.of_layers([cube.labels.index(name)])
+
+    def gradient_norm(self, span: Span) -> tuple[Cube | None, str | None]:
+        """Give the global gradient norm as a cube of one layer; and, where no scalar holds it, the kind that it is made from."""
+        if (cube := self.scalar(records.GRAD_NORM_PART, span)) is not None:
+            return replace(
+                cube, values=_total_norms(cube.values, 0), present=np.logical_and.reduce(cube.present)[None]
+            ), None
+        cube, ops = self.scalar(records.GRAD_NORM, span), self._index.ops()
+        kind = next((kind for kind in (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED) if "norm" in ops.get(kind, ())), None)
+        if cube is not None or kind is None:
+            return cube, None
+        cube = self.get(kind, "norm", span)
+        return replace(
+            cube, values=_total_norms(cube.values, 1), present=np.logical_or.reduce(cube.present, 1)[:, None]
+        ), kind
+
     def layers(self, kind: str) -> tuple[list[Layer], list[str]]:
         """In the model's order, with their labels."""
         found = self._in_execution_order(kind)
@@ -96,7 +118,7 @@ class Cubes:
 
     @staticmethod
     def _stage(kind: str, pp_stage: int) -> int:
-        return 0 if kind in records.VALUE_KINDS else pp_stage
+        return 0 if kinds.spec(kind).is_value else pp_stage
 
     def _build(self, kind: str, op: str, span: Span, label: str | None, version: int | None) -> Cube:
         layers, labels = self.layers(kind)
@@ -123,9 +145,15 @@ class Cubes:
                 cells = row[kept] * shape[2] + np.searchsorted(steps, at[kept]) // pool
                 plane = ranks.index(folder.rank)
                 # Of a scalar that was logged again, the later value stands.
-                _fill(values[plane].ravel(), cells, numbers[kept], kind == records.SCALARS and pool == 1)
+                _fill(values[plane].ravel(), cells, numbers[kept], kind == kinds.SCALARS and pool == 1)
                 present[plane].ravel()[cells] = True
         return Cube(ranks, layers, labels, steps[::pool], values, present, pool > 1)
+
+
+def _total_norms(values: np.ndarray, axis: int) -> np.ndarray:
+    if not values.size:
+        return values.sum(axis, keepdims=True)
+    return np.apply_along_axis(lambda norms: [records.total_norm(norms.tolist())], axis, values)
 
 
 def _points(segment: Segment, op: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -8,12 +8,11 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _HISTOGRAM = "histogram"
-_UNSTAGED = (*records.VALUE_KINDS, records.COLLECTIVES)
 
 # kind, name with its stage, op
 TagKey = tuple[str, str, str]
@@ -39,22 +38,23 @@ def file_header(first_step: int, wall_time: float) -> bytes:
 
 
 def _ops_of(kind: str, ops: Sequence[str], columns: Sequence[str]) -> Sequence[str]:
-    if kind in records.HISTOGRAM_KINDS:
-        return [_HISTOGRAM] * set(records.BIN_COLUMNS).issubset(columns)
-    if kind in records.MEASURES:
-        return [name for name in records.MEASURES[kind] if name in columns]
-    return ["value"] if kind in records.VALUE_KINDS else ops
+    entry = kinds.spec(kind)
+    if entry.is_histogram:
+        return [_HISTOGRAM] if set(kinds.BIN_COLUMNS).issubset(columns) else []
+    if entry.measures:
+        return [name for name in entry.measures if name in columns]
+    return ["value"] if entry.is_value else ops
 
 
 def _histograms(record: StepRecord, rows: Mapping[str, int]) -> bytes:
     event = Event()
-    bins = [record.columns.index(name) for name in records.BIN_COLUMNS]
+    bins = [record.columns.index(name) for name in kinds.BIN_COLUMNS]
     for tag, row in rows.items():
         counts, ends = record.values[row, bins], record.values[row, [records.MIN, records.MAX]]
         low, high = np.nan_to_num(ends).clip(-_FLOAT32_MAX, _FLOAT32_MAX)
         histogram = event.summary.value.add(tag=tag).histo
         histogram.min, histogram.max, histogram.num = low, high, counts.sum()
-        histogram.bucket_limit.extend([*np.linspace(-1, 1, records.BINS + 1), max(high, 1.0)])
+        histogram.bucket_limit.extend([*np.linspace(-1, 1, kinds.BINS + 1), max(high, 1.0)])
         histogram.bucket.extend(counts)
     return bytes(event.SerializeToString())
 
@@ -65,14 +65,15 @@ class _Tags:
     def __init__(
         self, layout: Layout, columns: tuple[str, ...], ops: Sequence[str], with_stage: bool, choose: TagChoice | None
     ) -> None:
-        ops = [*ops, *(name for name in columns[len(records.STATS) :] if name not in records.BIN_COLUMNS)]
+        ops = [*ops, *(name for name in columns[len(records.STATS) :] if name not in kinds.BIN_COLUMNS)]
         groups: dict[tuple[str, str], list[int]] = {}
         for row, series in enumerate(layout.series):
-            if (series.kind, series.name) != (records.SCALARS, records.WALL_TIME):  # too large for a float32
-                name = f"{series.vpp_stage}:{series.name}" if with_stage and series.kind not in _UNSTAGED else None
-                groups.setdefault((series.kind, name or series.name), []).append(row)
+            if (series.kind, series.name) != (kinds.SCALARS, records.WALL_TIME):  # too large for a float32
+                has_stage = with_stage and (entry := kinds.spec(series.kind)).is_of_model and not entry.is_value
+                name = f"{series.vpp_stage}:{series.name}" if has_stage else series.name
+                groups.setdefault((series.kind, name), []).append(row)
         # Where this kind comes per micro step, each row is the sum so far.
-        groups = {key: rows[-1:] if key[0] == records.GRAD_UNREDUCED else rows for key, rows in groups.items()}
+        groups = {key: rows[-1:] if key[0] == kinds.GRAD_UNREDUCED else rows for key, rows in groups.items()}
         keys = [(kind, name, op) for kind, name in groups for op in _ops_of(kind, ops, columns)]
         if choose is not None:
             keys = [key for key, is_chosen in zip(keys, choose(keys), strict=True) if is_chosen]

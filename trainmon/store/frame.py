@@ -10,11 +10,11 @@ import pandas as pd
 
 from trainmon.schema import records
 from trainmon.schema.errors import InputError
+from trainmon.schema.kinds import CALL_LABELS, spec
 from trainmon.schema.records import StepRecord
-from trainmon.sinks.csv_writer import columns_of
-from trainmon.store.csv_reader import RowTable
+from trainmon.schema.tables import RowTable
 from trainmon.store.gather import Gatherer
-from trainmon.store.merge import PER_RANK_KINDS, Merger
+from trainmon.store.merge import Merger
 from trainmon.store.reader import Selection, check_kinds, read_file
 from trainmon.store.runs import Attempt, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
@@ -33,7 +33,7 @@ _LAST = [
     "seq",
     "call",
     "checksum",
-    *records.CALL_LABELS,
+    *CALL_LABELS,
     "partial",
     "abandoned",
 ]
@@ -108,7 +108,7 @@ def _read(
     for folder in attempt.folders:
         owner = {"rank": folder.rank, **({"pp_stage": folder.pp_stage, "partial": False} if merge else {})}
         for file in selection.files(folder) if ranks is None or folder.rank in ranks else ():
-            is_merged = merge and bool(folder.facts) and file.kind not in PER_RANK_KINDS
+            is_merged = merge and folder.has_run_file and spec(file.kind).is_mergeable
             if not is_merged and (found := read_file(folder, file, selection, notes)):
                 yield found, owner
 
@@ -125,11 +125,11 @@ def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank
                 "shape": ["" if (shape := record.shapes[row]) is None else str(list(shape)) for row in rows],
                 "dtype": [record.layout.dtypes[row] for row in rows],
                 "seq": record.seq[rows],
-                **{key: [record.labels.get(one, {}).get(key) for one in series] for key in records.CALL_LABELS},
+                **{key: [record.labels.get(one, {}).get(key) for one in series] for key in spec(kind).labels},
             }
             values = np.where(record.present[rows], record.values[rows], np.nan)
             cells.update(zip(record.columns, values.T, strict=True), value=values[:, records.MEAN])
-            frame = pd.DataFrame({column: cells[column] for column in columns_of(record.layout, kind, ops)})
+            frame = pd.DataFrame({column: cells[column] for column in record.layout.csv_columns(kind, ops)})
             frames.append(frame.assign(run=run, rank=rank, kind=kind))
     return _tidy(frames)
 

@@ -2,54 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from trainmon.schema import records
-from trainmon.store.csv_reader import RowTable
+from trainmon.schema.tables import Gathered, Numbering, RowTable, ShardKey, changes
 from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import CsvFile, RankFolder
-from trainmon.store.sharding import Sharding, ShardKey
+from trainmon.store.sharding import Sharding
 
 # Of CSV text. Files with more than this between them are read several times, for fewer steps each.
 MAX_BYTES = 256 << 20
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-class Numbering(Generic[Key]):
-    def __init__(self) -> None:
-        self.keys: list[Key] = []
-        self._numbers: dict[Key, int] = {}
-
-    def __call__(self, key: Key) -> int:
-        if key not in self._numbers:
-            self._numbers[key] = len(self.keys)
-            self.keys.append(key)
-        return self._numbers[key]
-
-
-@dataclass
-class Gathered:
-    """Rows of many ranks. `folder` indexes the launch's folders; `values` has the statistics that were asked for."""
-
-    folder: np.ndarray
-    step: np.ndarray
-    shard: np.ndarray
-    seq: np.ndarray
-    dtype: np.ndarray
-    shape: np.ndarray
-    values: np.ndarray
-    present: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.step)
-
-    def take(self, rows: np.ndarray) -> "Gathered":
-        return Gathered(*(column[rows] for column in vars(self).values()))
 
 
 def windows(folders: Sequence[RankFolder], selection: Selection) -> Iterator[Selection]:
@@ -84,7 +48,7 @@ class Gatherer:
         # The columns that the files have had; other statistics are derived from them.
         self.measures: set[str] = set()
 
-    def rows(self, folders: Sequence[RankFolder], kind: str, window: Selection) -> Iterator[tuple[int, RowTable]]:
+    def rows(self, folders: Sequence[RankFolder], window: Selection, kind: str) -> Iterator[tuple[int, RowTable]]:
         selection = Selection(window.start, window.stop, [kind])
         for index, folder in enumerate(folders):
             for file in selection.files(folder):
@@ -92,10 +56,10 @@ class Gatherer:
                     yield index, rows
                 self.on_file(file)
 
-    def gather(self, sharding: Sharding, kind: str, window: Selection, stats: Sequence[int]) -> Gathered | None:
+    def gather(self, sharding: Sharding, window: Selection, kind: str, stats: Sequence[int]) -> Gathered | None:
         """Sorted by step, part and rank. Of a rank's rows with one key, the last stands."""
         blocks = [
-            self._block(sharding, index, rows, stats) for index, rows in self.rows(sharding.folders, kind, window)
+            self._block(sharding, index, rows, stats) for index, rows in self.rows(sharding.folders, window, kind)
         ]
         if not blocks:
             return None
@@ -130,12 +94,3 @@ class Gatherer:
         if texts is None:
             return np.full(len(rows), self.texts(""), np.int32)
         return np.array(list(map(self.texts, texts.words)), np.int32)[texts.codes]
-
-
-def changes(*columns: np.ndarray) -> np.ndarray:
-    """Which rows differ from the one before in any of the columns."""
-    changed = np.zeros(len(columns[0]), bool)
-    changed[:1] = True
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    return changed

@@ -6,16 +6,15 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from trainmon.schema import records
-from trainmon.store.csv_reader import parse_rows
+from trainmon.schema import kinds
+from trainmon.store.csv_reader import is_as_written, parse_rows
 from trainmon.store.reader import in_our_terms, kind_of
-from trainmon.store.resaved_csv import is_as_written
 from trainmon.store.runs import CsvFile, RankFolder, Run
 from trainmon.store.segments import Segment, SegmentBuilder, Sources, open_segment
-from trainmon_tb.jobs import Job
 
 FOLDER = ".trainmon_index"
 SEGMENT_ROWS = 100_000
@@ -54,25 +53,27 @@ class Index:
         for kind in dict.fromkeys(kind for _, kind in self._segments):
             ops = dict.fromkeys(op for *_, segment in self.segments_of(kind) for op in segment.ops)
             ops.update({"rms": None} if {"norm", "numel"} <= ops.keys() else {})
-            found[kind] = [op for op in ops if op not in records.BIN_COLUMNS]
-        order = [*records.FIXED_KINDS, *sorted(found)]
+            found[kind] = [op for op in ops if op not in kinds.BIN_COLUMNS]
+        order = [*kinds.KINDS, *sorted(found)]
         return {kind: found[kind] for kind in order if found.get(kind)}
 
-    def update(self, run: Run, job: Job) -> None:
+    def update(self, run: Run, on_progress: Callable[[int], object]) -> None:
         stretches = [stretch for rank in run.ranks for stretch in run.stretches(rank)]
         by_kind: dict[str, dict[RankFolder, list[CsvFile]]] = {kind: {} for _, kind in self._segments}
         for folder, _ in stretches:
             for file in folder.csv_files:
                 by_kind.setdefault(kind_of(file), {}).setdefault(folder, []).append(file)
-        job.total, troubles = sum(len(folder.csv_files) for folder, _ in stretches), list[str]()
+        total, troubles = sum(len(folder.csv_files) for folder, _ in stretches), list[str]()
         has_moved = [(f.path, stop) for f, stop in stretches] != [(f.path, stop) for f, stop in self._stretches]
         self._stretches = stretches
         # The timeline comes first.
-        for kind in sorted(by_kind, key=lambda kind: kind != records.SCALARS):
+        for kind in sorted(by_kind, key=lambda kind: kind != kinds.SCALARS):
             fresh = {}
             for folder, _ in stretches:
                 kind_index = _KindIndex(folder, kind, self._folder, self._segments.get((folder.path, kind)))
-                fresh[folder.path, kind] = kind_index.take_in(by_kind[kind].get(folder, []), job.advance, troubles)
+                fresh[folder.path, kind] = kind_index.take_in(
+                    by_kind[kind].get(folder, []), partial(on_progress, total), troubles
+                )
             if has_moved or any(segments != self._segments.get(key) for key, segments in fresh.items()):
                 self._segments = {**self._segments, **fresh}
                 self.versions[kind] = self.version = self.version + 1
@@ -99,7 +100,7 @@ class _KindIndex:
             segments.append(segment)
         return segments
 
-    def take_in(self, files: list[CsvFile], on_file: Callable[[], None], troubles: list[str]) -> list[Segment]:
+    def take_in(self, files: list[CsvFile], on_file: Callable[[], object], troubles: list[str]) -> list[Segment]:
         sources = dict(self._segments[-1].sources) if self._segments else {}
         if not self._have_only_grown(sources):
             self._segments, sources = [], {}

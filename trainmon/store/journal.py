@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from trainmon.detect.episodes import Episode, Finding
-from trainmon.detect.incidents import strict_json
-from trainmon.detect.rule import SEVERITIES
+from trainmon.schema.findings import Episode, parse_episode, strict_json
 
 _GROWING = ("count", "last_step", "open_until")
 
@@ -75,7 +73,7 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
         try:
             entry: Any = json.loads(line) if line.strip() else {"type": None}
             if entry["type"] == "episode":
-                episodes[entry["number"]] = _episode(entry)
+                episodes[entry["number"]] = parse_episode(entry)
             elif entry["type"] == "judged":
                 given = entry.get("rules", journal.judged)
                 spans = {rule: (int(first), int(entry.get("step", last))) for rule, (first, last) in given.items()}
@@ -86,30 +84,3 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             notes.append(f"{path}: line {line_number} is torn or damaged; later steps are judged from the CSV files")
             return
-
-
-def _finding(entry: dict[str, Any]) -> Finding:
-    fields: dict[str, Any] = {
-        **{key: str(entry[key]) for key in ("rule", "kind", "name", "op")},
-        **{key: int(entry[key]) for key in ("step", "rank", "pp_stage", "vpp_stage")},
-        **{key: None if entry[key] is None else float(entry[key]) for key in ("value", "expected")},
-    }
-    return Finding(
-        **fields,
-        micro_step=None if entry["micro_step"] is None else int(entry["micro_step"]),
-        place=tuple(int(entry["place"][index]) for index in range(5)),
-    )
-
-
-def _episode(entry: dict[str, Any]) -> Episode:
-    return Episode(
-        origin=_finding(entry["origin"]),
-        severity=SEVERITIES[SEVERITIES.index(entry["severity"])],
-        module=entry["module"],
-        inherited=bool(entry["inherited"]),
-        candidates=[str(name) for name in entry["candidates"]],
-        chain=[_finding(link) for link in entry["chain"]],
-        message=str(entry["message"]),
-        advice=str(entry["advice"]),
-        **{key: int(entry[key]) for key in _GROWING},
-    )

@@ -5,17 +5,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import CHECKSUM, INFS, MEAN, NANS, NORM, NUMEL
-from trainmon.store.csv_reader import RowTable, Texts
-from trainmon.store.gather import Gathered, Gatherer, Numbering, changes, windows
+from trainmon.schema.tables import Gathered, Numbering, RowTable, ShardKey, Texts, changes
+from trainmon.store.gather import Gatherer, windows
 from trainmon.store.reader import Selection, kind_of
-from trainmon.store.sharding import Sharding, ShardKey
+from trainmon.store.sharding import Sharding
 
-PER_RANK_KINDS = (
-    *(records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, *records.EVIDENCE_KINDS),
-    *(records.COLLECTIVES, records.TIMING, *records.MEASURES),
-)
 _ALL_STATS = list(range(len(records.STATS)))
 
 
@@ -29,14 +25,15 @@ class Merger:
     def merge(self, selection: Selection) -> Iterator[list[RowTable]]:
         """For one stretch of steps after another, the rows of each kind."""
         folders = self._sharding.folders
-        kinds = sorted({kind_of(file) for folder in folders for file in selection.files(folder)} - {*PER_RANK_KINDS})
-        for window in windows(folders, Selection(selection.start, selection.stop, kinds)):
-            gathered = ((kind, self._gatherer.gather(self._sharding, kind, window, _ALL_STATS)) for kind in kinds)
+        stored = {kind_of(file) for folder in folders for file in selection.files(folder)}
+        kind_names = sorted(kind for kind in stored if kinds.spec(kind).is_mergeable)
+        for window in windows(folders, Selection(selection.start, selection.stop, kind_names)):
+            gathered = ((kind, self._gatherer.gather(self._sharding, window, kind, _ALL_STATS)) for kind in kind_names)
             yield [rows for kind, found in gathered if found and (rows := self._merged(kind, found))]
 
     def _merged(self, kind: str, found: Gathered) -> RowTable:
         shards = self._gatherer.shards.keys
-        if kind != records.SCALARS:
+        if kind != kinds.SCALARS:
             found = found.take(np.flatnonzero(changes(found.step, found.shard)))  # of replicas, the lowest rank's
         tensors: Numbering[tuple[int, int, str]] = Numbering()
         tensor = np.array([tensors(shard[:3]) for shard in shards])[found.shard]
@@ -44,7 +41,7 @@ class Merger:
         found, starts = found.take(order), np.flatnonzero(changes(found.step[order], tensor[order]))
         merged = found.take(starts)
         merged.seq = np.minimum.reduceat(found.seq, starts)
-        if kind == records.SCALARS:
+        if kind == kinds.SCALARS:
             is_whole = self._merge_scalars(found, starts, merged)
         else:
             is_whole = self._merge_tensors(kind, found, starts, merged)
@@ -61,7 +58,7 @@ class Merger:
         sizes = self._per_shard(found, lambda shard: shard.size)
         size = np.add.reduceat(sizes, starts)
         wanted = self._per_shard(merged, lambda shard: math.prod(shard.shape or ()) * shard.terms)
-        if kind == records.UPDATE:
+        if kind == kinds.UPDATE:
             # Each shard's change is relative to its own norm, which is taken to go with its size.
             with np.errstate(all="ignore"):
                 estimate = np.sqrt(np.add.reduceat(found.values[:, NORM] ** 2 * sizes, starts) / size)
@@ -93,8 +90,9 @@ class Merger:
         low, high = np.minimum.reduceat(value, starts), np.maximum.reduceat(value, starts)
         with np.errstate(all="ignore"):
             mean = np.where((low == high) | (names == records.SKIPPED), high, np.add.reduceat(value, starts) / counts)
-            norm = np.where(np.isnan(high), np.nan, np.hypot.reduceat(value, starts))
-        merged.values[:, MEAN] = np.where(is_part, norm, mean)
+        for row in np.flatnonzero(is_part).tolist():
+            mean[row] = records.total_norm(value[starts[row] : starts[row] + counts[row]].tolist())
+        merged.values[:, MEAN] = mean
 
         steps, step_of = np.unique(merged.step, return_inverse=True)
         has_all_ranks = np.bincount(step_of, counts * is_part, len(steps)) >= self._sharding.world_size
@@ -119,7 +117,7 @@ class Merger:
             "partial": column(lambda shard: shard.terms > 1),
         }
         texts = {"name": Texts(merged.shard, [shard.name for shard in self._gatherer.shards.keys])}
-        if kind == records.SCALARS:
+        if kind == kinds.SCALARS:
             return RowTable(kind, keys, texts, ["value"], merged.values[:, [MEAN]], merged.present[:, [MEAN]])
         texts.update((name, Texts(vars(merged)[name], self._gatherer.texts.keys)) for name in ("shape", "dtype"))
         stats = [stat for stat in _ALL_STATS if is_known[stat] and records.STATS[stat] in self._gatherer.measures]
@@ -128,11 +126,11 @@ class Merger:
         )
 
 
-def told_apart(kinds: list[RowTable]) -> list[RowTable]:
+def told_apart(kind_names: list[RowTable]) -> list[RowTable]:
     """With the stage, or else the rank, before each name that stands for several tensors."""
     owners: dict[tuple[int, str], set[tuple[int, int]]] = {}
     keyed = []
-    for rows in kinds:
+    for rows in kind_names:
         columns = [rows.keys["vpp_stage"], rows.texts["name"].codes, rows.keys["pp_stage"], rows.keys["rank"]]
         distinct, inverse = np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)
         keys = [(stage, rows.texts["name"].words[code], *owner) for stage, code, *owner in distinct.tolist()]
@@ -146,6 +144,6 @@ def told_apart(kinds: list[RowTable]) -> list[RowTable]:
             return name
         return f"stage{pp_stage}/{name}" if len({stage for stage, _ in rivals}) == len(rivals) else f"rank{rank}/{name}"
 
-    for rows, (keys, inverse) in zip(kinds, keyed, strict=True):
+    for rows, (keys, inverse) in zip(kind_names, keyed, strict=True):
         rows.texts["name"] = Texts(inverse, [spelt(*key) for key in keys])
-    return kinds
+    return kind_names

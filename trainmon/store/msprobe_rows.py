@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.records import Layout, split_slot
-from trainmon.store.csv_reader import RowTable, Texts
+from trainmon.schema.tables import RowTable, Texts
 from trainmon.utils.patterns import drop_wrapper_names
 
 # msProbe reads these on entry to the optimizer's step, so its row n is what step n - 1 left.
 LAGGING_KINDS = ("exp_avg", "exp_avg_sq")
-KIND_NAMES = {"param": records.PARAM_ORIGIN}
+KIND_NAMES = {"param": kinds.PARAM_ORIGIN}
 
-_KIND_ORDER = (records.PARAM_ORIGIN, records.ACTV, records.ACTV_GRAD, records.GRAD_UNREDUCED, records.GRAD_REDUCED)
+_KIND_ORDER = (kinds.PARAM_ORIGIN, kinds.ACTV, kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
 
 
 def own_names(names: Iterable[str]) -> dict[str, str | None]:
@@ -59,14 +59,14 @@ def _placeholders(rows: RowTable) -> np.ndarray:
 def may_be_missing(kind: str, name: str) -> bool:
     """Whether msProbe may write a placeholder here: for one of several slots, or for an input's gradient."""
     slot = name.rpartition(".")[2]
-    return kind in (records.ACTV, records.ACTV_GRAD) and ("_" in slot or (kind, slot) == (records.ACTV_GRAD, "input"))
+    return kind in (kinds.ACTV, kinds.ACTV_GRAD) and ("_" in slot or (kind, slot) == (kinds.ACTV_GRAD, "input"))
 
 
 def execution_order(layout: Layout) -> np.ndarray:
     """A `seq` for msProbe's rows, which are in the order in which modules finish."""
     spans: dict[tuple[object, ...], tuple[int, int]] = {}
     for row, series in enumerate(layout.series):
-        if series.kind in (records.ACTV, records.ACTV_GRAD):
+        if series.kind in (kinds.ACTV, kinds.ACTV_GRAD):
             module = series.name
             while module:
                 module = module.rpartition(".")[0]
@@ -76,11 +76,11 @@ def execution_order(layout: Layout) -> np.ndarray:
     def position(row: int) -> tuple[int, ...]:
         series = layout.series[row]
         kind = _KIND_ORDER.index(series.kind) if series.kind in _KIND_ORDER else len(_KIND_ORDER)
-        if series.kind not in (records.ACTV, records.ACTV_GRAD):
-            return kind + (series.kind == records.PARAM_UPDATED), row
+        if series.kind not in (kinds.ACTV, kinds.ACTV_GRAD):
+            return kind + (series.kind == kinds.PARAM_UPDATED), row
         module, side = split_slot(series.name)
         first, last = spans.get((series.kind, series.vpp_stage, series.micro_step, module), (row, row))
-        opens = (side == "input") == (series.kind == records.ACTV)
+        opens = (side == "input") == (series.kind == kinds.ACTV)
         return kind, series.micro_step or 0, *((first, 0, len(module)) if opens else (last, 1, -len(module)))
 
     return np.argsort(sorted(range(len(layout)), key=position))

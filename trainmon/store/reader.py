@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
 from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.schema.tables import RowTable
 from trainmon.store import msprobe_rows as msprobe
-from trainmon.store.csv_reader import RowTable, read_rows
+from trainmon.store.csv_reader import read_rows
 from trainmon.store.runs import CsvFile, RankFolder, Run
 
 
@@ -38,21 +39,22 @@ def kind_of(file: CsvFile) -> str:
     return msprobe.KIND_NAMES.get(file.kind, file.kind)
 
 
-def check_kinds(kinds: Collection[str] | None, runs: Sequence[Run]) -> None:
+def check_kinds(kind_names: Collection[str] | None, runs: Sequence[Run]) -> None:
     """Refuse a misspelt kind. One that these runs merely lack is no error."""
-    folders = (folder for run in runs for attempt in run.attempts for folder in attempt.folders)
-    known = {kind_of(file) for folder in folders for file in folder.csv_files} if kinds else set()
-    for kind in kinds or ():
-        if kind not in {*known, *records.FIXED_KINDS, "exp_avg", "exp_avg_sq"}:
+    known = (
+        {kind_of(file) for run in runs for folder in run.folders for file in folder.csv_files} if kind_names else set()
+    )
+    for kind in kind_names or ():
+        if kind not in {*known, *kinds.KINDS, "exp_avg", "exp_avg_sq"}:
             raise InputError(f"no kind {kind!r}{suggest(str(kind), sorted(known))}")
 
 
 def _earliest(folder: RankFolder, file: CsvFile) -> int:
-    return file.first - (not folder.facts and file.kind in msprobe.LAGGING_KINDS)
+    return file.first - (not folder.has_run_file and file.kind in msprobe.LAGGING_KINDS)
 
 
 def in_our_terms(folder: RankFolder, rows: RowTable) -> RowTable:
-    return rows if folder.facts or "seq" in rows.keys else msprobe.normalise(rows)
+    return rows if folder.has_run_file or "seq" in rows.keys else msprobe.normalise(rows)
 
 
 def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: list[str]) -> RowTable | None:
@@ -66,7 +68,7 @@ def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: li
 
 def last_step(folder: RankFolder) -> int:
     """In its CSV files, or -1. Scalars are written at every observed step."""
-    for file in reversed(Selection(kinds=[records.SCALARS]).files(folder) or folder.csv_files):
+    for file in reversed(Selection(kinds=[kinds.SCALARS]).files(folder) or folder.csv_files):
         if rows := read_file(folder, file, Selection(), []):
             return int(rows.keys["step"].max())
     return -1
@@ -109,9 +111,9 @@ class RecordReader:
         for step in sorted(pending):
             yield self._record(step, pending[step])
 
-    def records_of(self, kinds: list[RowTable]) -> Iterator[StepRecord]:
+    def records_of(self, kind_names: list[RowTable]) -> Iterator[StepRecord]:
         by_step: dict[int, list[_Block]] = {}
-        for step, block in (item for rows in kinds for item in self._blocks(rows)):
+        for step, block in (item for rows in kind_names for item in self._blocks(rows)):
             by_step.setdefault(step, []).append(block)
         return (self._record(step, by_step[step]) for step in sorted(by_step))
 

@@ -10,21 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from trainmon.schema import records
+from trainmon.schema.tables import KEY_COLUMNS, TEXT_COLUMNS
 from trainmon.utils.text import decode
-
-KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "seq", "call", "sequence", "bytes")
-TEXT_COLUMNS = ("name", "shape", "dtype", "op", "group", "site")
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u221e": "inf", **dict.fromkeys(" \xa0\u202f'\u2019", "")})
-
-
-def is_as_written(data: bytes) -> bool:
-    """Whether a file begins, and ends its first line, as its writer would have it."""
-    header = data[:4096].partition(b"\n")[0]
-    return b"vpp_stage,name,step,".startswith(header[:20]) and not header.endswith(b"\r") and len(header) > 0
 
 
 def read_resaved(data: bytes, note: Callable[[str], None]) -> Any:
@@ -50,8 +42,8 @@ def read_resaved(data: bytes, note: Callable[[str], None]) -> Any:
             column.append(value)
     if skipped:
         note(f"skipped {len(skipped)} malformed row{'s' * (len(skipped) > 1)}; {skipped[0]}")
-    kinds = {**dict.fromkeys(TEXT_COLUMNS, pa.string()), **dict.fromkeys(KEY_COLUMNS, pa.int64())}
-    return pa.table({name: pa.array(column, kinds.get(name, pa.float64())) for name, column in columns.items()})
+    kind_names = {**dict.fromkeys(TEXT_COLUMNS, pa.string()), **dict.fromkeys(KEY_COLUMNS, pa.int64())}
+    return pa.table({name: pa.array(column, kind_names.get(name, pa.float64())) for name, column in columns.items()})
 
 
 def _split(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:

@@ -3,19 +3,22 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trainmon.schema import names
 from trainmon.schema.errors import InputError, suggest
+from trainmon.schema.metadata import RunMetadata, Topology, parse_metadata
 from trainmon.utils.text import decode
 
 # msProbe stamps each rank's folder on its own, in UTC+8.
 _MSPROBE_ZONE = timezone(timedelta(hours=8))
 _SAME_LAUNCH_SECONDS = 120
+QUIET_SECONDS = 10.0
 
 
 class CsvFile(NamedTuple):
@@ -27,15 +30,16 @@ class CsvFile(NamedTuple):
 
 @dataclass(eq=False)
 class RankFolder:
-    """`facts` is its `run.json`; empty in msProbe's folders."""
+    """A rank folder holds one rank's files of one attempt. msProbe's has no `run.json`, so its name has to serve."""
 
     path: Path
-    rank: int
-    stamp: str
-    id: str
-    started: float
-    facts: dict[str, Any] = field(default_factory=dict)
-    pp_stage: int = 0
+    metadata: RunMetadata
+    has_run_file: bool = True
+
+    def __post_init__(self) -> None:
+        self.rank, self.pp_stage = self.metadata.rank, self.metadata.topology.pp_stage
+        self.id, self.stamp = self.metadata.attempt_id, self.metadata.stamp
+        self.started = datetime.fromisoformat(self.metadata.start_time).timestamp()
 
     @cached_property
     def csv_files(self) -> list[CsvFile]:
@@ -43,24 +47,11 @@ class RankFolder:
         return sorted(CsvFile(int(m["first"]), int(m["last"]), m["kind"], path) for m, path in found if m)
 
     @property
-    def is_closed(self) -> bool:
-        """Whether its monitor has said that no more will come. msProbe's never says."""
-        return self.facts.get("closed") is True
-
-    @property
-    def changed(self) -> float:
-        return max(path.stat().st_mtime for path in (self.path, *(file.path for file in self.csv_files[-32:])))
-
-    @property
-    def step_interval(self) -> int:
-        interval = self.facts.get("config", {}).get("step_interval")
-        return interval if type(interval) is int and interval > 0 else 1
-
-    @property
-    def counts_begun(self) -> list[int]:
-        """The steps at which it began to number collectives from 0."""
-        steps = self.facts.get("collectives_counted_from")
-        return sorted(step for step in steps if type(step) is int) if isinstance(steps, list) else []
+    def is_writing(self) -> bool:
+        """Tell whether the folder's monitor is still open, and has written within the last few seconds."""
+        paths = self.path, *(file.path for file in self.csv_files[-32:])
+        is_open = self.has_run_file and not self.metadata.closed
+        return is_open and time.time() - max(path.stat().st_mtime for path in paths) < QUIET_SECONDS
 
 
 @dataclass(eq=False)
@@ -77,7 +68,7 @@ class Attempt:
     @property
     def described(self) -> list[RankFolder]:
         """The folders with a `run.json`: only those say how their ranks relate."""
-        return [folder for folder in self.folders if folder.facts]
+        return [folder for folder in self.folders if folder.has_run_file]
 
     @property
     def has_steps(self) -> bool:
@@ -91,7 +82,7 @@ class Run:
 
     @property
     def name(self) -> str | None:
-        return self.attempts[-1].lead.facts.get("config", {}).get("run_name")
+        return self.attempts[-1].lead.metadata.config.get("run_name")
 
     @property
     def label(self) -> str:
@@ -99,7 +90,11 @@ class Run:
 
     @property
     def ranks(self) -> list[int]:
-        return sorted({folder.rank for attempt in self.attempts for folder in attempt.folders})
+        return sorted({folder.rank for folder in self.folders})
+
+    @property
+    def folders(self) -> list[RankFolder]:
+        return [folder for attempt in self.attempts for folder in attempt.folders]
 
     @cached_property
     def _by_rank(self) -> dict[int, list[tuple[RankFolder, float]]]:
@@ -134,7 +129,7 @@ def find_runs(folder: Path, notes: list[str]) -> list[Run]:
         found = [alone]
     by_run: dict[str, list[Attempt]] = {}
     for attempt in _group_attempts(found):
-        by_run.setdefault(attempt.lead.facts.get("run_id", attempt.lead.id), []).append(attempt)
+        by_run.setdefault(attempt.lead.metadata.run_id, []).append(attempt)
     runs = [Run(run_id, attempts) for run_id, attempts in by_run.items()]
     for run in runs:
         _mark_abandoned(run.attempts)
@@ -155,10 +150,12 @@ def nothing_found(folder: Path, notes: list[str]) -> InputError:
     return InputError(f"{folder}: {state}; expected rank folders like Dec25_13-19-03-rank0-1a2b3c4d")
 
 
-def choose_run(runs: list[Run], wanted: str) -> Run:
-    """The newest run with that id, label, name, or folder id."""
+def choose_run(runs: list[Run], wanted: str | None) -> Run:
+    """Pick the newest run with that id, label, name or attempt's id; with None, the newest that has begun."""
+    if wanted is None:
+        return ([run for run in runs if any(attempt.has_steps for attempt in run.attempts)] or runs)[-1]
     for run in reversed(runs):
-        if wanted in (run.id, run.label, run.name, *(f.id for attempt in run.attempts for f in attempt.folders)):
+        if wanted in (run.id, run.label, run.name, *(folder.id for folder in run.folders)):
             return run
     raise InputError(f"no run {wanted!r}{suggest(wanted, [run.id for run in runs])}")
 
@@ -170,9 +167,11 @@ def _rank_folder(path: Path, notes: list[str], by_content: bool = False) -> Rank
         if folder is not None or not (named or by_content):
             return folder
         if named:
-            return RankFolder(path, int(named["rank"]), named["stamp"], named["id"], _guess_time(named["stamp"], path))
+            return _undescribed(
+                path, int(named["rank"]), named["stamp"], named["id"], _guess_time(named["stamp"], path)
+            )
         rank = re.search(r"rank(\d+)", path.absolute().name)
-        folder = RankFolder(path, int(rank[1]) if rank else 0, "", "unnamed", 0.0)
+        folder = _undescribed(path, int(rank[1]) if rank else 0, "", "unnamed", datetime.fromtimestamp(0, timezone.utc))
         return folder if folder.csv_files else None
     except InputError as error:
         notes.append(str(error))
@@ -184,35 +183,30 @@ def _rank_folder(path: Path, notes: list[str], by_content: bool = False) -> Rank
 def _described_folder(path: Path, notes: list[str]) -> RankFolder | None:
     file = path / names.RUN_FILE
     try:
-        facts = json.loads(decode(file.read_bytes()))
-        if facts["format_version"] > names.FORMAT_VERSION and "attempt_id" in facts:
-            raise InputError(f"{path}: has format version {facts['format_version']}; upgrade trainmon to read it")
-        for key, kind in (("run_id", str), ("first_step", int), ("config", dict), ("not_observed", list)):
-            if not isinstance(facts[key], kind):
-                raise TypeError(key)
-        # These become parts of paths.
-        names.stamp_key(facts["stamp"])
-        if not re.fullmatch(r"\w+", facts["run_id"]):
-            raise ValueError("run_id")
-        started = datetime.fromisoformat(facts["start_time"]).timestamp()
-        stage = int(facts["topology"]["pp_stage"])
-        return RankFolder(path, int(facts["rank"]), facts["stamp"], str(facts["attempt_id"]), started, facts, stage)
+        content = json.loads(decode(file.read_bytes()))
+        if content["format_version"] <= names.FORMAT_VERSION or "attempt_id" not in content:
+            return RankFolder(path, parse_metadata(content))
     except FileNotFoundError:
         return None
-    except InputError:
-        raise
     except (ValueError, KeyError, TypeError, RecursionError):
         notes.append(f"{file}: skipped: it is damaged, or not trainmon's")
         return None
+    raise InputError(f"{path}: has format version {content['format_version']}; upgrade trainmon to read it")
 
 
-def _guess_time(stamp: str, path: Path) -> float:
+def _undescribed(path: Path, rank: int, stamp: str, name: str, started: datetime) -> RankFolder:
+    alone, start = Topology(rank, 1, 0, [rank]), started.isoformat()
+    metadata = RunMetadata(run_id=name, attempt_id=name, start_time=start, stamp=stamp, rank=rank, topology=alone)
+    return RankFolder(path, metadata, has_run_file=False)
+
+
+def _guess_time(stamp: str, path: Path) -> datetime:
     """A stamp has no year: take the latest one that does not put it after the folder's last change."""
     changed = datetime.fromtimestamp(path.stat().st_mtime, _MSPROBE_ZONE) + timedelta(days=2)
     month, day, hour, minute, second = names.stamp_key(stamp)
     year = changed.year - ((month, day) > (changed.month, changed.day))
     start = datetime(year, month, 1, tzinfo=_MSPROBE_ZONE)
-    return (start + timedelta(days=day - 1, hours=hour, minutes=minute, seconds=second)).timestamp()
+    return start + timedelta(days=day - 1, hours=hour, minutes=minute, seconds=second)
 
 
 def _group_attempts(folders: list[RankFolder]) -> list[Attempt]:
@@ -220,21 +214,21 @@ def _group_attempts(folders: list[RankFolder]) -> list[Attempt]:
     attempts: list[Attempt] = []
     undescribed: Attempt | None = None
     taken: set[tuple[Attempt, int]] = set()
-    for folder in sorted(folders, key=lambda folder: (not folder.facts, folder.started, folder.rank)):
+    for folder in sorted(folders, key=lambda folder: (not folder.has_run_file, folder.started, folder.rank)):
         attempt = by_id.get(folder.id)
-        if attempt is None and not folder.facts and undescribed is not None:
+        if attempt is None and not folder.has_run_file and undescribed is not None:
             is_near = folder.started - undescribed.folders[-1].started <= _SAME_LAUNCH_SECONDS
             attempt = undescribed if is_near and (undescribed, folder.rank) not in taken else None
         if attempt is None:
             attempt = Attempt([])
             attempts.append(attempt)
-            undescribed = None if folder.facts else attempt
+            undescribed = None if folder.has_run_file else attempt
         if (attempt, folder.rank) not in taken:  # else it is a copy of that folder
             taken.add((attempt, folder.rank))
             attempt.folders.append(folder)
         by_id[folder.id] = attempt
     for attempt in attempts:
-        attempt.folders.sort(key=lambda folder: (not folder.facts, folder.rank))
+        attempt.folders.sort(key=lambda folder: (not folder.has_run_file, folder.rank))
     return sorted(attempts, key=lambda attempt: attempt.lead.started)
 
 
@@ -247,8 +241,7 @@ def _mark_abandoned(attempts: list[Attempt]) -> None:
             attempt.abandoned_from = 0
             continue
         attempt.abandoned_from = limit
-        facts = attempt.lead.facts
         if attempt is not attempts[0] and attempt.has_steps:
-            limit = min(limit, facts.get("first_step", 0))
+            limit = min(limit, attempt.lead.metadata.first_step)
         # An attempt that recorded nothing does not choose the line.
-        parent = str(facts.get("resumed_from")) if limit < math.inf else None
+        parent = attempt.lead.metadata.resumed_from if limit < math.inf else None

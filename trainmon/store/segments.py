@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from trainmon.sinks.file_writer import replace_file
-from trainmon.store.csv_reader import RowTable, Texts
+from trainmon.schema.tables import RowTable, Texts
+from trainmon.utils.files import replace_file
 
 VERSION = 1
 KEYS = ("step", "micro_step", "call", "seq")

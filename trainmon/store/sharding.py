@@ -1,29 +1,15 @@
 """Which ranks of a stored launch hold the same model, and which part of each tensor a rank has."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.names import sharding_key
+from trainmon.schema.tables import ShardKey
 from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import RankFolder
-
-
-class ShardKey(NamedTuple):
-    """Ranks with the same `ShardKey` have replicas. The first three fields name the whole tensor."""
-
-    # The lowest rank of those that hold it.
-    home: int
-    vpp_stage: int
-    name: str
-    part: str = ""
-    # Of the whole tensor, and the number of elements here; unknown where the part is all of it.
-    shape: tuple[int, ...] | None = None
-    size: int = 0
-    partial: str = ""
-    terms: int = 1
 
 
 class _Sets:
@@ -47,15 +33,15 @@ class Sharding:
         self.folders = folders
         self._notes = notes
         self._stages, self._models = _Sets(), _Sets()
-        self.world_size = max((_numbers(folder, "world_size") or [1])[0] for folder in folders)
-        links = [[folder.rank, *_numbers(folder, "shares_model_with")] for folder in folders]
+        self.world_size = max(folder.metadata.topology.world_size for folder in folders)
+        links = [[folder.rank, *folder.metadata.topology.shares_model_with] for folder in folders]
         if all(len(link) == 1 for link in links) and len(folders) > 1:
             links = _found_replicas(folders)
         for link in links:
             self._stages.join(link)
             self._models.join(link)
         for folder in folders:
-            self._models.join([folder.rank, *_numbers(folder, "pp_ranks")])
+            self._models.join([folder.rank, *folder.metadata.topology.pp_ranks])
         self.pp_stages = {self.home(folder): folder.pp_stage for folder in reversed(folders)}
 
     def home(self, folder: RankFolder) -> int:
@@ -71,11 +57,11 @@ class Sharding:
         return any(self.model_home(folder) != folder.rank for folder in self.folders)
 
     def shard_of(self, folder: RankFolder, kind: str, vpp_stage: int, name: str) -> ShardKey:
-        if kind == records.SCALARS:
+        if kind == kinds.SCALARS:
             return ShardKey(self.model_home(folder), vpp_stage, name)
         home = self.home(folder)
         try:
-            for entry in folder.facts.get("sharding", {}).get(sharding_key(vpp_stage, name), ()):
+            for entry in folder.metadata.sharding.get(sharding_key(vpp_stage, name), ()):
                 if kind in entry["kinds"]:
                     return (
                         ShardKey(folder.rank, vpp_stage, name)
@@ -95,11 +81,6 @@ def _shard(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> Shard
     )
 
 
-def _numbers(folder: RankFolder, key: str) -> list[int]:
-    value = folder.facts.get("topology", {}).get(key)
-    return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int]
-
-
 def _found_replicas(folders: list[RankFolder]) -> list[list[int]]:
     """Where no engine says who shares a model: the ranks whose first update gave them the same weights, bit for bit."""
     alike: dict[object, list[int]] = {}
@@ -109,8 +90,8 @@ def _found_replicas(folders: list[RankFolder]) -> list[list[int]]:
 
 
 def _first_update(folder: RankFolder) -> object:
-    kinds = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
-    firsts = (Selection(kinds=[kind]).files(folder)[:1] for kind in kinds)
+    kind_names = (kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED)
+    firsts = (Selection(kinds=[kind]).files(folder)[:1] for kind in kind_names)
     found = [read_file(folder, file, Selection(), []) for files in firsts for file in files]
     known = [rows for rows in found if rows and "checksum" in rows.measures]
     if len(known) < 2:

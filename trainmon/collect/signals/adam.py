@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from trainmon.collect.buffers import StepBuffer
-from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
+from trainmon.collect.model_index import ParamInfo
 from trainmon.collect.signals.common import plain, widened
-from trainmon.collect.step_tracker import Collector, StepTracker
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer, states_of
 from trainmon.engines.scaler import scale_left_in_gradients
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.stats.torch_kernel import CHUNK
 from trainmon.stats.views import Unobservable
 
@@ -27,11 +28,10 @@ class _Moments(NamedTuple):
 
 
 class AdamSignal(Collector):
-    component = records.ADAM
+    component = kinds.ADAM
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        self._steps = steps
-        self._index = model_index
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
         # Sums over the gradient and the moments from before the update.
         self._before: dict[ParamInfo, torch.Tensor] = {}
         self._fed: set[ParamInfo] = set()
@@ -52,9 +52,9 @@ class AdamSignal(Collector):
             for param, moments in self._moments(optimizer, "max_exp_avg_sq"):
                 under_eps, update, ratio = _survey(moments)
                 numbers = torch.cat([under_eps, self._before.pop(param, under_eps[:0])])
-                rows.add_measures(param.series[records.ADAM], numbers, _finish)
-                rows.add_measures(param.series[records.ADAM_UPDATE], update, _finish_histogram)
-                rows.add_measures(param.series[records.ADAM_RATIO], ratio, _finish_histogram)
+                rows.add_measures(param.series[kinds.ADAM], numbers, _finish)
+                rows.add_measures(param.series[kinds.ADAM_UPDATE], update, _finish_histogram)
+                rows.add_measures(param.series[kinds.ADAM_RATIO], ratio, _finish_histogram)
                 self._has_rows = True
 
     def _moments(self, optimizer: AnyOptimizer, second_key: str) -> Iterator[tuple[ParamInfo, _Moments]]:
@@ -73,16 +73,13 @@ class AdamSignal(Collector):
                 try:
                     yield param, _Moments(plain(first[0]), plain(second[0]), steps, group)
                 except Unobservable as reason:
-                    self._steps.errors.not_observed(str(reason), f"{records.ADAM}/{param.name}")
+                    self._errors.not_observed(str(reason), f"{kinds.ADAM}/{param.name}")
 
-    def split_step(self, buffer: StepBuffer) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        if self._fed and not self._has_rows and not any(map(_may_have_skipped, self._setup.optimizers)):
+            self._errors.not_observed("no optimizer has Adam's two moments", kinds.ADAM)
         self._before.clear()
         self._fed.clear()
-
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
-        if self._fed and not self._has_rows and not any(_may_have_skipped(one) for one in self._index.setup.optimizers):
-            self._steps.errors.not_observed("no optimizer has Adam's two moments", records.ADAM)
-        self.split_step(buffer)
 
 
 def _may_have_skipped(optimizer: AnyOptimizer) -> bool:
@@ -128,10 +125,10 @@ def _survey(moments: _Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor
 
 def _histogram(values: torch.Tensor) -> torch.Tensor:
     """Min, max and the bins of one chunk, in which float32 counts exactly. A NaN is in no bin."""
-    inner = ((values + 1) * (records.BINS / 2)).floor().clamp(0, records.BINS - 1) + 1
+    inner = ((values + 1) * (kinds.BINS / 2)).floor().clamp(0, kinds.BINS - 1) + 1
     # Adam's first update is 1 but for rounding.
-    places = torch.where(values.abs() <= 1 + 1e-5, inner, (values > 0) * (records.BINS + 1.0)).long()
-    counts = places.new_zeros(len(records.BIN_COLUMNS)).scatter_add_(0, places, (~values.isnan()).long())
+    places = torch.where(values.abs() <= 1 + 1e-5, inner, (values > 0) * (kinds.BINS + 1.0)).long()
+    counts = places.new_zeros(len(kinds.BIN_COLUMNS)).scatter_add_(0, places, (~values.isnan()).long())
     return torch.cat([torch.stack([values.min(), values.max()]), counts.to(values.dtype)])
 
 
@@ -146,6 +143,9 @@ def _finish(numbers: np.ndarray) -> dict[str, float]:
 
 
 def _finish_histogram(numbers: np.ndarray) -> dict[str, float]:
-    chunks = numbers.reshape(-1, 2 + len(records.BIN_COLUMNS))
-    bins = dict(zip(records.BIN_COLUMNS, chunks[:, 2:].sum(axis=0), strict=True))
+    chunks = numbers.reshape(-1, 2 + len(kinds.BIN_COLUMNS))
+    bins = dict(zip(kinds.BIN_COLUMNS, chunks[:, 2:].sum(axis=0), strict=True))
     return {"min": chunks[:, 0].min(), "max": chunks[:, 1].max(), **bins}
+
+
+COLLECTOR = AdamSignal

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainmon.collect.collector import CollectorContext
 from trainmon.collect.forward import Forward
-from trainmon.collect.model_index import ModelIndex, ModuleInfo
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.signals.common import ForwardSignal, named_by, plain, widened
-from trainmon.collect.step_tracker import StepTracker
 from trainmon.engines.attention_calls import AttentionCalls
 from trainmon.engines.call_stack import running_modules
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.utils.patterns import Pattern
 
 HEADS, QUERIES = 32, 64
@@ -23,13 +23,13 @@ _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causa
 
 
 class AttentionSignal(ForwardSignal):
-    component = kind = records.ATTENTION
+    component = kind = kinds.ATTENTION
     absence = "no scaled_dot_product_attention, and no softmax in a module named like attention, ran"
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        super().__init__(steps, model_index)
-        self._named = named_by(steps.config, "attention_hook")
-        guard = partial(steps.errors.guard, self.component)
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._named = named_by(self._config, "attention_hook")
+        guard = partial(self._errors.guard, self.component)
         self._calls = AttentionCalls(guard(self._on_fused), guard(self._on_softmax))
         self._seen_into: set[ModuleInfo] = set()
 
@@ -78,7 +78,7 @@ class AttentionSignal(ForwardSignal):
         """A kernel from elsewhere hides its mask and scale, so msProbe's are assumed: causal, and the usual scale."""
         tensors = [arg for arg in args[:2] if isinstance(arg, torch.Tensor) and arg.ndim == 4]
         if info not in self._seen_into and len(tensors) == 2:
-            order = (1, 2, 0, 3) if self._steps.config.msprobe.sa_order == "s,b,h,d" else (0, 2, 1, 3)
+            order = (1, 2, 0, 3) if self._config.msprobe.sa_order == "s,b,h,d" else (0, 2, 1, 3)
             query, key = (partial(lambda tensor: plain(tensor).permute(order), tensor) for tensor in tensors)
             self.add(info, lambda: _measure(_logits(query(), key(), None, True, None)), _finish)
 
@@ -143,3 +143,6 @@ def _finish(numbers: np.ndarray) -> dict[str, float]:
     count, largest, entropy, most, top = numbers.tolist()
     found = {"max_logit": largest, "entropy": entropy / count, "softmax_max": top / count} if count else {}
     return {**found, "relative_entropy": entropy / most} if most else found
+
+
+COLLECTOR = AttentionSignal

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from trainmon.collect.buffers import Finish, StepBuffer, measure_key
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import Forward
-from trainmon.collect.model_index import ModelIndex, ModuleInfo
-from trainmon.collect.step_tracker import Collector, StepTracker
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.config import MonitorConfig
 from trainmon.engines import compiler
 from trainmon.engines.autograd import unintercepted
@@ -48,9 +49,8 @@ class ForwardSignal(Collector):
     # Why a step may have no row.
     absence: str
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        self._steps = steps
-        self._index = model_index
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
         self._forward: Forward | None = None
         self._modules: list[ModuleInfo] = []
         self._hooks: list[ModuleHooks] = []
@@ -72,7 +72,7 @@ class ForwardSignal(Collector):
 
     def hook(self, info: ModuleInfo, on_call: Callable[[ModuleInfo, Any, Any], None]) -> None:
         """`on_call` gets the member, its arguments and its output."""
-        guarded = self._steps.errors.guard(self.component, on_call)
+        guarded = self._errors.guard(self.component, on_call)
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
             if not torch.compiler.is_compiling() and self._forward is not None and output is not None:
@@ -87,7 +87,7 @@ class ForwardSignal(Collector):
             with unintercepted():
                 numbers = measure()
         except RuntimeError as reason:
-            self._steps.errors.not_observed(str(reason).partition("\n")[0], f"{self.kind}/{info.name}")
+            self._errors.not_observed(str(reason).partition("\n")[0], f"{self.kind}/{info.name}")
             return
         if forward is not None and numbers is not None:
             series = Series(self.kind, info.name, info.stage, 0)
@@ -95,12 +95,10 @@ class ForwardSignal(Collector):
             forward.calls[measure_key(series)], self._has_rows = call + 1, True
             forward.rows.add_measures(series._replace(call=call), numbers, finish)
 
-    def end_step(self, buffer: StepBuffer, is_last: bool) -> None:
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         self.end_forward()
         if not self._has_rows and self._steps.has_work:
-            self._steps.errors.not_observed(
-                f"{self.absence}, or only in compiled code, which it cannot see into", self.kind
-            )
+            self._errors.not_observed(f"{self.absence}, or only in compiled code, which it cannot see into", self.kind)
 
     def _unhook(self) -> None:
         while self._hooks:

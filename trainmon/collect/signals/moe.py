@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from trainmon.collect.model_index import ModelIndex, ModuleInfo
+from trainmon.collect.collector import CollectorContext
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.signals.common import ForwardSignal, named_by, plain, widened
 from trainmon.collect.slots import output_tensors
-from trainmon.collect.step_tracker import StepTracker
 from trainmon.engines.dtensor import is_split
-from trainmon.schema import records
+from trainmon.engines.module_hooks import member_tables
+from trainmon.schema import kinds, records
 
 _ROUTER_WORDS = ("router", "gate", "gating", "gating_network", "wg")
 _TOP_K_NAMES = ("top_k", "topk", "k", "num_experts_per_tok", "num_selected_experts")
@@ -23,12 +24,12 @@ TELLING_LOAD = 4
 
 
 class MoeSignal(ForwardSignal):
-    component = kind = records.MOE
+    component = kind = kinds.MOE
     absence = "no router, a module named so or a gate beside experts, ran"
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        super().__init__(steps, model_index)
-        self._named = named_by(steps.config, "moe_router_weight_hook", "moe_router_logit_hook")
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._named = named_by(self._config, "moe_router_weight_hook", "moe_router_logit_hook")
 
     def follow(self, modules: Sequence[ModuleInfo]) -> None:
         self._by_name = {(info.stage, info.name): info for info in modules}
@@ -48,7 +49,7 @@ class MoeSignal(ForwardSignal):
 
     def _is_router(self, info: ModuleInfo) -> bool:
         word = info.name.rpartition(".")[2].lower()
-        siblings = (*self._parent(info)._modules, *self._parent(info)._parameters)
+        siblings = (name for table in member_tables(self._parent(info), with_parameters=True) for name in table)
         has_experts = any("expert" in name.lower() for name in siblings)
         return info.is_target and (word == "router" or (word in _ROUTER_WORDS and has_experts))
 
@@ -60,7 +61,7 @@ class MoeSignal(ForwardSignal):
             one for one in tensors if one.is_floating_point() and (weight is None or one.shape[-1] == len(weight))
         ]
         if not floats:
-            self._steps.errors.not_observed("it gives no score for each expert", f"{self.kind}/{info.name}")
+            self._errors.not_observed("it gives no score for each expert", f"{self.kind}/{info.name}")
             return
         chosen = next((one for one in tensors if not one.is_floating_point()), None)
         owners = info.module, self._parent(info)
@@ -101,3 +102,6 @@ def _finish(numbers: np.ndarray) -> dict[str, float]:
     if load.mean() >= TELLING_LOAD and per_token < len(load):
         found["load_spread"] = (math.exp(-(shares * np.log(shares)).sum()) - per_token) / (len(load) - per_token)
     return found
+
+
+COLLECTOR = MoeSignal

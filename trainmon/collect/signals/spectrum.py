@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from trainmon.collect.model_index import ModelIndex, ParamInfo
+from trainmon.collect.collector import Collector, CollectorContext
+from trainmon.collect.model_index import ParamInfo
 from trainmon.collect.signals.common import named_by, plain, widened
-from trainmon.collect.step_tracker import Collector, StepTracker
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
-from trainmon.schema import records
+from trainmon.schema import kinds
 
 # By Kuczynski and Wozniakowski's bound for a random start, these miss 1% in under 1 of 4,000 matrices of side 10,000.
 LANCZOS_STEPS = 48
@@ -19,12 +19,11 @@ STACK_SIZE = 1 << 24
 
 
 class SpectrumSignal(Collector):
-    component = records.SPECTRUM
+    component = kinds.SPECTRUM
 
-    def __init__(self, steps: StepTracker, model_index: ModelIndex) -> None:
-        self._steps = steps
-        self._index = model_index
-        self._named = named_by(steps.config, "linear_hook")
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context)
+        self._named = named_by(self._config, "linear_hook")
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
         alike: dict[object, list[tuple[ParamInfo, torch.Tensor]]] = {}
@@ -40,7 +39,7 @@ class SpectrumSignal(Collector):
                     results = _tridiagonalise(torch.cat(matrices)).unflatten(0, (len(params), -1))
                     finish = partial(_finish, results.shape[1])
                     for param, numbers in zip(params, results.flatten(1), strict=True):
-                        rows.add_measures(param.series[records.SPECTRUM], numbers, finish)
+                        rows.add_measures(param.series[kinds.SPECTRUM], numbers, finish)
 
     def _matrix_of(self, param: ParamInfo) -> torch.Tensor | None:
         """As a stack: of one, or of a matrix for each expert."""
@@ -56,7 +55,7 @@ class SpectrumSignal(Collector):
             is_stack = shard[0].ndim == 3 and "expert" in param.name.lower()
             return plain(shard[0]) if is_stack else plain(shard[0]).flatten(1)[None]
         except RuntimeError as reason:
-            self._steps.errors.not_observed(str(reason), f"{records.SPECTRUM}/{param.name}")
+            self._errors.not_observed(str(reason), f"{kinds.SPECTRUM}/{param.name}")
             return None
 
 
@@ -90,3 +89,6 @@ def _measures(numbers: np.ndarray) -> dict[str, float]:
     unit, squares, alpha, beta = numbers[0], numbers[1], numbers[2::2], numbers[3:-1:2]
     largest = max(0.0, np.linalg.eigvalsh(np.diag(alpha) + np.diag(beta, -1))[-1])
     return {"spectral_norm": unit * largest**0.5, **({"stable_rank": squares / largest} if largest else {})}
+
+
+COLLECTOR = SpectrumSignal

@@ -9,12 +9,12 @@ from pydantic import Field
 
 from trainmon.detect.cross_rank.peers import of_peers
 from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow
-from trainmon.detect.episodes import MAX_CHAIN
-from trainmon.detect.order import Phase
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.findings import MAX_CHAIN
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
+from trainmon.schema.tables import Gathered, changes
 from trainmon.schema.validation import Number, Settings
-from trainmon.store.gather import Gathered, changes
 
 RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
 # Smaller tensors say little of how noisy a run is.
@@ -28,7 +28,7 @@ LEVEL, SPREAD, PEAK = range(3)
 class RankOutlier(CrossRankRule):
     name = "rank_outlier"
     severity = "warning"
-    kinds = (records.GRAD_UNREDUCED,)
+    reads = (kinds.GRAD_UNREDUCED,)
     advice: ClassVar = {
         "": "Look at that rank's batch and its loss. If it is the same rank each time, whatever its data, move it to "
         "another device: its hardware may be faulty."
@@ -44,11 +44,11 @@ class RankOutlier(CrossRankRule):
         # The largest recent excess of any tensor. With small batches those have heavy tails that all tensors share.
         self._peak = 0.0
 
-    def compare(self, ranks: RankWindow) -> None:
-        found = ranks.gather(self.name, records.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
+    def compare(self, window: RankWindow) -> None:
+        found = window.gather(self.name, kinds.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
         if found is None:
             return
-        self._history = np.pad(self._history, ((0, len(ranks.gatherer.shards.keys) - len(self._history)), (0, 0)))
+        self._history = np.pad(self._history, ((0, len(window.shards) - len(self._history)), (0, 0)))
         for rows in np.split(np.arange(len(found)), np.flatnonzero(changes(found.step))[1:]):
             step = found.take(rows)
             norm = step.values[:, 0]
@@ -56,9 +56,9 @@ class RankOutlier(CrossRankRule):
             starts = np.flatnonzero(changes(step.shard))
             if len(starts) < len(step):
                 self.has_compared = True
-                self._judge(ranks, step, starts)
+                self._judge(window, step, starts)
 
-    def _judge(self, ranks: RankWindow, found: Gathered, starts: np.ndarray) -> None:
+    def _judge(self, window: RankWindow, found: Gathered, starts: np.ndarray) -> None:
         level, past = np.log(found.values[:, 0]), self._history[found.shard]
         usual, spread_now = of_peers(level, starts)
         has_past = past[:, SPREAD] > 0
@@ -72,12 +72,12 @@ class RankOutlier(CrossRankRule):
         matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
         # A few small gradients are usual, as for an expert that got few tokens; most of a rank's are not.
         is_low = matters & (lack > limit)
-        low, total = (np.bincount(found.folder, weights, len(ranks.sharding.folders)) for weights in (is_low, matters))
+        low, total = (np.bincount(found.folder, weights, len(window.ranks)) for weights in (is_low, matters))
         flagged = (matters & (excess > limit)) | (is_low & (2 * low > total)[found.folder])
         for index in np.unique(found.folder[flagged]).tolist():
             rows = np.flatnonzero(flagged & (found.folder == index))
             rows = rows[np.argsort(found.seq[rows], kind="stable")]
-            self._report(ranks, found.take(rows), np.exp(usual[rows]), int(total[index]))
+            self._report(window, found.take(rows), np.exp(usual[rows]), int(total[index]))
         if flagged.any():
             return
 
@@ -93,17 +93,17 @@ class RankOutlier(CrossRankRule):
         self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * first[:, PEAK], np.maximum.reduceat(excess, starts))
         self._peak = excess[matters & (found.values[:, 1] >= TELLING_SIZE)].max(initial=(1 - PEAK_RATE) * self._peak)
 
-    def _report(self, ranks: RankWindow, found: Gathered, usual: np.ndarray, total: int) -> None:
-        folder, departures = ranks.sharding.folders[found.folder[0]], []
+    def _report(self, window: RankWindow, found: Gathered, usual: np.ndarray, total: int) -> None:
+        info, findings = window.ranks[found.folder[0]], []
         for row in range(min(len(found), MAX_CHAIN)):
-            shard = ranks.gatherer.shards.keys[found.shard[row]]
-            where = folder, int(found.step[row]), Series(records.GRAD_UNREDUCED, shard.name, shard.vpp_stage)
+            shard = window.shards[found.shard[row]]
+            where = info, int(found.step[row]), Series(kinds.GRAD_UNREDUCED, shard.name, shard.vpp_stage)
             norms = float(found.values[row, 0]), float(usual[row])
-            departures.append(RankFinding(*where, Phase.WEIGHT_GRADIENT, int(found.seq[row]), "norm", *norms))
-        first = departures[0]
+            findings.append(RankFinding(*where, Phase.WEIGHT_GRADIENT, int(found.seq[row]), "norm", *norms))
+        first = findings[0]
         message = (
-            f"the gradient of {first.series.name} has norm {first.value:.4g} on rank {folder.rank}, where its "
+            f"the gradient of {first.series.name} has norm {first.value:.4g} on rank {info.rank}, where its "
             f"peers have about {first.expected:.4g}. {len(found):,} of that rank's {total:,} gradients depart before "
             "the reduction."
         )
-        self.report(folder.rank, departures, message, self.patience * folder.step_interval, len(found))
+        self.report(findings, message, self.patience * info.metadata.step_interval, info.rank, len(found))

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow, listed, name_candidates, odd_ones
-from trainmon.detect.order import Phase
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
-from trainmon.store.gather import Gathered, changes
+from trainmon.schema.tables import Gathered, changes
 
 
 class ReplicaMismatch(CrossRankRule):
@@ -18,7 +18,8 @@ class ReplicaMismatch(CrossRankRule):
 
     name = "replica_mismatch"
     severity = "critical"
-    kinds = (records.PARAM_ORIGIN, records.PARAM_UPDATED)
+    spans_attempts = False
+    reads = (kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED)
     advice: ClassVar = {
         "": "If they differ from the start, seed or load all ranks alike. Else look for code that changes weights or "
         "gradients on some ranks only, a gradient that is not reduced, or faulty hardware. "
@@ -30,10 +31,10 @@ class ReplicaMismatch(CrossRankRule):
         # The weights that the last step of the stretch before left.
         self._left: Gathered | None = None
 
-    def compare(self, ranks: RankWindow) -> None:
-        before, after = (ranks.gather(self.name, kind, [records.CHECKSUM]) for kind in self.kinds)
+    def compare(self, window: RankWindow) -> None:
+        before, after = (window.gather(self.name, kind, [records.CHECKSUM]) for kind in self.reads)
         splits = []
-        for kind, found in zip(self.kinds, (before, after), strict=True):
+        for kind, found in zip(self.reads, (before, after), strict=True):
             if found is not None:
                 starts = np.flatnonzero(changes(found.step, found.shard))
                 self.has_compared |= len(starts) < len(found)
@@ -44,38 +45,37 @@ class ReplicaMismatch(CrossRankRule):
                     own = found.step[starts] == step
                     splits.append((step, kind, found, starts[own], stops[own]))
         for step, kind, found, starts, stops in sorted(splits, key=lambda split: split[:2]):
-            if self.episodes:
-                self.episodes[0].count += len(starts)
-                self.episodes[0].last_step = step
+            if self.tracker.episodes:
+                self.tracker.episodes[0].count += len(starts)
+                self.tracker.episodes[0].last_step = step
             else:
                 in_order = np.argsort(found.seq[starts], kind="stable")
                 replicas = [found.take(np.arange(starts[index], stops[index])) for index in in_order]
-                self._begin(ranks, kind, replicas, [one for one in (self._left, after) if one is not None])
+                self._begin(window, kind, replicas, [one for one in (self._left, after) if one is not None])
         if after is not None:
             self._left = after.take(np.flatnonzero(after.step == after.step[-1]))
 
-    def _begin(self, ranks: RankWindow, kind: str, replicas: list[Gathered], updated: list[Gathered]) -> None:
-        is_origin = kind == records.PARAM_ORIGIN
+    def _begin(self, window: RankWindow, kind: str, replicas: list[Gathered], updated: list[Gathered]) -> None:
+        is_origin = kind == kinds.PARAM_ORIGIN
         verdicts = [_blame(one, updated if is_origin else []) for one in replicas]
         found = []
         for one, (odd, _) in zip(replicas, verdicts, strict=True):
-            shard, row = ranks.gatherer.shards.keys[one.shard[0]], int(odd.argmax())
-            where = ranks.sharding.folders[one.folder[row]], int(one.step[0]), Series(kind, shard.name, shard.vpp_stage)
+            shard, row = window.shards[one.shard[0]], int(odd.argmax())
+            where = window.ranks[one.folder[row]], int(one.step[0]), Series(kind, shard.name, shard.vpp_stage)
             checksums = float(one.values[row, 0]), float(one.values[odd.argmin(), 0])
             phase = Phase.WEIGHTS if is_origin else Phase.OPTIMIZER
             found.append(RankFinding(*where, phase, int(one.seq[row]), "checksum", *checksums))
-        (odd, is_tie), folders = verdicts[0], [ranks.sharding.folders[index] for index in replicas[0].folder]
+        (odd, is_tie), infos = verdicts[0], [window.ranks[index] for index in replicas[0].folder]
         sides = [
-            listed(folder.rank for folder, is_odd in zip(folders, odd, strict=True) if is_odd == side)
-            for side in (1, 0)
+            listed(info.rank for info, is_odd in zip(infos, odd, strict=True) if is_odd == side) for side in (1, 0)
         ]
         sentences = [f"{found[0].series.name} on {sides[0]} differs from that on {sides[1]}."]
         sentences.append("They differed before the update." if is_origin else "They were equal before the update.")
         sentences += [f"So did {len(found) - 1:,} more weight{'s' * (len(found) > 2)}."] * (len(found) > 1)
         sentences += ["Which side is right cannot be told."] * is_tie
-        episode = self.report(None, found, " ".join(sentences), math.inf)
+        episode = self.report(found, " ".join(sentences), math.inf)
         if is_tie:
-            name_candidates(episode, folders)
+            name_candidates(episode, infos)
 
 
 def _blame(replicas: Gathered, updated: list[Gathered]) -> tuple[np.ndarray, bool]:

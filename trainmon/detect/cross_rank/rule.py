@@ -6,39 +6,53 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from trainmon.detect.episodes import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
-from trainmon.detect.order import Phase
+from trainmon.detect.folding import EpisodeTracker
+from trainmon.detect.mutes import Mutes
 from trainmon.detect.rule import Rule
+from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
+from trainmon.schema.kinds import Phase
+from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import Series
-from trainmon.store.gather import Gathered, Gatherer
-from trainmon.store.reader import Selection
-from trainmon.store.runs import RankFolder
-from trainmon.store.sharding import Sharding
+from trainmon.schema.tables import Gathered, RowTable, ShardKey
+
+
+@dataclass(eq=False)
+class RankInfo:
+    """A `RankInfo` is what the rules know of one rank of an attempt."""
+
+    rank: int
+    metadata: RunMetadata
+    # Ranks of one pipeline stage have the same home, which is the lowest of them.
+    home: int
+    last_step: int
+    is_writing: bool
 
 
 @dataclass
 class RankWindow:
-    """The ranks of one launch, and a stretch of its steps."""
+    """A window gives a rule the rows that all ranks of an attempt have stored for a stretch of steps."""
 
-    sharding: Sharding
-    gatherer: Gatherer
-    window: Selection
-    # Whether a rule, by name, is to judge a tensor, by name and virtual stage.
-    is_unmuted: Callable[[str, str, int], bool]
+    ranks: list[RankInfo]
+    # `Gathered.shard` indexes this list, which grows as rows are read.
+    shards: list[ShardKey]
+    mutes: Mutes
+    # Given a kind, these read some statistics of all ranks as one table, or whole rows by index of the rank.
+    read_stats: Callable[[str, list[int]], Gathered | None]
+    read_rows: Callable[[str], Iterable[tuple[int, RowTable]]]
 
     def gather(self, rule: str, kind: str, stats: list[int]) -> Gathered | None:
-        """The rows that the rule is to judge, and that have all of `stats`."""
-        found = self.gatherer.gather(self.sharding, kind, self.window, stats)
+        """Read the rows that have all of `stats` and are not muted for the rule."""
+        found = self.read_stats(kind, stats)
         if found is None:
             return None
-        unmuted = np.array([self.is_unmuted(rule, shard.name, shard.vpp_stage) for shard in self.gatherer.shards.keys])
-        return found.take(np.flatnonzero(unmuted[found.shard] & found.present.all(axis=1))) or None
+        is_muted = np.array([self.mutes.is_muted(rule, shard.name, shard.vpp_stage) for shard in self.shards])
+        return found.take(np.flatnonzero(~is_muted[found.shard] & found.present.all(axis=1))) or None
 
 
 class RankFinding(NamedTuple):
     """One row of one rank that departs from its peers'."""
 
-    folder: RankFolder
+    info: RankInfo
     step: int
     series: Series
     phase: Phase
@@ -49,43 +63,42 @@ class RankFinding(NamedTuple):
 
 
 class CrossRankRule(Rule):
-    compares_ranks = True
-    kinds: ClassVar[tuple[str, ...]]
-    # For how many steps after it begins other faults count as its consequences.
-    reach: ClassVar[int] = 1
+    """A cross-rank rule reports the ranks that depart from their peers. It overrides one of the two `compare` methods."""
+
+    # `compare` gets windows over the files of these kinds.
+    reads: ClassVar[tuple[str, ...]] = ()
+    # A rule about how an attempt began or ended starts afresh at a resume. The others go on with what they have learnt.
+    spans_attempts: ClassVar[bool] = True
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
-        self.episodes: list[Episode] = []
+        self.tracker = EpisodeTracker()
         self.has_compared = False
-        self._going_on: dict[object, Episode] = {}
 
-    def compare(self, ranks: RankWindow) -> None:
-        """Called for one stretch of steps after another."""
-        raise NotImplementedError
+    def compare(self, window: RankWindow) -> None:
+        """Judge the next stretch of steps."""
+
+    def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
+        """Judge the attempt as a whole. Each look at a live run calls this again."""
 
     def report(
-        self, subject: object, found: list[RankFinding], message: str, quiet_steps: float, count: int = 0
+        self, found: list[RankFinding], message: str, quiet_steps: float, subject: object = None, count: int = 0
     ) -> Episode:
-        """`found` is of one step, with the origin first. It joins what was last reported of the same subject."""
-        step = found[0].step
-        episode = self._going_on.get(subject)
-        if episode is None or step > episode.last_step + 1 + quiet_steps:
-            chain = [self._finding(departure) for departure in found[:MAX_CHAIN]]
-            advice = next(iter(self.advice.values()))
+        """Record findings of one step, the origin first. They join an episode that is open for the same subject."""
+        self.tracker.now = step = found[0].step
+        episode = self.tracker.find((subject,))
+        if episode is None:
+            chain = [self._finding(one) for one in found[:MAX_CHAIN]]
             episode = Episode(
-                chain[0], self.severity, None, False, [], chain, message, advice, 0, step, step + self.reach
+                chain[0], self.severity, None, False, [], chain, message, self.advice[""], 0, step, step + 1
             )
-            self._going_on[subject] = episode
-            self.episodes.append(episode)
-        episode.count += count or len(found)
-        episode.last_step = step
+        self.tracker.extend(episode, step, count or len(found), (subject,), quiet_steps)
         return episode
 
     def _finding(self, found: RankFinding) -> Finding:
-        folder, series = found.folder, found.series
+        topology, series = found.info.metadata.topology, found.series
         place = -(found.phase < Phase.FORWARD), int(found.phase), 0, 0, found.seq
-        where = found.step, None, folder.rank, folder.pp_stage, series.vpp_stage, series.kind, series.name
+        where = found.step, None, topology.rank, topology.pp_stage, series.vpp_stage, series.kind, series.name
         return Finding(self.name, *where, found.op, found.value, found.expected, place)
 
 
@@ -104,6 +117,6 @@ def listed(ranks: Iterable[int]) -> str:
     return f"rank {names[0]}" if len(names) == 1 else f"ranks {', '.join(names[:-1])} and {names[-1]}"
 
 
-def name_candidates(episode: Episode, folders: list[RankFolder]) -> None:
+def name_candidates(episode: Episode, infos: list[RankInfo]) -> None:
     if not episode.candidates:
-        episode.candidates = [f"{episode.origin.name} on rank {folder.rank}" for folder in folders[:MAX_CANDIDATES]]
+        episode.candidates = [f"{episode.origin.name} on rank {info.rank}" for info in infos[:MAX_CANDIDATES]]

@@ -1,50 +1,47 @@
 """The `setup_mismatch` rule: ranks of one launch that were set up differently."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import ClassVar
 
-from trainmon.compare.setups import NAMED, flat_setup
-from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow, listed
-from trainmon.detect.order import Phase
+from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankInfo, listed
+from trainmon.detect.folding import EpisodeTracker
+from trainmon.detect.mutes import Mutes
+from trainmon.schema.kinds import Phase
+from trainmon.schema.metadata import NAMED_SECTIONS
 from trainmon.schema.records import Series
-from trainmon.store.runs import RankFolder
-from trainmon.store.sharding import Sharding
 
 KIND = "setup"
 # Pipeline stages differ in these by design.
-_OF_A_STAGE = (*NAMED, "optimizers", "dtype", "device")
+_OF_A_STAGE = (*NAMED_SECTIONS, "optimizers", "dtype", "device")
 
 
 class SetupMismatch(CrossRankRule):
     name = "setup_mismatch"
     severity = "warning"
     stands_alone = True
-    kinds = ()
+    spans_attempts = False
     advice: ClassVar = {"": "Give that rank's machine the same code, packages and settings as the others."}
 
-    def compare(self, ranks: RankWindow) -> None: ...
-
-    def judge_setups(self, sharding: Sharding, is_unmuted: Callable[[str, str, int], bool]) -> None:
+    def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
         """A key counts among the ranks that have it. Seeds do not, as ranks often have their own."""
-        self.episodes.clear()
-        self._going_on.clear()
-        values: dict[tuple[str, int], dict[RankFolder, str]] = {}
-        for folder in sharding.folders:
-            for key, value in flat_setup(folder.facts).items():
-                stage = sharding.home(folder) if key.partition(".")[0] in _OF_A_STAGE else -1
-                values.setdefault((key, stage), {})[folder] = repr(value)
+        self.tracker = EpisodeTracker()
+        values: dict[tuple[str, int], dict[RankInfo, str]] = {}
+        for info in ranks:
+            for key, value in info.metadata.flat_setup().items():
+                stage = info.home if key.partition(".")[0] in _OF_A_STAGE else -1
+                values.setdefault((key, stage), {})[info] = repr(value)
         self.has_compared = any(len(by_rank) > 1 for by_rank in values.values())
         found, messages = [], []
         for (key, _), by_rank in values.items():
             usual = Counter(by_rank.values()).most_common(1)[0][0]
-            odd = [folder for folder, value in by_rank.items() if value != usual]
-            if odd and key != "seed" and is_unmuted(self.name, key, 0):
-                step = odd[0].facts["first_step"]
+            odd = [info for info, value in by_rank.items() if value != usual]
+            if odd and key != "seed" and not mutes.is_muted(self.name, key):
+                step = odd[0].metadata.first_step
                 found += [
                     RankFinding(one, step, Series(KIND, key), Phase.WEIGHTS, 0, "value", None, None) for one in odd
                 ]
-                others = listed(folder.rank for folder, value in by_rank.items() if value == usual)
+                others = listed(info.rank for info, value in by_rank.items() if value == usual)
                 messages.append(f"{key} is {by_rank[odd[0]]} on rank {odd[0].rank}, and {usual} on {others}.")
         if found:
-            self.report(None, found, messages[0] + f" {len(messages) - 1:,} more differ." * (len(messages) > 1), 0)
+            more = f" {len(messages) - 1:,} more differ." if len(messages) > 1 else ""
+            self.report(found, messages[0] + more, 0)

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from trainmon.detect.cross_rank.peers import of_peers
 from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow
-from trainmon.detect.order import Phase
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
+from trainmon.schema.tables import changes
 from trainmon.schema.validation import Number, Positive, Settings
-from trainmon.store.gather import changes
 
 SIGMAS = 5
 _OWN_PHASES = [phase for phase in records.PHASES if phase != records.COMMUNICATION]
@@ -22,7 +22,7 @@ class Straggler(CrossRankRule):
     name = "straggler"
     severity = "warning"
     stands_alone = True
-    kinds = (records.TIMING,)
+    reads = (kinds.TIMING,)
     advice: ClassVar = {
         "": "If the time goes between steps, look at that rank's data loading and logging. Else look at its device's "
         "clock and temperature, at other processes on it, and at whether its batches are larger."
@@ -38,13 +38,13 @@ class Straggler(CrossRankRule):
         # Per rank, the steps in a row at which it was slow and that are not reported yet, and how many there were.
         self._streaks: dict[int, tuple[list[RankFinding], int]] = {}
 
-    def compare(self, ranks: RankWindow) -> None:
-        found = ranks.gather(self.name, records.TIMING, [records.MEAN])
+    def compare(self, window: RankWindow) -> None:
+        found = window.gather(self.name, kinds.TIMING, [records.MEAN])
         if found is None:
             return
-        names = [shard.name for shard in ranks.gatherer.shards.keys]
+        names = [shard.name for shard in window.shards]
         phase = np.array([_OWN_PHASES.index(name) if name in _OWN_PHASES else -1 for name in names])[found.shard]
-        homes = np.array([ranks.sharding.home(folder) for folder in ranks.sharding.folders])
+        homes = np.array([info.home for info in window.ranks])
         for step in np.unique(found.step).tolist():
             rows = np.flatnonzero((found.step == step) & (phase >= 0))
             seconds = np.zeros((len(homes), len(_OWN_PHASES)))
@@ -54,9 +54,9 @@ class Straggler(CrossRankRule):
             starts = np.flatnonzero(changes(homes[timed]))
             if len(starts) < len(timed):
                 self.has_compared = True
-                self._judge(ranks, step, timed, starts, seconds[timed])
+                self._judge(window, step, timed, starts, seconds[timed])
 
-    def _judge(self, ranks: RankWindow, step: int, timed: np.ndarray, starts: np.ndarray, seconds: np.ndarray) -> None:
+    def _judge(self, window: RankWindow, step: int, timed: np.ndarray, starts: np.ndarray, seconds: np.ndarray) -> None:
         total = seconds.sum(axis=1)
         usual, spread = of_peers(total, starts)
         slow = (total > self.args.ratio * usual) & (total - usual > np.maximum(self.args.seconds, SIGMAS * spread))
@@ -65,18 +65,19 @@ class Straggler(CrossRankRule):
             return
         by_phase = np.stack([of_peers(column, starts)[0] for column in seconds.T], axis=1)
         for row in np.flatnonzero(slow).tolist():
-            folder, worst = ranks.sharding.folders[timed[row]], int((seconds[row] - by_phase[row]).argmax())
+            info, worst = window.ranks[timed[row]], int((seconds[row] - by_phase[row]).argmax())
             times = float(seconds[row, worst]), float(by_phase[row, worst])
-            series = Series(records.TIMING, _OWN_PHASES[worst])
-            waiting, length = earlier.get(folder.rank, ([], 0))
-            waiting = [*waiting, RankFinding(folder, step, series, Phase.LOGGED, 0, "value", *times)]
+            series = Series(kinds.TIMING, _OWN_PHASES[worst])
+            waiting, length = earlier.get(info.rank, ([], 0))
+            waiting = [*waiting, RankFinding(info, step, series, Phase.LOGGED, 0, "value", *times)]
             while length + 1 >= self.args.steps and waiting:
                 self._report(waiting.pop(0), total[row] / max(usual[row], 1e-9))
-            self._streaks[folder.rank] = waiting, length + 1
+            self._streaks[info.rank] = waiting, length + 1
 
     def _report(self, found: RankFinding, ratio: float) -> None:
         message = (
-            f"rank {found.folder.rank} takes {ratio:.1f} times as long as its peers over its own work, most of all in "
+            f"rank {found.info.rank} takes {ratio:.1f} times as long as its peers over its own work, most of all in "
             f"{found.series.name}: {found.value:.3g} s against {found.expected:.3g} s."
         )
-        self.report(found.folder.rank, [found], message, (self.patience + self.args.steps) * found.folder.step_interval)
+        quiet_steps = (self.patience + self.args.steps) * found.info.metadata.step_interval
+        self.report([found], message, quiet_steps, found.info.rank)

@@ -1,15 +1,14 @@
 """The `collective_mismatch` rule: ranks disagree on a result, or what was received is not what was sent."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from trainmon.detect.cross_rank.rule import CrossRankRule, RankFinding, RankWindow, listed, name_candidates, odd_ones
-from trainmon.detect.order import Phase
-from trainmon.schema import records
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
-from trainmon.store.csv_reader import RowTable
-from trainmon.store.gather import Numbering, changes
+from trainmon.schema.tables import Numbering, RowTable, changes
 
 # Within one call, all these rows hold the same bits. The first two are what the others should be.
 _SOURCES = ("send.input", "broadcast.input")
@@ -20,16 +19,17 @@ _COLUMNS = GROUP, SEQUENCE, NAME, FOLDER, STEP, SEQ, SITE, NUMEL, CHECKSUM, IS_N
 class CollectiveMismatch(CrossRankRule):
     name = "collective_mismatch"
     severity = "critical"
-    kinds = (records.COLLECTIVES,)
+    reads = (kinds.COLLECTIVES,)
     advice: ClassVar = {
         "": "Check that nothing touches the buffer between the call and its wait(), and that all ranks make the same "
         "calls in the same order. If so, suspect the link or the device, and resume from before this step."
     }
 
-    def compare(self, ranks: RankWindow) -> None:
+    def compare(self, window: RankWindow) -> None:
         groups: Numbering[tuple[int, str]] = Numbering()
-        read = ranks.gatherer.rows(ranks.sharding.folders, records.COLLECTIVES, ranks.window)
-        tables = [self._table(ranks, index, rows, groups) for index, rows in read if _is_complete(rows)]
+        sites: Numbering[str] = Numbering()
+        read = window.read_rows(kinds.COLLECTIVES)
+        tables = [self._table(window, index, rows, groups, sites) for index, rows in read if _is_complete(rows)]
         table = np.concatenate(tables or [np.zeros((0, len(_COLUMNS)), np.int64)])
         if not len(table):
             return
@@ -42,59 +42,48 @@ class CollectiveMismatch(CrossRankRule):
         differs &= np.minimum.reduceat(table[:, IS_NON_FINITE], starts) == 0
         calls = [table[start:stop] for start, stop in zip(starts[differs], stops[differs], strict=True)]
         for call in sorted(calls, key=lambda call: (call[:, STEP].max(), call[:, SEQ].max())):
-            self._report(ranks, call, groups.keys[call[0, GROUP]][1])
+            self._report(window, call, groups.keys[call[0, GROUP]][1], sites.keys)
 
-    def _table(self, ranks: RankWindow, index: int, rows: RowTable, groups: Numbering[tuple[int, str]]) -> np.ndarray:
+    def _table(
+        self, window: RankWindow, index: int, rows: RowTable, groups: Numbering[Any], sites: Numbering[str]
+    ) -> np.ndarray:
         names = rows.texts["name"]
-        wanted = [word in _COMPARED and ranks.is_unmuted(self.name, word, 0) for word in names.words]
+        wanted = [word in _COMPARED and not window.mutes.is_muted(self.name, word) for word in names.words]
         name = np.array([_COMPARED.index(word) if ok else -1 for word, ok in zip(names.words, wanted, strict=True)])
         values, present = rows.statistics()
         # Sequence numbers agree only between ranks that began to count at the same step.
-        began = np.array([0, *ranks.sharding.folders[index].counts_begun])
+        began = np.array([0, *sorted(window.ranks[index].metadata.collectives_counted_from or ())])
         epoch = np.searchsorted(began, rows.keys["step"], "right") - 1
         labels = rows.texts["group"]
         numbers = np.array([[groups((start, word)) for word in labels.words] for start in began.tolist()])
-        sites = np.array(list(map(ranks.gatherer.texts, rows.texts["site"].words)))[rows.texts["site"].codes]
+        site = np.array(list(map(sites, rows.texts["site"].words)))[rows.texts["site"].codes]
+        sizes_and_checksums = np.nan_to_num(values[:, [records.NUMEL, records.CHECKSUM]]).T
         columns = [
             *(numbers[epoch, labels.codes], rows.keys["sequence"], name[names.codes], np.full(len(rows), index)),
-            *(
-                rows.keys["step"],
-                rows.keys["seq"],
-                sites,
-                *np.nan_to_num(values[:, [records.NUMEL, records.CHECKSUM]]).T,
-            ),
+            *(rows.keys["step"], rows.keys["seq"], site, *sizes_and_checksums),
             (present > np.isfinite(values)).any(axis=1),
         ]
         table = np.stack(columns, axis=1).astype(np.int64)
         return table[(table[:, NAME] >= 0) & present[:, records.CHECKSUM]]
 
-    def _report(self, ranks: RankWindow, call: np.ndarray, group: str) -> None:
+    def _report(self, window: RankWindow, call: np.ndarray, group: str, sites: list[str]) -> None:
         has_source = call[0, NAME] < len(_SOURCES)
         odd, is_tie = (call[:, CHECKSUM] != call[0, CHECKSUM], False) if has_source else odd_ones(call[:, CHECKSUM])
-        folders = [ranks.sharding.folders[index] for index in call[:, FOLDER]]
+        infos = [window.ranks[index] for index in call[:, FOLDER]]
         first, right = call[odd.argmax()], call[odd.argmin()]
-        name, folder = _COMPARED[first[NAME]], folders[odd.argmax()]
+        name, info = _COMPARED[first[NAME]], infos[odd.argmax()]
         checksums = float(first[CHECKSUM]), float(right[CHECKSUM])
-        found = RankFinding(
-            folder,
-            int(first[STEP]),
-            Series(records.COLLECTIVES, name),
-            Phase.TRANSFER,
-            int(first[SEQ]),
-            "checksum",
-            *checksums,
-        )
+        where = info, int(first[STEP]), Series(kinds.COLLECTIVES, name)
+        found = RankFinding(*where, Phase.TRANSFER, int(first[SEQ]), "checksum", *checksums)
         wrong, others = (
-            listed(sorted({f.rank for f, o in zip(folders, odd, strict=True) if o == side})) for side in (1, 0)
+            listed(sorted({f.rank for f, o in zip(infos, odd, strict=True) if o == side})) for side in (1, 0)
         )
-        what = (
-            f"{name.partition('.')[0]} {first[SEQUENCE]} of group {group}, at {ranks.gatherer.texts.keys[first[SITE]]},"
-        )
-        than = f"what rank {folders[0].rank} sent" if has_source else f"what it gave {others}"
+        what = f"{name.partition('.')[0]} {first[SEQUENCE]} of group {group}, at {sites[first[SITE]]},"
+        than = f"what rank {infos[0].rank} sent" if has_source else f"what it gave {others}"
         message = f"what {what} gave {wrong} differs from {than}." + " Which side is right cannot be told." * is_tie
-        episode = self.report(None, [found], message, self.patience * folder.step_interval)
+        episode = self.report([found], message, self.patience * info.metadata.step_interval)
         if is_tie and episode.count == 1:
-            name_candidates(episode, folders)
+            name_candidates(episode, infos)
 
 
 def _is_complete(rows: RowTable) -> bool:

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule, floating_rows
+from trainmon.detect.rule import NOTHING, Flags, StepRule, floating_rows
 from trainmon.detect.rules import streaks
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, Series, StepRecord, split_slot
 from trainmon.schema.validation import Number, Positive, Settings
 
@@ -22,10 +22,10 @@ STILLBORN_WAIT = 4
 BEST = streaks.WIDTH
 
 
-class DeadUnits(Rule):
+class DeadUnits(StepRule):
     name = "dead_units"
     severity = "warning"
-    needs = (records.ACTV,)
+    needs = (kinds.ACTV,)
     is_lasting = True
     follows = ("vanishing",)
     baseline_width = BEST + 1
@@ -94,13 +94,13 @@ def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     row_of = {series: row for row, series in enumerate(layout.series)}
     rows, sources, is_input, before = [], [], [], [-1, -1, -1]
-    for row in np.flatnonzero(layout.mask(records.ACTV) & layout.derive(floating_rows)).tolist():
+    for row in np.flatnonzero(layout.mask(kinds.ACTV) & layout.derive(floating_rows)).tolist():
         series = layout.series[row]
         module, side = split_slot(series.name)
-        weight = Series(records.PARAM_ORIGIN, f"{module}.weight".lstrip("."), series.vpp_stage)
-        related = series._replace(name=f"{module}.input"), weight, weight._replace(kind=records.GRAD_UNREDUCED)
+        weight = Series(kinds.PARAM_ORIGIN, f"{module}.weight".lstrip("."), series.vpp_stage)
+        related = series._replace(name=f"{module}.input"), weight, weight._replace(kind=kinds.GRAD_UNREDUCED)
         given, *weights = [row_of.get(one, -1) for one in related] if side == "output" else before
-        gradient = row_of.get(series._replace(kind=records.ACTV_GRAD), -1)
+        gradient = row_of.get(series._replace(kind=kinds.ACTV_GRAD), -1)
         if side == "output" or gradient >= 0:
             rows.append(row)
             sources.append([given, gradient, *weights])

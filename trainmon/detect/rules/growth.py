@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule, floating_rows
-from trainmon.schema import records
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule, floating_rows
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, Series, StepRecord, split_slot
 from trainmon.schema.validation import Number, Settings
 
@@ -23,7 +23,7 @@ LEAST_SIZE = 16
 SEEN, LEVEL, CEILING, FIRST = range(4)
 
 
-class Growth(Rule):
+class Growth(StepRule):
     name = "growth"
     severity = "warning"
     is_gradual = True
@@ -39,8 +39,9 @@ class Growth(Rule):
     class Args(Settings):
         ratio: Annotated[Number, Field(gt=1)] = 4.0
 
-    # A loss that goes below zero, such as a likelihood, may sink and steepen without end.
-    _has_no_floor = False
+    class Memory(RuleMemory):
+        # A loss that goes below zero, such as a likelihood, may sink and steepen without end.
+        has_no_floor: bool = False
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, stats, floor, is_output, is_error = record.layout.derive(_watched)
@@ -56,8 +57,8 @@ class Growth(Rule):
         is_noisy = is_error | (stats == records.MEAN)
         _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE))
         excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
-        self._has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
-        if self._has_no_floor:
+        self.memory.has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
+        if self.memory.has_no_floor:
             excess[is_noisy] = 0
         if (excess > 1).any() and _is_fitting_a_scale(state, record.values[rows], is_output, is_error):
             excused = record.layout.derive(_results)[rows]
@@ -99,22 +100,22 @@ def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     """Rows, their statistics and floors; which are the model's output; which say how wrong that is."""
     is_output, is_error = (
         np.array([series.kind == kind and _is_model_output(series) for series in layout.series], bool)
-        for kind in (records.ACTV, records.ACTV_GRAD)
+        for kind in (kinds.ACTV, kinds.ACTV_GRAD)
     )
-    watched = (layout.mask(records.ACTV, records.PARAM_ORIGIN) | is_error) & layout.derive(floating_rows)
+    watched = (layout.mask(kinds.ACTV, kinds.PARAM_ORIGIN) | is_error) & layout.derive(floating_rows)
     scalars = [row for name, row in layout.scalar_rows.items() if name in (records.LOSS, *records.NORMS)]
     watched[scalars] = True
     is_error[[row for row in scalars if layout.series[row].name == records.LOSS]] = True
     rows = np.flatnonzero(watched)
     stats = np.where(np.isin(rows, scalars), records.MEAN, records.RMS)
-    floor = np.log(np.where(layout.mask(records.PARAM_ORIGIN)[rows], WEIGHT_FLOOR, FLOOR))
+    floor = np.log(np.where(layout.mask(kinds.PARAM_ORIGIN)[rows], WEIGHT_FLOOR, FLOOR))
     return rows, stats, floor, is_output[rows], is_error[rows]
 
 
 def _results(layout: Layout) -> np.ndarray:
     """Sizes multiply from layer to layer, so these may outrun the weights and the batch."""
     is_batch = np.array([split_slot(series.name) == ("", "input") for series in layout.series], bool)
-    return ~layout.mask(records.PARAM_ORIGIN) & ~is_batch
+    return ~layout.mask(kinds.PARAM_ORIGIN) & ~is_batch
 
 
 def _is_model_output(series: Series) -> bool:

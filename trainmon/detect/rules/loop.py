@@ -1,13 +1,15 @@
 """The rules about mistakes in the loop: `not_in_optimizer`, `no_gradient` and `stale_gradient`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
-from trainmon.detect.rule import Flags, Rule
-from trainmon.schema import records
+from trainmon.detect.rule import Flags, RuleMemory, StepRule
+from trainmon.schema import kinds, records
 from trainmon.schema.loop import Key, LoopFacts, MissingGradStreak
+from trainmon.schema.names import sharding_key
 from trainmon.schema.records import Layout, Series, StepRecord, split_slot
 from trainmon.schema.validation import Positive, Settings
 
@@ -19,18 +21,19 @@ class Suspects(NamedTuple):
     norms: Mapping[Key, float]
 
 
-class LoopRule(Rule):
+class LoopRule(StepRule):
     """A parameter may have no row in the step, so such a rule makes a record of its suspects, and flags them all."""
 
     severity = "warning"
-    needs = (records.GRAD_UNREDUCED, records.GRAD_REDUCED)
+    needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
     needs_live = "wholly"
     is_lasting = is_mistake = True
+    fits_other_ranks = False
 
-    def __init__(self, args: Mapping[str, Any]) -> None:
-        super().__init__(args)
-        self._checksums: dict[Key, float] = {}
-        self._changed: set[Key] = set()
+    class Memory(RuleMemory):
+        # Each suspect has its first checksum here, under `<stage>:<name>`, until its weight is seen to change.
+        checksums: dict[str, float] = Field(default_factory=dict)
+        changed: set[Key] = Field(default_factory=set)
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
         raise NotImplementedError
@@ -40,9 +43,7 @@ class LoopRule(Rule):
         if not found or not found.since:
             return None
         self._found, count = found, len(found.since)
-        layout = records.shared_layout(
-            tuple(Series(records.GRAD_UNREDUCED, *key) for key in found.since), ("",) * count
-        )
+        layout = records.shared_layout(tuple(Series(kinds.GRAD_UNREDUCED, *key) for key in found.since), ("",) * count)
         values, present = np.zeros((count, len(records.STATS))), np.zeros((count, len(records.STATS)), bool)
         values[:, records.NORM] = [found.norms.get(key, 0.0) for key in found.since]
         present[:, records.NORM] = [key in found.norms for key in found.since]
@@ -56,21 +57,21 @@ class LoopRule(Rule):
     def unchanged(self, record: StepRecord, keys: Iterable[Key]) -> list[Key]:
         """Those that nothing else updates either, as a moving average would."""
         rows, kept = record.layout.derive(_weight_rows), []
-        for key in (key for key in keys if key not in self._changed):
+        for key in (key for key in keys if key not in self.memory.changed):
             checksum = record.values[rows[key], records.CHECKSUM] if key in rows else 0.0
-            if self._checksums.setdefault(key, checksum) == checksum:
+            if self.memory.checksums.setdefault(sharding_key(key[1], key[0]), checksum) == checksum:
                 kept.append(key)
             else:
-                self._changed.add(key)
+                self.memory.changed.add(key)
         return kept
 
     def forget_all_but(self, keys: Mapping[Key, object]) -> None:
-        if self._checksums:
-            self._checksums = {key: checksum for key, checksum in self._checksums.items() if key in keys}
+        for gone in self.memory.checksums.keys() - {sharding_key(stage, name) for name, stage in keys}:
+            del self.memory.checksums[gone]
 
 
 def _weight_rows(layout: Layout) -> dict[Key, int]:
-    return {layout.series[row][1:3]: row for row in np.flatnonzero(layout.mask(records.PARAM_ORIGIN)).tolist()}
+    return {layout.series[row][1:3]: row for row in np.flatnonzero(layout.mask(kinds.PARAM_ORIGIN)).tolist()}
 
 
 class NotInOptimizer(LoopRule):
@@ -140,8 +141,9 @@ class StaleGradient(LoopRule):
         "discarded": "Move zero_grad() out of the accumulation loop.",
     }
 
-    # A loop may clear the gradients once to leave out a bad batch.
-    _last: tuple[str, int] = "", 0
+    class Memory(RuleMemory):
+        # A loop may clear the gradients once to leave out a bad batch, so the last cause and its step are kept.
+        last: tuple[str, int] = "", 0
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
         if carried := {key: norm for key, norm in loop.carried.items() if 0 < norm < np.inf}:
@@ -150,12 +152,12 @@ class StaleGradient(LoopRule):
         if not keys and loop.discarded and _has_several_batches(record):
             cause, keys = "discarded", loop.discarded
         if not keys or record.scalar(records.SKIPPED):
-            self._last = "", 0
+            self.memory.last = "", 0
             return None
-        if self._last[0] != cause:
-            self._last = cause, record.step
+        if self.memory.last[0] != cause:
+            self.memory.last = cause, record.step
             return None
-        return Suspects(cause, dict.fromkeys(keys, self._last[1]), {})
+        return Suspects(cause, dict.fromkeys(keys, self.memory.last[1]), {})
 
 
 def _zeroed(record: StepRecord) -> list[Key]:
@@ -169,16 +171,16 @@ def _zeroed(record: StepRecord) -> list[Key]:
 
 
 def _gradient_rows(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    consumed = np.flatnonzero(layout.mask(records.GRAD_REDUCED))
-    return consumed, layout.rows_like(consumed, records.GRAD_UNREDUCED)
+    consumed = np.flatnonzero(layout.mask(kinds.GRAD_REDUCED))
+    return consumed, layout.rows_like(consumed, kinds.GRAD_UNREDUCED)
 
 
 def _has_several_batches(record: StepRecord) -> bool:
     """Sharpness-aware steps and gradient surgery clear gradients too, and so does an attack on the input."""
     batches: dict[str, set[float]] = {}
     for row, series in enumerate(record.layout.series):
-        if series.kind in (records.ACTV, records.ACTV_GRAD) and split_slot(series.name) == ("", "input"):
-            if series.kind == records.ACTV_GRAD:
+        if series.kind in (kinds.ACTV, kinds.ACTV_GRAD) and split_slot(series.name) == ("", "input"):
+            if series.kind == kinds.ACTV_GRAD:
                 return False
             if not series.call:
                 batches.setdefault(series.name, set()).add(record.values[row, records.NORM])

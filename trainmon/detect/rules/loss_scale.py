@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, StepRule
 from trainmon.detect.rules import streaks
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import StepRecord
 from trainmon.schema.validation import Number, Positive, Settings
 
@@ -20,7 +20,7 @@ HALF_LIFE = 1000
 RAN, USUAL = streaks.WIDTH, streaks.WIDTH + 1
 
 
-class LossScale(Rule):
+class LossScale(StepRule):
     name = "loss_scale"
     severity = "warning"
     follows = ("overflow_risk",)
@@ -63,7 +63,7 @@ class LossScale(Rule):
 
 
 def _first_overflow(record: StepRecord) -> str:
-    rows = np.flatnonzero(record.non_finite() & record.layout.mask(records.ACTV_GRAD, records.GRAD_UNREDUCED))
+    rows = np.flatnonzero(record.non_finite() & record.layout.mask(kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED))
     if not len(rows):
         return ""
     name = record.layout.series[rows[record.seq[rows].argmin()]].name

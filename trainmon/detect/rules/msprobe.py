@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import Flags, Rule
+from trainmon.detect.rule import Flags, StepRule
 from trainmon.detect.rules.non_finite import NonFinite, telling_stats
 from trainmon.detect.rules.spike import Spike
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
@@ -19,14 +19,15 @@ _COMPARED = np.array([records.NORM, records.MEAN])
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
     """The kinds that msProbe has."""
-    return ~layout.mask(records.SCALARS, records.UPDATE, *records.EVIDENCE_KINDS, *records.MEASURES)
+    return ~layout.mask(kinds.SCALARS, kinds.UPDATE) & ~layout.where(lambda kind: kind.is_auxiliary)
 
 
-class AnomalyNan(Rule):
+class AnomalyNan(StepRule):
     """Flags a statistic that is not finite, or larger in magnitude than `threshold`."""
 
     name = "AnomalyNan"
     severity = "critical"
+    is_default = False
     patience = 0
     advice: ClassVar = NonFinite.advice
 
@@ -37,9 +38,8 @@ class AnomalyNan(Rule):
         non_finite = record.non_finite()
         limit = np.inf if self.args.threshold is None else self.args.threshold
         large = record.present[:, records.MAGNITUDES] & (np.abs(record.values[:, records.MAGNITUDES]) > limit)
-        rows = np.flatnonzero(
-            (non_finite | large.any(axis=1)) & usable & ~record.layout.mask(records.SCALARS, *records.MEASURES)
-        )
+        is_tensor = ~record.layout.where(lambda kind: kind.is_value or kind.measures)
+        rows = np.flatnonzero((non_finite | large.any(axis=1)) & usable & is_tensor)
         too_large = np.array(records.MAGNITUDES)[large[rows].argmax(axis=1)]
         stats = np.where(non_finite[rows], telling_stats(record, rows), too_large)
         return Flags(rows, stats, np.full(len(rows), np.nan))
@@ -49,11 +49,12 @@ class AnomalyNan(Rule):
         return NonFinite.symptom(op, value, expected)
 
 
-class AnomalyTurbulence(Rule):
+class AnomalyTurbulence(StepRule):
     """Flags a norm or mean whose magnitude exceeds its moving average by more than the share `threshold`."""
 
     name = "AnomalyTurbulence"
     severity = "warning"
+    is_default = False
     baseline_width = len(_COMPARED) + 1  # and how often the series has been seen
     advice: ClassVar = Spike.advice
 

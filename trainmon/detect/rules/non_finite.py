@@ -5,15 +5,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainmon.detect.order import Phase, phases
-from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.schema import records
+from trainmon.detect.order import phases
+from trainmon.detect.rule import NOTHING, Flags, StepRule
+from trainmon.schema import kinds, records
+from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Layout, StepRecord, split_slot
 
 _UNSEEN, _SEEN, _OWN = range(3)
 
 
-class NonFinite(Rule):
+class NonFinite(StepRule):
     """Flags every tensor with a NaN or an infinity, but for infinities that belong to the model or were logged.
 
     An activation's belong to it once they have done no harm in some step. So do a weight's that were always there,
@@ -64,7 +65,7 @@ class NonFinite(Rule):
         is_mask = is_infinite & is_activation & (high < np.inf)
         is_old = is_infinite & (weight == np.arange(len(weight))) & (history[slots] != _SEEN)
         # What is computed from such a weight is not finite either: its update is inf - inf.
-        is_derived = (weight >= 0) & is_old[weight] & (is_infinite | record.layout.mask(records.UPDATE))
+        is_derived = (weight >= 0) & is_old[weight] & (is_infinite | record.layout.mask(kinds.UPDATE))
         if not (flagged & ~(is_infinite & is_activation) & ~is_derived & ~is_logged).any():
             # +inf is what an overflow gives, so something must show that it did no harm.
             is_shown = is_witness.any() and not record.scalar(records.SKIPPED)
@@ -86,17 +87,17 @@ class NonFinite(Rule):
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
     """A signal that is not finite only repeats what its tensors say."""
-    return ~layout.mask(*records.MEASURES)
+    return ~layout.where(lambda kind: kind.measures)
 
 
 def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
     """Which rows are activations, inputs, logged, or would show harm; and the weight's row for those that show one."""
     # A model's only input is no mask.
     is_input = np.array([split_slot(one.name)[1] == "input" and one.name != ".input" for one in layout.series], bool)
-    phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), records.PARAM_ORIGIN)
-    shows_weight = layout.mask(records.PARAM_ORIGIN, records.PARAM_UPDATED, records.UPDATE)
+    phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), kinds.PARAM_ORIGIN)
+    shows_weight = layout.mask(kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.UPDATE)
     is_witness = (phase >= Phase.LOSS) & (phase <= Phase.REDUCTION)
-    return layout.mask(records.ACTV), is_input, phase == Phase.LOGGED, is_witness, np.where(shows_weight, weight, -1)
+    return layout.mask(kinds.ACTV), is_input, phase == Phase.LOGGED, is_witness, np.where(shows_weight, weight, -1)
 
 
 def telling_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.schema import records
+from trainmon.detect.rule import NOTHING, Flags, StepRule
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
@@ -22,7 +22,7 @@ LARGEST = {
 MASK_SHARE = 0.01
 
 
-class OverflowRisk(Rule):
+class OverflowRisk(StepRule):
     name = "overflow_risk"
     severity = "warning"
     is_lasting = True
@@ -52,5 +52,5 @@ class OverflowRisk(Rule):
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     largest = np.array([LARGEST.get(dtype, 0.0) for dtype in layout.dtypes])
-    rows = np.flatnonzero((largest > 0) & ~layout.mask(records.UPDATE, *records.EVIDENCE_KINDS, *records.MEASURES))
-    return rows, largest[rows], layout.mask(*records.GRADIENT_KINDS)[rows], layout.mask(records.ACTV)[rows]
+    rows = np.flatnonzero((largest > 0) & ~layout.mask(kinds.UPDATE) & ~layout.where(lambda kind: kind.is_auxiliary))
+    return rows, largest[rows], layout.where(lambda kind: kind.is_gradient)[rows], layout.mask(kinds.ACTV)[rows]

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, StepRule
 from trainmon.detect.rules import streaks
-from trainmon.schema import records
+from trainmon.schema import kinds
 from trainmon.schema.records import StepRecord
 from trainmon.schema.validation import Number, Positive, Settings
 
@@ -16,7 +16,7 @@ WARM_UP = 10
 SEEN, START = streaks.WIDTH, streaks.WIDTH + 1
 
 
-class SignalRule(Rule):
+class SignalRule(StepRule):
     """Flags a measure that stays beyond a limit."""
 
     severity = "warning"
@@ -46,7 +46,7 @@ class SignalRule(Rule):
 
 class LogitGrowth(SignalRule):
     name = "logit_growth"
-    needs, measure = (records.ATTENTION,), "max_logit"
+    needs, measure = (kinds.ATTENTION,), "max_logit"
     follows = ("entropy_collapse",)
     symptoms: ClassVar = {"": "has logits of up to {value:.4g}, where at most {expected:.4g} was expected"}
     advice: ClassVar = {
@@ -68,7 +68,7 @@ class LogitGrowth(SignalRule):
 
 class EntropyCollapse(SignalRule):
     name = "entropy_collapse"
-    needs, measure = (records.ATTENTION,), "relative_entropy"
+    needs, measure = (kinds.ATTENTION,), "relative_entropy"
     follows = ("logit_growth",)
     symptoms: ClassVar = {
         "": "has collapsed onto single keys: its entropy is {value:.2%} of an even spread's, where over "
@@ -89,7 +89,7 @@ class EntropyCollapse(SignalRule):
 
 class RouterCollapse(SignalRule):
     name = "router_collapse"
-    needs, measure = (records.MOE,), "load_spread"
+    needs, measure = (kinds.MOE,), "load_spread"
     symptoms: ClassVar = {
         "": "routes nearly all tokens to the same experts: its load_spread is {value:.3f}, where over {expected:.3g} "
         "was expected and 1 is even"

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import Flags, Rule, floating_rows
+from trainmon.detect.rule import Flags, StepRule, floating_rows
 from trainmon.detect.rules.overflow import MASK_SHARE
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
@@ -26,14 +26,14 @@ SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
 LAST, BEFORE_LAST = WINDOW, WINDOW + 1
 LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
 _ROLE_OF_KIND = {
-    records.ACTV: ACTIVATION,
-    records.ACTV_GRAD: ACTIVATION_GRADIENT,
-    records.GRAD_UNREDUCED: UNREDUCED,
-    records.GRAD_REDUCED: REDUCED,
+    kinds.ACTV: ACTIVATION,
+    kinds.ACTV_GRAD: ACTIVATION_GRADIENT,
+    kinds.GRAD_UNREDUCED: UNREDUCED,
+    kinds.GRAD_REDUCED: REDUCED,
 }
 
 
-class Spike(Rule):
+class Spike(StepRule):
     name = "spike"
     severity = "warning"
     baseline_width = WINDOW + WARM_UP
@@ -143,13 +143,13 @@ def _micro_steps(layout: Layout) -> int:
 
 
 def _activation_rows(layout: Layout) -> np.ndarray:
-    return np.flatnonzero(layout.mask(records.ACTV, records.ACTV_GRAD))
+    return np.flatnonzero(layout.mask(kinds.ACTV, kinds.ACTV_GRAD))
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     """The rows to judge, their roles, and each one's leeway for a smaller batch."""
-    kinds = [layout.mask(kind) & layout.derive(floating_rows) for kind in _ROLE_OF_KIND]
-    roles = np.select(kinds, list(_ROLE_OF_KIND.values()), -1)
+    masks = [layout.mask(kind) & layout.derive(floating_rows) for kind in _ROLE_OF_KIND]
+    roles = np.select(masks, list(_ROLE_OF_KIND.values()), -1)
     for name, row in layout.scalar_rows.items():
         roles[row] = LOSS if name == records.LOSS else WHOLE_GRADIENT if name in records.NORMS else -1
     rows = np.flatnonzero(roles >= 0)

@@ -1,15 +1,15 @@
 """The `stuck_weights` rule: weights that have gradients and do not change."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule
 from trainmon.detect.rules import streaks
 from trainmon.detect.rules.groups import group_numbers, groups_in
 from trainmon.detect.rules.overflow import LARGEST
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Positive, Settings
 
@@ -21,10 +21,10 @@ NEGLIGIBLE, CONVERGED = 1e-4, 1e-3
 WHOLE_WAIT = 5
 
 
-class StuckWeights(Rule):
+class StuckWeights(StepRule):
     name = "stuck_weights"
     severity = "warning"
-    needs = (records.PARAM_ORIGIN,)
+    needs = (kinds.PARAM_ORIGIN,)
     needs_live = "partly"
     is_lasting = is_mistake = True
     follows = ("vanishing", "dead_units", "stale_gradient", "loss_scale", "non_finite")
@@ -44,11 +44,10 @@ class StuckWeights(Rule):
     class Args(Settings):
         steps: Positive = 10
 
-    def __init__(self, args: Mapping[str, Any]) -> None:
-        super().__init__(args)
-        # By group, the last and the highest learning rate; and the largest gradient so far.
-        self._rates: dict[int, tuple[float, float]] = {}
-        self._highest = 0.0
+    class Memory(RuleMemory):
+        # Each parameter group has its last and its highest learning rate here.
+        rates: dict[int, tuple[float, float]] = Field(default_factory=dict)
+        largest_gradient: float = 0.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, before, after, gradient, is_narrow = record.layout.derive(_stuck_rows)
@@ -57,7 +56,7 @@ class StuckWeights(Rule):
         rate, is_rising, is_run_down = self._follow_rates(record, len(groups_in(record).eps))
         values, slots = record.values, self.baselines.slots(record.layout)[rows]
         size = np.nan_to_num(values[gradient, records.RMS], posinf=0)
-        self._highest = max(self._highest, size.max())
+        self.memory.largest_gradient = max(self.memory.largest_gradient, size.max())
         is_still = (values[rows, records.NORM] == 0) & (
             values[before, records.CHECKSUM] == values[after, records.CHECKSUM]
         )
@@ -66,7 +65,9 @@ class StuckWeights(Rule):
             return NOTHING
 
         group = group_numbers(record.layout, groups_in(record))[rows]
-        holds = usable[rows] & (size > NEGLIGIBLE * size.max()) & (size.max() > CONVERGED * self._highest)
+        holds = (
+            usable[rows] & (size > NEGLIGIBLE * size.max()) & (size.max() > CONVERGED * self.memory.largest_gradient)
+        )
         is_rounded = is_narrow & ~is_run_down[group]
         is_whole = is_still.all() and not is_rising.any()
         holds &= is_still & ((is_rounded & ~is_rising[group]) | is_whole)
@@ -84,8 +85,8 @@ class StuckWeights(Rule):
         found = []
         for number in range(count + 1):
             rate = record.scalar(f"lr_{number}") or 0.0
-            last, highest = self._rates.get(number, (rate, rate))
-            self._rates[number] = rate, max(rate, highest)
+            last, highest = self.memory.rates.get(number, (rate, rate))
+            self.memory.rates[number] = rate, max(rate, highest)
             found.append((rate, rate > last, rate <= RUN_DOWN * highest))
         rates, is_rising, is_run_down = map(np.array, zip(*found, strict=True))
         return rates, is_rising, is_run_down
@@ -93,8 +94,8 @@ class StuckWeights(Rule):
 
 def _stuck_rows(layout: Layout) -> tuple[np.ndarray, ...]:
     """The updates that come with both weights and a gradient; those rows; whether the weight is narrower than fp32."""
-    rows = np.flatnonzero(layout.mask(records.UPDATE))
-    kinds = records.PARAM_ORIGIN, records.PARAM_UPDATED, records.GRAD_REDUCED
-    table = np.stack([rows, *(layout.rows_like(rows, kind) for kind in kinds)])
+    rows = np.flatnonzero(layout.mask(kinds.UPDATE))
+    related = kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.GRAD_REDUCED
+    table = np.stack([rows, *(layout.rows_like(rows, kind) for kind in related)])
     table = table[:, (table >= 0).all(axis=0)]
     return *table, np.array([layout.dtypes[row] in LARGEST for row in table[0].tolist()], bool)

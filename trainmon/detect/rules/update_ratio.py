@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
-from trainmon.schema import records
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
@@ -22,10 +22,10 @@ LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
 SEEN, IS_NEWBORN, PEAK, HELD = range(4)
 
 
-class UpdateRatio(Rule):
+class UpdateRatio(StepRule):
     name = "update_ratio"
     severity = "warning"
-    needs = (records.UPDATE,)
+    needs = (kinds.UPDATE,)
     baseline_width = HELD + 1
     symptoms: ClassVar = {
         "large": "is {value:.3g} times the size of the weight, where far less than {expected:.3g} was expected",
@@ -41,8 +41,9 @@ class UpdateRatio(Rule):
         ratio: Annotated[Number, Field(gt=0)] = 1.0
         jump: Annotated[Number, Field(gt=1)] = 5.0
 
-    # The last step, and its loss or else its gradient norm.
-    _last = 0, np.nan
+    class Memory(RuleMemory):
+        # This pair is the last step, and its loss or else its gradient norm.
+        last: tuple[int, float] = 0, np.nan
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         weights, rows, is_adams = record.layout.derive(_weights_and_updates)
@@ -67,10 +68,10 @@ class UpdateRatio(Rule):
         held, state[:, HELD] = state[:, HELD].copy(), np.where(large & ~is_adams & ~jumped, ratio, 0)
         self.baselines.table[slots] = state
         errors = (error for name in (records.LOSS, *records.NORMS) if (error := record.scalar(name)) is not None)
-        (last_step, last_error), self._last = self._last, (record.step, next(errors, np.nan))
+        (last_step, last_error), self.memory.last = self.memory.last, (record.step, next(errors, np.nan))
         if jumped.any():
             return Flags(rows[jumped], np.full(jumped.sum(), records.NORM), peak[jumped], "jump")
-        was_harmful = (held > 0) & (rows >= 0) & (not self._last[1] < last_error)
+        was_harmful = (held > 0) & (rows >= 0) & (not self.memory.last[1] < last_error)
         chosen = was_harmful | (large & is_adams)
         if not (count := chosen.sum()):
             return NOTHING
@@ -79,5 +80,5 @@ class UpdateRatio(Rule):
 
 
 def _weights_and_updates(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    weights = np.flatnonzero(layout.mask(records.PARAM_ORIGIN))
-    return weights, layout.rows_like(weights, records.UPDATE), layout.rows_like(weights, "exp_avg_sq") >= 0
+    weights = np.flatnonzero(layout.mask(kinds.PARAM_ORIGIN))
+    return weights, layout.rows_like(weights, kinds.UPDATE), layout.rows_like(weights, "exp_avg_sq") >= 0

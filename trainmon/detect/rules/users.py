@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, StepRule
 from trainmon.schema import records
 from trainmon.schema.records import Layout, StepRecord
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Check = Callable[["pd.DataFrame"], Any]
 
 
-class UserRule(Rule):
+class UserRule(StepRule):
     needs_live = "wholly"
     is_lasting = is_mistake = True
     check: ClassVar[Check]
@@ -24,7 +24,7 @@ class UserRule(Rule):
         import pandas as pd
 
         values = np.where(record.present, record.values, np.nan)
-        is_scalar = record.layout.mask(*records.VALUE_KINDS)
+        is_scalar = record.layout.where(lambda kind: kind.is_value)
         cells = {**record.layout.derive(_keys), "step": record.step, **dict(zip(record.columns, values.T, strict=True))}
         frame = pd.DataFrame({**cells, "value": np.where(is_scalar, values[:, records.MEAN], np.nan)})
         found = type(self).check(frame)

@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, Rule
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule
 from trainmon.detect.rules import streaks
 from trainmon.detect.rules.groups import eps_of, groups_in
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Positive, Settings
 
@@ -20,10 +20,10 @@ CONVERGED, TOP_RATE = 1e-3, 0.1
 LEAST = streaks.WIDTH
 
 
-class Vanishing(Rule):
+class Vanishing(StepRule):
     name = "vanishing"
     severity = "warning"
-    needs = (records.GRAD_UNREDUCED, records.GRAD_REDUCED)
+    needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
     needs_live = "partly"
     is_lasting = True
     follows = ("dead_units", "no_gradient", "entropy_collapse", "router_collapse")
@@ -43,7 +43,10 @@ class Vanishing(Rule):
         ratio: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
         steps: Positive = 20
 
-    _top = _highest = 0.0
+    class Memory(RuleMemory):
+        # `top` is each step's largest gradient, smoothed, and `highest` is the most that it has been.
+        top: float = 0.0
+        highest: float = 0.0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, consumed = record.layout.derive(_watched)
@@ -77,9 +80,10 @@ class Vanishing(Rule):
 
     def _follow_top(self, top: float) -> bool:
         """Whether the run had converged before this step."""
-        was_converged = self._top < CONVERGED * self._highest
-        self._top = top if not self._top else self._top * np.clip(top / self._top, 0.1, 10) ** TOP_RATE
-        self._highest = max(self._highest, self._top)
+        memory = self.memory
+        was_converged = memory.top < CONVERGED * memory.highest
+        memory.top = top if not memory.top else memory.top * np.clip(top / memory.top, 0.1, 10) ** TOP_RATE
+        memory.highest = max(memory.highest, memory.top)
         return was_converged
 
 
@@ -100,7 +104,7 @@ def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
 
 def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Each weight's last local gradient, and the one consumed. A bias before a normalisation has none by design."""
-    rows = np.flatnonzero(layout.mask(records.GRAD_UNREDUCED))
-    rows = np.unique(layout.rows_like(rows, records.GRAD_UNREDUCED))
+    rows = np.flatnonzero(layout.mask(kinds.GRAD_UNREDUCED))
+    rows = np.unique(layout.rows_like(rows, kinds.GRAD_UNREDUCED))
     rows = rows[["bias" not in layout.series[row].name.rpartition(".")[2] for row in rows.tolist()]]
-    return rows, layout.rows_like(rows, records.GRAD_REDUCED)
+    return rows, layout.rows_like(rows, kinds.GRAD_REDUCED)

@@ -8,7 +8,7 @@ import torch
 
 from trainmon.engines.accessors import ParamAccessor, SlicedAccessor, added
 from trainmon.engines.distributed import ranks_of
-from trainmon.engines.engine import Engine, EngineOptimizer, Listener
+from trainmon.engines.engine import Engine, EngineListener, EngineOptimizer
 from trainmon.engines.patches import Patches, is_instance
 from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
 from trainmon.schema.errors import ConfigError
@@ -127,8 +127,24 @@ def _engine_optimizer(wrapper: Any, groups: list[_Group]) -> EngineOptimizer:
     )
 
 
-class _DeepSpeed(Engine):
+class DeepSpeedAdapter(Engine):
+    wrappers = (("deepspeed", "DeepSpeedEngine"),)
     has_reducer = reduces_late = True
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
+        if "deepspeed" not in sys.modules:
+            return None
+        given = [*modules, *optimizers]
+        engines = list(dict.fromkeys(one for one in given if is_instance(one, "deepspeed", "DeepSpeedEngine")))
+        outer = dict.fromkeys([*optimizers, *(engine.optimizer for engine in engines)])
+        wrappers = [one for one in outer if is_instance(one, _BASES, "DeepSpeedOptimizer")]
+        if engines or wrappers:
+            return cls(engines, wrappers)
+        marks = (vars(parameter) for module in modules for parameter in module.parameters(recurse=False))
+        if any("_hp_mapping" in own or ("ds_tensor" in own and optimizers) for own in marks):
+            raise ConfigError("this model is trained by DeepSpeed: pass the engine that deepspeed.initialize returned")
+        return None
 
     def __init__(self, engines: list[Any], wrappers: list[Any]) -> None:
         self._engines = engines
@@ -171,7 +187,7 @@ class _DeepSpeed(Engine):
         scaled = (one for one in self._optimizers.values() if scales_all or hasattr(one.outer, "scale_if_loss"))
         return next((wrapped.loss_scale() for wrapped in scaled), None)
 
-    def attach(self, patches: Patches, listener: Listener) -> None:
+    def attach(self, patches: Patches, listener: EngineListener) -> None:
         for engine in (engine for engine in self._engines if engine.optimizer not in self._optimizers):
 
             def on_reduced(*_: Any, engine: Any = engine) -> None:
@@ -179,18 +195,3 @@ class _DeepSpeed(Engine):
                     listener.on_reduced(engine)
 
             patches.after(engine, "allreduce_gradients", on_reduced)
-
-
-def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    if "deepspeed" not in sys.modules:
-        return None
-    given = [*modules, *optimizers]
-    engines = list(dict.fromkeys(one for one in given if is_instance(one, "deepspeed", "DeepSpeedEngine")))
-    outer = dict.fromkeys([*optimizers, *(engine.optimizer for engine in engines)])
-    wrappers = [one for one in outer if is_instance(one, _BASES, "DeepSpeedOptimizer")]
-    if engines or wrappers:
-        return _DeepSpeed(engines, wrappers)
-    marks = (vars(parameter) for module in modules for parameter in module.parameters(recurse=False))
-    if any("_hp_mapping" in own or ("ds_tensor" in own and optimizers) for own in marks):
-        raise ConfigError("this model is trained by DeepSpeed: pass the engine that deepspeed.initialize returned")
-    return None

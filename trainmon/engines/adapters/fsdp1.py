@@ -46,8 +46,16 @@ class _Accessor(SlicedAccessor):
         return self.consumed_gradient()
 
 
-class _Fsdp1(Engine):
+class FSDP1Adapter(Engine):
     has_reducer = True
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
+        wrappers = (
+            module for module in modules if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        )
+        units = [wrapper for wrapper in wrappers if wrapper._handle is not None]
+        return cls(units) if units else None
 
     def __init__(self, units: list[Any]) -> None:
         self._units = units
@@ -68,11 +76,3 @@ class _Fsdp1(Engine):
 
     def is_reducing(self) -> bool:
         return any(unit._sync_gradients for unit in self._units)
-
-
-def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    wrappers = (
-        module for module in modules if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-    )
-    units = [wrapper for wrapper in wrappers if wrapper._handle is not None]
-    return _Fsdp1(units) if units else None

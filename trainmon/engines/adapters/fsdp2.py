@@ -30,8 +30,18 @@ class _Accessor(DTensorAccessor):
         return self._shard(self.parameter.grad)
 
 
-class _Fsdp2(Engine):
+class FSDP2Adapter(Engine):
     has_reducer = True
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
+        states = (
+            module._get_fsdp_state()
+            for module in modules
+            if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+        )
+        units = [unit for state in dict.fromkeys(states) for unit in _units_of(state) if unit is not None]
+        return cls(units) if units else None
 
     def __init__(self, units: list[Any]) -> None:
         self._units = units
@@ -45,14 +55,6 @@ class _Fsdp2(Engine):
 
     def is_reducing(self) -> bool:
         return any(unit.reduce_grads for unit in self._units)
-
-
-def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    states = (
-        module._get_fsdp_state() for module in modules if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
-    )
-    units = [unit for state in dict.fromkeys(states) for unit in _units_of(state) if unit is not None]
-    return _Fsdp2(units) if units else None
 
 
 def _units_of(state: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 
 from trainmon.engines.accessors import ParamAccessor, Readable, SlicedAccessor
 from trainmon.engines.distributed import ranks_of
-from trainmon.engines.engine import Engine, EngineOptimizer, Listener
+from trainmon.engines.engine import Engine, EngineListener, EngineOptimizer
 from trainmon.engines.patches import Patches, is_instance
 from trainmon.engines.shard_spec import LocalShard, Ranks, ShardSpec
 
@@ -77,8 +77,18 @@ def _group(wrappers: list[Any], attribute: str, from_state: Callable[[Any], Any]
     return None if group is None else ranks_of(group)
 
 
-class _Megatron(Engine):
+class MegatronAdapter(Engine):
+    wrappers = (
+        (f"{_DISTRIBUTED}.data_parallel_base", "_BaseDataParallel"),
+        ("megatron.core.transformer.module", "Float16Module"),
+    )
     has_reducer = reduces_late = True
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
+        wrappers = [module for module in modules if is_instance(module, _DISTRIBUTED, "DistributedDataParallel")]
+        own = [optimizer for optimizer in optimizers if is_instance(optimizer, _OPTIMIZERS, "MegatronOptimizer")]
+        return cls(wrappers, own) if wrappers or own else None
 
     def __init__(self, wrappers: list[Any], optimizers: list[Any]) -> None:
         self._wrappers = wrappers
@@ -118,7 +128,7 @@ class _Megatron(Engine):
     def backward_scale(self) -> torch.Tensor | None:
         return next((wrapped.loss_scale() for wrapped in self._optimizers.values()), None)
 
-    def attach(self, patches: Patches, listener: Listener) -> None:
+    def attach(self, patches: Patches, listener: EngineListener) -> None:
         def start_reduction(method: Callable[..., Any], buckets: Any, *args: Any, **kwargs: Any) -> Any:
             if buckets.grad_reduce_handle is None:
                 listener.on_pre_reduce(buckets.params)
@@ -127,9 +137,3 @@ class _Megatron(Engine):
         patches.wrap(sys.modules[_BUFFERS]._ParamAndGradBucketGroup, "start_grad_sync", start_reduction)
         for wrapper in () if self._optimizers else self._wrappers:
             patches.after(wrapper, "finish_grad_sync", lambda *_, wrapper=wrapper: listener.on_reduced(wrapper))
-
-
-def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    wrappers = [module for module in modules if is_instance(module, _DISTRIBUTED, "DistributedDataParallel")]
-    own = [optimizer for optimizer in optimizers if is_instance(optimizer, _OPTIMIZERS, "MegatronOptimizer")]
-    return _Megatron(wrappers, own) if wrappers or own else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainmon.engines.distributed import has_peers, ranks_of
-from trainmon.engines.engine import Engine, Listener
+from trainmon.engines.engine import Engine, EngineListener
 from trainmon.engines.patches import Patches, is_instance
 
 _STAGES = "torch.distributed.pipelining.stage"
@@ -15,12 +15,16 @@ def module_of(stage: Any) -> Any:
     return stage.submod if is_instance(stage, _STAGES, "_PipelineStageBase") else stage
 
 
-class _Pipelining(Engine):
+class PipeliningAdapter(Engine):
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
+        return cls(modules) if is_possible() else None
+
     def __init__(self, modules: list[Any]) -> None:
         self._modules = set(modules)
         self._is_ours: dict[int, bool] = {}
 
-    def attach(self, patches: Patches, listener: Listener) -> None:
+    def attach(self, patches: Patches, listener: EngineListener) -> None:
         def is_ours(stage: Any) -> bool:
             if id(stage.submod) not in self._is_ours:
                 self._is_ours[id(stage.submod)] = found = not self._modules.isdisjoint(stage.submod.modules())
@@ -63,7 +67,3 @@ class _Pipelining(Engine):
 
 def is_possible() -> bool:
     return _STAGES in sys.modules and has_peers()
-
-
-def find(modules: list[Any], optimizers: list[Any]) -> Engine | None:
-    return _Pipelining(modules) if is_possible() else None

@@ -1,0 +1,80 @@
+"""This module defines the events of a step, which the step tracker dispatches to its listeners."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import torch
+
+from trainmon.collect.buffers import StepBuffer
+from trainmon.collect.model_index import ParamInfo
+from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
+
+
+@dataclass(eq=False)
+class Backward:
+    """A `Backward` is one backward pass, together with those that reentrant checkpointing nests in it."""
+
+    number: int
+    scale: torch.Tensor | None = None
+    stages: set[int] = field(default_factory=set)
+    reached_params: bool = False
+    # When the pass ends, this holds the parameters whose gradients it added to, in that order.
+    params: Mapping[ParamInfo, object] = field(default_factory=dict)
+    ends_step: bool = False
+
+
+class StepEnd(Enum):
+    """A `StepEnd` says how a step has come to its end."""
+
+    FINISHED = auto()
+    # The step turned out to have ended at its last optimizer step, and the next one is already under way.
+    SPLIT = auto()
+    # The monitor closes on a step that did not finish.
+    CLOSING = auto()
+
+
+class StepListener:
+    """A listener gets the events of a step in this order. All but `set_observing` come on observed steps only."""
+
+    # An error in a listener turns off the component of this name, and no other.
+    component: str
+
+    def set_observing(self, is_observing: bool) -> None:
+        """Learn, between steps, whether the next step is observed. A new listener starts out observing."""
+
+    def begin_step(self) -> None:
+        """Prepare for a step, as its first forward, backward or optimizer step begins."""
+
+    def on_phase(self, phase: str, is_entering: bool) -> None:
+        """Note that a phase of `records.PHASES` begins or ends. This comes throughout the step."""
+
+    def begin_backward(self) -> None:
+        """Prepare for a backward pass, as its first hook runs."""
+
+    def before_reduce(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Look at gradients that an engine is about to reduce, within the backward or after it."""
+
+    def end_backward(self, backward: Backward) -> None:
+        """Look at the result of a backward pass, before any reduction has finished."""
+
+    def end_reduction(self, backward: Backward) -> None:
+        """Look at the gradients once the reductions that end with the backward, such as DDP's, are done."""
+
+    def after_late_reduction(self, params: list[ParamInfo]) -> None:
+        """Look at gradients that an engine has reduced after the backward, and has not clipped yet."""
+
+    def before_update(self, optimizer: AnyOptimizer) -> None:
+        """Look at the weights before the optimizer, or its closure, runs."""
+
+    def consume_gradients(self, optimizer: AnyOptimizer) -> None:
+        """Look at the gradients as the optimizer will use them."""
+
+    def skip_update(self, optimizer: EngineOptimizer) -> None:
+        """Note that an engine's optimizer has left out its step. This comes in place of `consume_gradients`."""
+
+    def after_update(self, optimizer: AnyOptimizer) -> None:
+        """Look at the weights and the state that the optimizer has left."""
+
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        """Add the step's remaining rows to its buffer, and forget the step."""

@@ -1,0 +1,57 @@
+"""This module lists the rules that exist, and lets users add their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainmon.detect.cross_rank.outliers import RankOutlier
+from trainmon.detect.cross_rank.replicas import ReplicaMismatch
+from trainmon.detect.cross_rank.setups import SetupMismatch
+from trainmon.detect.cross_rank.stops import RankStopped
+from trainmon.detect.cross_rank.stragglers import Straggler
+from trainmon.detect.cross_rank.transfers import CollectiveMismatch
+from trainmon.detect.rule import Rule
+from trainmon.detect.rules.dead_units import DeadUnits
+from trainmon.detect.rules.growth import Growth
+from trainmon.detect.rules.loop import NoGradient, NotInOptimizer, StaleGradient
+from trainmon.detect.rules.loss_scale import LossScale
+from trainmon.detect.rules.msprobe import AnomalyNan, AnomalyTurbulence
+from trainmon.detect.rules.non_finite import NonFinite
+from trainmon.detect.rules.overflow import OverflowRisk
+from trainmon.detect.rules.signals import EntropyCollapse, LogitGrowth, RouterCollapse
+from trainmon.detect.rules.spike import Spike
+from trainmon.detect.rules.stuck_weights import StuckWeights
+from trainmon.detect.rules.update_ratio import UpdateRatio
+from trainmon.detect.rules.users import Check, UserRule
+from trainmon.detect.rules.vanishing import Vanishing
+from trainmon.schema.errors import ConfigError, suggest
+from trainmon.schema.findings import SEVERITIES
+
+# Of findings at one place, that of the earlier rule is the origin.
+_BUILT_IN = (
+    *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient),
+    *(OverflowRisk, Spike, Growth, DeadUnits, Vanishing),
+    *(UpdateRatio, StuckWeights, LossScale),
+    *(LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
+    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler),
+    *(RankStopped, SetupMismatch),
+)
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
+
+
+def rule(check: Check | None = None, /, *, severity: str = "warning", advice: str = "") -> Callable[..., Any]:
+    """Makes a default rule of a function, under its name, for the monitors that are made from now on.
+
+    It gets each observed step's rows as a DataFrame, on the worker thread, and returns a column of those that it flags.
+    """
+    if severity not in SEVERITIES:
+        raise ConfigError(f"rule: unknown severity {severity!r}{suggest(str(severity), SEVERITIES)}")
+
+    def add(check: Check) -> Check:
+        name = getattr(check, "__name__", "")
+        if not (callable(check) and name.isidentifier()) or RULES.get(name) in _BUILT_IN:
+            raise ConfigError(f"rule: needs a function with a name that no built-in rule has, not {check!r}")
+        fields = {"name": name, "severity": severity, "advice": {"": str(advice)} if advice else {}, "check": check}
+        RULES[name] = type(name, (UserRule,), fields)
+        return check
+
+    return add if check is None else add(check)

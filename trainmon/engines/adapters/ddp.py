@@ -1,0 +1,63 @@
+"""This module adapts `DistributedDataParallel`, which reduces the gradients at the end of a backward."""
+
+import weakref
+from collections.abc import Container
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainmon.engines.distributed import is_distributed, ranks_of
+from trainmon.engines.engine import Engine
+from trainmon.engines.shard_spec import Ranks
+
+
+class DDPAdapter(Engine):
+    """The adapter finds DDP wrappers as they run, since users often give the monitor the module within one."""
+
+    wrappers = ("torch.nn.parallel", "DistributedDataParallel"), ("torch.nn.parallel", "DataParallel")
+
+    @classmethod
+    def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine:
+        return cls(modules)
+
+    def __init__(self, modules: list[Any]) -> None:
+        self.holds_whole_model = any(isinstance(module, DistributedDataParallel) for module in modules)
+        self._within: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+        self._known: set[int] = set()
+        # By the size of a wrapper's group, these are the ids of the parameters that it keeps equal.
+        self._replicated: dict[int, set[int]] = {}
+        # Each wrapper that has run for the coming backward says here whether it is outside `no_sync`.
+        self._syncs: dict[int, bool] = {}
+        self._is_after_backward = False
+
+    def _wrappers_of(self, outermost: nn.Module) -> list[DistributedDataParallel]:
+        around = DistributedDataParallel._get_active_ddp_module()
+        if around is not None or not is_distributed():
+            return [] if around is None else [around]
+        if outermost not in self._within:
+            found = (one for one in outermost.modules() if isinstance(one, DistributedDataParallel))
+            self._within[outermost] = list(map(weakref.ref, found))
+        return [ddp for reference in self._within[outermost] if (ddp := reference()) is not None]
+
+    def begin_forward(self, outermost: nn.Module) -> None:
+        for ddp in self._wrappers_of(outermost):
+            if self._is_after_backward:
+                self._syncs, self._is_after_backward = {}, False
+            self._syncs[id(ddp)] = ddp.require_backward_grad_sync
+            if id(ddp) not in self._known:
+                self._known.add(id(ddp))
+                self.has_reducer = self.keeps_reduced_gradients = True
+                self.groups = [*self.groups, ranks := ranks_of(ddp.process_group)]
+                kept = (id(one) for name, one in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore)
+                self._replicated.setdefault(len(ranks), set()).update(kept)
+
+    def end_backward(self) -> None:
+        self._is_after_backward = True
+
+    def is_reducing(self) -> bool:
+        return any(self._syncs.values())
+
+    def replicated_parameters(self, groups: frozenset[Ranks]) -> Container[int] | None:
+        # Where DDP alone spreads the model, what it keeps equal on fewer ranks or none is an expert or a local head.
+        return self._replicated[max(self._replicated)] if self.groups and groups.issubset(self.groups) else None

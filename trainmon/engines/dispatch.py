@@ -1,0 +1,31 @@
+"""This module gives the other layers what they need of torch's dispatcher, pytrees and special tensors."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "keystr", "tree_flatten_with_path", "tree_leaves", "tree_map_only"]
+
+# A zero tensor, as forward-mode autograd makes them, has no memory.
+is_zero_tensor = torch.Tensor._is_zerotensor
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def is_functorch_tensor(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Give the values of a sparse tensor, coalesced or not, and any other tensor as it is."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return stored_values(tensor).untyped_storage()._cdata

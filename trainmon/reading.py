@@ -1,0 +1,93 @@
+"""This module is all that the TensorBoard tab knows of trainmon. It imports no torch."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainmon.analysis.chain import chain_of
+from trainmon.analysis.cross_rank import CrossRankRunner
+from trainmon.analysis.report import TOP, Report, analyse
+from trainmon.detect.cross_rank.rule import CrossRankRule
+from trainmon.detect.registry import RULES
+from trainmon.schema.errors import InputError, TrainmonError, suggest
+from trainmon.schema.findings import Incident, strict_json
+from trainmon.schema.metadata import NAMED_SECTIONS
+from trainmon.store import csv2tb, index
+from trainmon.store.cube import Cube, Cubes, Span, badness
+from trainmon.store.reader import check_kinds
+from trainmon.store.runs import Attempt, Run, choose_run, find_runs
+
+__all__ = ["TOP", "Cube", "Cubes", "InputError", "Report", "Run", "RunReader", "Span", "TrainmonError"]
+__all__ += ["analyse", "badness", "choose_run", "find_runs", "strict_json", "suggest"]
+
+_SECONDS_TO_WRITE_A_STEP = 0.5
+_SHOWN_METADATA = ("attempt", "start_time", "first_step", "versions", "topology", "config", "grad_unreduced_covers")
+
+
+class RunReader:
+    """A reader answers questions about one run, which may still be growing. Set `run` anew to have it see new files.
+
+    `may_write` says whether the reader may put its index, or a conversion, into a given folder.
+    """
+
+    def __init__(self, folder: Path, run: Run, may_write: Callable[[Path], bool]) -> None:
+        self.folder, self.run, self._may_write = folder, run, may_write
+        self.index = index.Index(folder / index.FOLDER if may_write(folder / index.FOLDER) else None)
+        self.cubes = Cubes(self.index)
+        self._runners: dict[str, CrossRankRunner] = {}
+
+    def reports(self) -> Iterator[Report]:
+        """Judge what is new, and yield the report; for a live run of several ranks, yield a second that goes further."""
+        yield analyse(self.folder, self.run.id, runners=self._runners)
+        # The rules across ranks go only as far as all ranks had come at the look before.
+        if len(self.run.ranks) > 1 and any(folder.is_writing for folder in self.run.attempts[-1].folders):
+            time.sleep(_SECONDS_TO_WRITE_A_STEP)
+            yield analyse(self.folder, self.run.id, runners=self._runners)
+
+    def cross_rank_rules(self) -> list[str]:
+        """Name the rules that the stored findings say nothing of, as they run only in `reports`."""
+        return [name for name, rule in RULES.items() if issubclass(rule, CrossRankRule) and len(self.run.ranks) > 1]
+
+    def chain(self, incident: Incident) -> list[dict[str, Any]]:
+        return chain_of(incident, self.run, self.index, self.cubes)
+
+    def describe_attempts(self) -> list[dict[str, Any]]:
+        return list(map(_describe, self.run.attempts))
+
+    def fingerprint(self) -> object:
+        """Give a value that changes whenever the run's files do, or a rank falls silent."""
+        states: list[object] = []
+        for folder in self.run.folders:
+            with contextlib.suppress(OSError):
+                files = (path for path in folder.path.iterdir() if path.suffix in (".csv", ".json", ".jsonl"))
+                stats = frozenset((path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files)
+                states.append((folder.is_writing, hash(stats)))
+        return states
+
+    def conversion(self, kinds: Collection[str] | None) -> Callable[..., csv2tb.Conversion]:
+        """Check that the run can be converted to TensorBoard events, and give the function that does it."""
+        check_kinds(kinds, [self.run])
+        output = self.folder / csv2tb.DEFAULT_FOLDER
+        if not (self._may_write(output) and self._may_write(output / self.run.label)):
+            raise InputError(f"{output}: links out of the log folder")
+        return partial(csv2tb.convert, self.folder, output, kinds, run=self.run.id)
+
+
+def _describe(attempt: Attempt) -> dict[str, Any]:
+    lead, hidden = attempt.lead, ("versions", *NAMED_SECTIONS)
+    setup = {
+        key: one for key, one in lead.metadata.flat_setup().items() if one is not None and not key.startswith(hidden)
+    }
+    return {
+        **{
+            key: value for key, value in lead.metadata.to_dict().items() if key in _SHOWN_METADATA and lead.has_run_file
+        },
+        "setup": setup,
+        "id": lead.id,
+        "ranks": [folder.rank for folder in attempt.folders],
+        "is_closed": all(folder.metadata.closed for folder in attempt.folders),
+        "dropped": {str(one.rank): one.metadata.dropped for one in attempt.folders if one.metadata.dropped},
+    }

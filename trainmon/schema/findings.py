@@ -1,0 +1,134 @@
+"""This module defines what rules find: a finding, an episode of findings, and an incident made of episodes."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from pydantic import TypeAdapter
+
+from trainmon.utils.text import printable
+
+Severity = Literal["critical", "warning", "info"]
+SEVERITIES = get_args(Severity)
+MAX_CHAIN = 12
+MAX_CANDIDATES = 12
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One flagged tensor."""
+
+    rule: str
+    step: int
+    micro_step: int | None
+    rank: int
+    pp_stage: int
+    vpp_stage: int
+    kind: str
+    name: str
+    op: str
+    value: float | None
+    expected: float | None
+    # Sorts causally within the step: micro step, phase, virtual stage, pipeline stage, seq.
+    place: tuple[int, int, int, int, int]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.step, *self.place, self.rank
+
+
+@dataclass
+class Episode:
+    origin: Finding
+    severity: Severity
+    module: str | None
+    inherited: bool
+    candidates: list[str]
+    chain: list[Finding]
+    message: str
+    advice: str
+    count: int
+    last_step: int
+    # Up to this step, a fault anywhere counts as its consequence.
+    open_until: int
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """Within a phase and stage, what went bad with clean inputs comes before what inherited it."""
+        first = self.chain[0] if self.chain else self.origin
+        return first.step, *first.place[:4], self.inherited, first.place[4], first.rank
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Give a key that an episode shares with its continuation after a resume."""
+        return *self.tensor, self.origin.step, self.origin.rank
+
+    @property
+    def tensor(self) -> tuple[str, str, int, str]:
+        return self.origin.rule, self.origin.kind, self.origin.vpp_stage, self.origin.name
+
+
+def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list[Episode]:
+    """What remains of them after a resume from that step."""
+    last = abandoned_from - 1
+    return [
+        replace(episode, last_step=int(min(episode.last_step, last)), open_until=int(min(episode.open_until, last + 1)))
+        for episode in episodes
+        if episode.origin.step <= last
+    ]
+
+
+_EPISODE = TypeAdapter(Episode)
+
+
+def parse_episode(stored: Any) -> Episode:
+    """Rebuild an episode from its stored fields. Raise ValueError if they are damaged."""
+    return _EPISODE.validate_python(stored)
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One fault: its origin (`step` to `expected`), and what followed. docs/commands.md describes each field."""
+
+    id: str
+    rule: str
+    severity: str
+    step: int
+    micro_step: int | None
+    rank: int
+    pp_stage: int
+    vpp_stage: int
+    kind: str
+    name: str
+    op: str
+    value: float | None
+    expected: float | None
+    module: str | None
+    candidates: list[str]
+    last_step: int
+    ranks: list[int]
+    count: int
+    chain: list[dict[str, Any]]
+    message: str
+    advice: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as strict JSON can hold them: non-finite numbers become strings."""
+        return strict_json(dataclasses.asdict(self))
+
+    def __str__(self) -> str:
+        micro_step = f", micro step {self.micro_step}" if self.micro_step else ""
+        where = f"step {self.step}{micro_step}, rank {self.rank}"
+        return printable(f"{self.severity}: {self.rule} at {where}: {self.message}")
+
+
+def strict_json(content: Any) -> Any:
+    if isinstance(content, dict):
+        return {key: strict_json(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [strict_json(value) for value in content]
+    if isinstance(content, float) and not math.isfinite(content):
+        return "NaN" if math.isnan(content) else "Infinity" if content > 0 else "-Infinity"
+    return content

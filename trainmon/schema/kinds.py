@@ -1,0 +1,123 @@
+"""This module holds the table of kinds. A kind is a family of rows, such as `actv`, with a CSV file of its own.
+
+A kind's entry says all that collecting, judging, merging and writing need to know of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+
+
+class Phase(IntEnum):
+    """A phase is a stage of a step, in causal order. Findings are stored with these numbers, so they must stay."""
+
+    WEIGHTS = 0
+    TRANSFER = 5
+    FORWARD = 10
+    LOSS = 20
+    BACKWARD = 30
+    WEIGHT_GRADIENT = 40
+    REDUCTION = 50
+    GRADIENT_NORM = 55
+    OPTIMIZER = 60
+    LOGGED = 70
+
+
+@dataclass(frozen=True)
+class KindSpec:
+    """A `KindSpec` describes one kind. The defaults describe a tensor of optimizer state."""
+
+    phase: Phase = Phase.OPTIMIZER
+    # Messages speak of a row with this phrase.
+    subject: str = "{kind} of {name}"
+    # This word of the config's `collect` turns the kind on, and names the module in `collect/signals` that makes it.
+    signal: str | None = None
+    # A signal has these columns in place of the statistics.
+    measures: tuple[str, ...] = ()
+    # When rows are pooled, these measures take the largest value, and the others the mean.
+    peak_measures: tuple[str, ...] = ()
+    # These columns describe a row in words.
+    labels: tuple[str, ...] = ()
+    # Rows of an evidence kind are kept only in steps where the kind named here is not finite.
+    explains: str | None = None
+    has_checksum: bool = False
+    is_gradient: bool = False
+    # Each row is a single number.
+    is_value: bool = False
+    # There is a row for each micro step and call.
+    is_per_call: bool = False
+    # Ranks' rows are shards or replicas of one tensor, which a reader can merge.
+    is_mergeable: bool = True
+    # The rows describe the model, and not the job around it. Rules on one rank judge no others.
+    is_of_model: bool = True
+    # The rows are computed from the gradients, so they overflow with those under a loss scaler.
+    follows_gradients: bool = False
+
+    @property
+    def is_histogram(self) -> bool:
+        return BIN_COLUMNS[0] in self.measures
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Tell whether the rows only comment on the model's tensors and scalars, as signals and timings do."""
+        return bool(self.measures or self.explains) or not self.is_of_model
+
+
+# The tab lists kinds in this order.
+KINDS: dict[str, KindSpec] = {}
+_OPTIMIZER_STATE = KindSpec()
+
+
+def spec(kind: str) -> KindSpec:
+    """Describe a kind. One that the table lacks is optimizer state, under the optimizer's name for it."""
+    return KINDS.get(kind, _OPTIMIZER_STATE)
+
+
+def where(condition: Callable[[KindSpec], object]) -> list[str]:
+    """List the kinds in the table that meet `condition`."""
+    return [kind for kind, entry in KINDS.items() if condition(entry)]
+
+
+def _add(kind: str, entry: KindSpec) -> str:
+    KINDS[kind] = entry
+    return kind
+
+
+# A histogram has this many bins over [-1, 1], and one more on each side for what lies beyond.
+BINS = 30
+BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
+CALL_LABELS = ("op", "group", "sequence", "bytes", "site")
+
+_local = partial(KindSpec, is_mergeable=False)
+_gradient = partial(_local, subject="the gradient of {name}", is_gradient=True)
+_in_forward = partial(_local, Phase.FORWARD, is_per_call=True)
+_histogram = _local(signal="adam", measures=("min", "max", *BIN_COLUMNS))
+_ADAM = ("mg_direction", "gradient_to_moment", "under_eps")
+_ATTENTION = ("max_logit", "entropy", "relative_entropy", "softmax_max")
+_MOE = ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity")
+
+ACTV = _add("actv", _in_forward("{name}"))
+ACTV_GRAD = _add("actv_grad", _gradient(Phase.BACKWARD, is_per_call=True))
+GRAD_UNREDUCED = _add("grad_unreduced", _gradient(Phase.WEIGHT_GRADIENT))
+GRAD_REDUCED = _add(
+    "grad_reduced", KindSpec(Phase.REDUCTION, "the gradient of {name} that the optimizer got", is_gradient=True)
+)
+ACTV_GRAD_PART = _add("actv_grad_part", _gradient(Phase.BACKWARD, is_per_call=True, explains=ACTV_GRAD))
+GRAD_UNREDUCED_EARLIER = _add(
+    "grad_unreduced_earlier", _gradient(Phase.WEIGHT_GRADIENT, is_per_call=True, explains=GRAD_UNREDUCED)
+)
+PARAM_ORIGIN = _add("param_origin", KindSpec(Phase.WEIGHTS, "{name}", has_checksum=True))
+PARAM_UPDATED = _add("param_updated", KindSpec(subject="{name} after the update", has_checksum=True))
+UPDATE = _add("update", KindSpec(subject="the update of {name}", follows_gradients=True))
+COLLECTIVES = _add("collectives", _local(Phase.LOGGED, labels=CALL_LABELS, has_checksum=True, is_of_model=False))
+SCALARS = _add("scalars", KindSpec(Phase.LOGGED, "{name}", is_value=True))
+TIMING = _add("timing", _local(Phase.LOGGED, is_value=True, is_of_model=False))
+ADAM = _add("adam", _local(signal="adam", measures=_ADAM, follows_gradients=True))
+ADAM_UPDATE = _add("adam_update", _histogram)
+ADAM_RATIO = _add("adam_ratio", _histogram)
+ATTENTION = _add("attention", _in_forward("the attention in {name}", "attention", _ATTENTION, ("max_logit",)))
+SPECTRUM = _add("spectrum", _local(Phase.WEIGHTS, signal="spectrum", measures=("spectral_norm", "stable_rank")))
+MOE = _add("moe", _in_forward("{name}", "moe", _MOE))
+
+SIGNALS = tuple(dict.fromkeys(entry.signal for entry in KINDS.values() if entry.signal))

@@ -1,0 +1,91 @@
+"""This module defines the content of `run.json`, which describes one rank's attempt."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field, SkipValidation, TypeAdapter
+
+from trainmon.schema import names
+
+# The keys of these sections of a set-up are the names of modules or parameters.
+NAMED_SECTIONS = ("modules", "parameters")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A topology says where a rank stands among the ranks of its job."""
+
+    rank: int
+    world_size: int
+    pp_stage: int
+    pp_ranks: list[int]
+    tp_ranks: list[int] | None = None
+    dp_ranks: list[int] | None = None
+    virtual_stages: int = 1
+    # This lists the lowest rank of each group with which the rank shares a model.
+    shares_model_with: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunMetadata:
+    """A `RunMetadata` is one version of `run.json`, whose keys docs/output.md describes.
+
+    It is never changed in place, so threads may share it. While training runs, only `Session` makes new versions.
+    """
+
+    format_version: int = names.FORMAT_VERSION
+    run_id: Annotated[str, Field(pattern=r"^\w+$")]
+    attempt: int = 0
+    resumed_from: str | None = None
+    attempt_id: str
+    start_time: str
+    stamp: str
+    first_step: int = 0
+    rank: int
+    topology: Topology
+    versions: dict[str, Any] = field(default_factory=dict)
+    # A large model has tens of thousands of entries here, so the reader checks each one as it uses it.
+    sharding: Annotated[dict[str, Any], SkipValidation] = field(default_factory=dict)
+    setup: dict[str, Any] | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    tensorboard_tags: str | None = None
+    collectives_counted_from: list[int] | None = None
+    grad_unreduced_covers: str | None = None
+    closed: bool | None = None
+    not_observed: list[dict[str, Any]] = field(default_factory=list)
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def step_interval(self) -> int:
+        interval = self.config.get("step_interval")
+        return interval if type(interval) is int and interval > 0 else 1
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the keys of `run.json`, which leaves out those that do not apply."""
+        content = {key: value for key, value in vars(self).items() if value is not None or key == "resumed_from"}
+        return {**content, "topology": {key: value for key, value in vars(self.topology).items() if key != "rank"}}
+
+    def flat_setup(self, rename: Callable[[str], str] = str) -> dict[str, Any]:
+        """Give the versions and the set-up by dotted key, with `rename` applied to modules and parameters."""
+        setup = {"versions": self.versions, **(self.setup or {})}
+        for section in (name for name in NAMED_SECTIONS if isinstance(setup.get(name), Mapping)):
+            setup[section] = {rename(name) or "(model)": value for name, value in setup[section].items()}
+        return dict(_leaves(setup, ""))
+
+
+_METADATA = TypeAdapter(RunMetadata)
+
+
+def parse_metadata(content: Any) -> RunMetadata:
+    """Rebuild what `to_dict` gave. Damage raises ValueError, KeyError or TypeError."""
+    # The stamp becomes a path's name, as the run's id does.
+    names.stamp_key(content["stamp"])
+    datetime.fromisoformat(content["start_time"])
+    return _METADATA.validate_python({**content, "topology": {**content["topology"], "rank": content["rank"]}})
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
