@@ -1,4 +1,4 @@
-"""This module is all that the TensorBoard tab knows of trainmon. It imports no torch."""
+"""This module is the only interface through which the TensorBoard tab uses trainmon. It imports no torch."""
 
 import contextlib
 import time
@@ -28,9 +28,9 @@ _SHOWN_METADATA = ("attempt", "start_time", "first_step", "versions", "topology"
 
 
 class RunReader:
-    """A reader answers questions about one run, which may still be growing. Set `run` anew to have it see new files.
+    """A `RunReader` answers queries about one run, which may still be growing. Reassign `run` to pick up new files.
 
-    `may_write` says whether the reader may put its index, or a conversion, into a given folder.
+    `may_write` says whether the reader may write its index, or a conversion, into a given folder.
     """
 
     def __init__(self, folder: Path, run: Run, may_write: Callable[[Path], bool]) -> None:
@@ -40,15 +40,15 @@ class RunReader:
         self._runners: dict[str, CrossRankRunner] = {}
 
     def reports(self) -> Iterator[Report]:
-        """Judge what is new, and yield the report; for a live run of several ranks, yield a second that goes further."""
+        """Judge the new steps and yield the report. For a live run of several ranks, yield a second, later report."""
         yield analyse(self.folder, self.run.id, runners=self._runners)
-        # The rules across ranks go only as far as all ranks had come at the look before.
+        # Cross-rank rules stop at the step that all ranks had reached by the previous `analyse` call.
         if len(self.run.ranks) > 1 and any(folder.is_writing for folder in self.run.attempts[-1].folders):
             time.sleep(_SECONDS_TO_WRITE_A_STEP)
             yield analyse(self.folder, self.run.id, runners=self._runners)
 
     def cross_rank_rules(self) -> list[str]:
-        """Name the rules that the stored findings say nothing of, as they run only in `reports`."""
+        """Return the names of the cross-rank rules, which run only in `reports` and leave no stored findings."""
         return [name for name, rule in RULES.items() if issubclass(rule, CrossRankRule) and len(self.run.ranks) > 1]
 
     def chain(self, incident: Incident) -> list[dict[str, Any]]:
@@ -58,7 +58,7 @@ class RunReader:
         return list(map(_describe, self.run.attempts))
 
     def fingerprint(self) -> object:
-        """Give a value that changes whenever the run's files do, or a rank falls silent."""
+        """Return a value that changes whenever the run's files change, or a rank stops writing."""
         states: list[object] = []
         for folder in self.run.folders:
             with contextlib.suppress(OSError):
@@ -68,7 +68,7 @@ class RunReader:
         return states
 
     def conversion(self, kinds: Collection[str] | None) -> Callable[..., csv2tb.Conversion]:
-        """Check that the run can be converted to TensorBoard events, and give the function that does it."""
+        """Check that the run can be converted to TensorBoard events, and return the function that converts it."""
         check_kinds(kinds, [self.run])
         output = self.folder / csv2tb.DEFAULT_FOLDER
         if not (self._may_write(output) and self._may_write(output / self.run.label)):

@@ -1,4 +1,4 @@
-"""Keeps the monitor's own trouble away from training, and names what could not be observed."""
+"""This module keeps the monitor's own errors away from training, and records what could not be observed."""
 
 import logging
 import os
@@ -15,7 +15,10 @@ NAMES_SHOWN = 3
 
 
 class ErrorBoundary:
-    """A part that fails is reported once and turned off. With TRAINMON_STRICT=1 its error is raised instead."""
+    """An `ErrorBoundary` reports the first error of a monitor component and turns that component off.
+
+    With TRAINMON_STRICT=1, the error is raised instead.
+    """
 
     def __init__(self) -> None:
         self.strict = os.environ.get("TRAINMON_STRICT") == "1"
@@ -24,7 +27,7 @@ class ErrorBoundary:
         self._lock = threading.Lock()
 
     def guard(self, component: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, giving None once `component` has failed."""
+        """Wrap `function` so that its errors are reported. Once `component` has failed, the wrapper returns None."""
         failed = self.failed
 
         def guarded(*args: Any) -> Any:
@@ -39,6 +42,7 @@ class ErrorBoundary:
         return guarded
 
     def report(self, component: str, error: Exception) -> None:
+        """Mark `component` as failed and warn once. Re-raise a `TrainingAnomaly`, and any error in strict mode."""
         if self.strict or isinstance(error, TrainingAnomaly):
             raise error
         is_news = component not in self.failed
@@ -48,13 +52,14 @@ class ErrorBoundary:
             logger.warning("trainmon: %s: %s. Training goes on.", component, reason, exc_info=error)
 
     def not_observed(self, reason: str, *names: str) -> None:
-        """Say once that `names` were asked for and are not recorded."""
+        """Warn once that `names` were requested but are not recorded."""
         new = self._remember(list(names), reason)
         if new:
             more = f" and {len(new) - NAMES_SHOWN} more" if len(new) > NAMES_SHOWN else ""
             logger.warning("trainmon: not observed: %s%s: %s", ", ".join(new[:NAMES_SHOWN]), more, reason)
 
     def listing(self) -> list[dict[str, str]]:
+        """Return the name and reason of everything that was not observed, as `run.json` lists them."""
         with self._lock:
             return [{"name": name, "reason": reason} for name, reason in self._not_observed]
 

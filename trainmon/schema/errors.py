@@ -1,4 +1,4 @@
-"""The errors that trainmon raises. Each message is one line that names the cause."""
+"""This module defines the errors that trainmon raises. Each message is one line that names the cause."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,24 +9,24 @@ if TYPE_CHECKING:
     from trainmon.schema.findings import Incident
 
 
-# Loading a saved state of another shape raises one of these.
+# Loading a saved state with an unexpected structure raises one of these errors.
 STATE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class TrainmonError(Exception):
-    """Base of trainmon's own errors."""
+    """`TrainmonError` is the base class of trainmon's own errors."""
 
 
 class ConfigError(TrainmonError, ValueError):
-    """A bad config or argument, raised at set-up."""
+    """A `ConfigError` reports an invalid config or argument."""
 
 
 class InputError(TrainmonError, ValueError):
-    """A path, file or filter that cannot be read as monitor output."""
+    """An `InputError` reports a path, file or filter that cannot be used to read monitor output."""
 
 
 class TrainingAnomaly(TrainmonError, RuntimeError):
-    """Raised by the action `stop`, in place of an optimizer step that is not finite."""
+    """The `stop` action raises a `TrainingAnomaly` in place of a non-finite optimizer step."""
 
     def __init__(self, incident: "Incident", bundle: Path | None = None) -> None:
         super().__init__(incident, bundle)
@@ -38,7 +38,7 @@ class TrainingAnomaly(TrainmonError, RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str], count: int = 1) -> str:
-    """A "did you mean" clause to end a message with, or the known words when none is near."""
+    """Return a "did you mean" clause to end a message with, or a list of the known words if none is close."""
     choices = list(known)
     near = difflib.get_close_matches(word, choices, n=count)
     if near:

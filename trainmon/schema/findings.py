@@ -18,7 +18,7 @@ MAX_CANDIDATES = 12
 
 @dataclass(frozen=True)
 class Finding:
-    """One flagged tensor."""
+    """A `Finding` records one row that a rule flagged at one step on one rank."""
 
     rule: str
     step: int
@@ -31,7 +31,7 @@ class Finding:
     op: str
     value: float | None
     expected: float | None
-    # Sorts causally within the step: micro step, phase, virtual stage, pipeline stage, seq.
+    # `place` sorts causally within the step: (micro step, phase, virtual stage, pipeline stage, seq).
     place: tuple[int, int, int, int, int]
 
     @property
@@ -41,6 +41,12 @@ class Finding:
 
 @dataclass
 class Episode:
+    """An `Episode` groups the findings of one rule that belong to the same fault, starting at `origin`.
+
+    `inherited` means that the fault came to `origin` from elsewhere. `candidates` lists the names that could each be
+    the source, where the source cannot be narrowed to one.
+    """
+
     origin: Finding
     severity: Severity
     module: str | None
@@ -51,18 +57,18 @@ class Episode:
     advice: str
     count: int
     last_step: int
-    # Up to this step, a fault anywhere counts as its consequence.
+    # Up to this step, a fault anywhere counts as a consequence of this episode.
     open_until: int
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """Within a phase and stage, what went bad with clean inputs comes before what inherited it."""
+        """Return a causal sort key. Within a phase and stage, episodes that inherited their fault come last."""
         first = self.chain[0] if self.chain else self.origin
         return first.step, *first.place[:4], self.inherited, first.place[4], first.rank
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Give a key that an episode shares with its continuation after a resume."""
+        """Return a key that an episode shares with its continuation after a resume."""
         return *self.tensor, self.origin.step, self.origin.rank
 
     @property
@@ -71,7 +77,7 @@ class Episode:
 
 
 def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list[Episode]:
-    """What remains of them after a resume from that step."""
+    """Return the episodes that began before the step `abandoned_from`, truncated at that step."""
     last = abandoned_from - 1
     return [
         replace(episode, last_step=int(min(episode.last_step, last)), open_until=int(min(episode.open_until, last + 1)))
@@ -84,13 +90,16 @@ _EPISODE = TypeAdapter(Episode)
 
 
 def parse_episode(stored: Any) -> Episode:
-    """Rebuild an episode from its stored fields. Raise ValueError if they are damaged."""
+    """Rebuild an episode from its stored fields. Raise ValueError if the fields are damaged."""
     return _EPISODE.validate_python(stored)
 
 
 @dataclass(frozen=True)
 class Incident:
-    """One fault: its origin (`step` to `expected`), and what followed. docs/commands.md describes each field."""
+    """An `Incident` describes one fault: its origin (the fields `step` to `expected`) and what followed.
+
+    docs/commands.md describes each field.
+    """
 
     id: str
     rule: str
@@ -115,7 +124,7 @@ class Incident:
     advice: str
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as strict JSON can hold them: non-finite numbers become strings."""
+        """Return the fields as strict JSON values, with non-finite numbers as strings."""
         return strict_json(dataclasses.asdict(self))
 
     def __str__(self) -> str:
@@ -125,6 +134,7 @@ class Incident:
 
 
 def strict_json(content: Any) -> Any:
+    """Return a copy of `content` in which non-finite floats are the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(content, dict):
         return {key: strict_json(value) for key, value in content.items()}
     if isinstance(content, list | tuple):

@@ -1,6 +1,6 @@
 """This module holds the table of kinds. A kind is a family of rows, such as `actv`, with a CSV file of its own.
 
-A kind's entry says all that collecting, judging, merging and writing need to know of it.
+A kind's entry holds everything that collectors, rules, the merge and the writers need to know about the kind.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from functools import partial
 
 
 class Phase(IntEnum):
-    """A phase is a stage of a step, in causal order. Findings are stored with these numbers, so they must stay."""
+    """A `Phase` is a stage of a step, in causal order. Stored findings hold these numbers, so do not renumber them."""
 
     WEIGHTS = 0
     TRANSFER = 5
@@ -29,17 +29,17 @@ class KindSpec:
     """A `KindSpec` describes one kind. The defaults describe a tensor of optimizer state."""
 
     phase: Phase = Phase.OPTIMIZER
-    # Messages speak of a row with this phrase.
+    # Messages refer to a row with this phrase.
     subject: str = "{kind} of {name}"
-    # This word of the config's `collect` turns the kind on, and names the module in `collect/signals` that makes it.
+    # This entry of the config's `collect` enables the kind, and names the module in `collect/signals` that computes it.
     signal: str | None = None
     # A signal has these columns in place of the statistics.
     measures: tuple[str, ...] = ()
-    # When rows are pooled, these measures take the largest value, and the others the mean.
+    # Pooling takes the maximum of these measures, and the mean of the others.
     peak_measures: tuple[str, ...] = ()
-    # These columns describe a row in words.
+    # These columns hold labels, which identify a row and are not measured.
     labels: tuple[str, ...] = ()
-    # Rows of an evidence kind are kept only in steps where the kind named here is not finite.
+    # If this field names another kind, rows are kept only in steps where that kind is not finite.
     explains: str | None = None
     has_checksum: bool = False
     is_gradient: bool = False
@@ -47,11 +47,11 @@ class KindSpec:
     is_value: bool = False
     # There is a row for each micro step and call.
     is_per_call: bool = False
-    # Ranks' rows are shards or replicas of one tensor, which a reader can merge.
+    # The ranks' rows describe shards or replicas of one tensor, so a reader can merge them.
     is_mergeable: bool = True
-    # The rows describe the model, and not the job around it. Rules on one rank judge no others.
+    # The rows describe the model, not the job around it. Single-rank rules judge only these kinds.
     is_of_model: bool = True
-    # The rows are computed from the gradients, so they overflow with those under a loss scaler.
+    # The rows are computed from the gradients, so they overflow when the gradients do under a `GradScaler`.
     follows_gradients: bool = False
 
     @property
@@ -60,17 +60,17 @@ class KindSpec:
 
     @property
     def is_auxiliary(self) -> bool:
-        """Tell whether the rows only comment on the model's tensors and scalars, as signals and timings do."""
+        """Return whether the rows only supplement the model's tensors and scalars, as signals and timings do."""
         return bool(self.measures or self.explains) or not self.is_of_model
 
 
-# The tab lists kinds in this order.
+# The TensorBoard tab lists kinds in this order.
 KINDS: dict[str, KindSpec] = {}
 _OPTIMIZER_STATE = KindSpec()
 
 
 def spec(kind: str) -> KindSpec:
-    """Describe a kind. One that the table lacks is optimizer state, under the optimizer's name for it."""
+    """Return the entry of `kind`. An unlisted kind is optimizer state, named by its key in the optimizer's state."""
     return KINDS.get(kind, _OPTIMIZER_STATE)
 
 
@@ -84,7 +84,7 @@ def _add(kind: str, entry: KindSpec) -> str:
     return kind
 
 
-# A histogram has this many bins over [-1, 1], and one more on each side for what lies beyond.
+# A histogram has this many bins over [-1, 1], and one more on each side for values outside that range.
 BINS = 30
 BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
 CALL_LABELS = ("op", "group", "sequence", "bytes", "site")

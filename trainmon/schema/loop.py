@@ -1,4 +1,4 @@
-"""What the training loop did with each parameter in one step. Rules see it live, and no file holds it."""
+"""This module describes what the training loop did with each parameter. Only rules in a live run see this data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,63 +6,68 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-# A parameter: its name and virtual stage.
+# A key identifies a parameter by its name and virtual stage.
 Key = tuple[str, int]
 
 
 class MissingGradStreak(NamedTuple):
-    """The observed steps in a row at which a trainable parameter of an optimizer got no gradient."""
+    """A `MissingGradStreak` counts consecutive observed steps at which an optimized parameter got no gradient.
+
+    `calls` counts the steps of the streak in which the parameter's module ran. `is_in_leaf` means that the module has
+    no children. `is_alternative` means that the module is in a list or dict of modules among which the model chooses.
+    """
 
     since: int
     steps: int
-    # In how many of them its module ran, and whether that module has no others within it.
     calls: int
     is_in_leaf: bool
     has_had_gradient: bool
-    # Whether it lies in one of several modules of a list or dict between which the model chooses.
     is_alternative: bool
 
 
 @dataclass(eq=False, frozen=True)
 class Groups:
-    """The same object for as long as the optimizers hold the same parameters."""
+    """`Groups` describes the optimizers' parameter groups. One object is reused until their parameters change."""
 
-    # As in the scalars `lr_<number>`.
+    # Each parameter maps to the number of its group, as in the scalars `lr_<number>`.
     numbers: Mapping[Key, int]
-    # By number; 0 for an optimizer that divides by no second moment.
+    # `eps[number]` is the group's eps, or 0 if its optimizer does not divide by a second moment.
     eps: Sequence[float]
 
 
 @dataclass
 class LoopFacts:
-    """Parameters come in the order in which a backward reaches them."""
+    """`LoopFacts` records what the training loop did with parameters and gradients in one step.
+
+    Parameters are listed in the order in which the backward pass reaches them.
+    """
 
     groups: Groups
-    # Those that get gradients and are in no optimizer, and since which step.
+    # These parameters get gradients but are in no optimizer. Each maps to the step since which that has been so.
     unheld: Mapping[Key, int] = field(default_factory=dict)
     missing_grads: Mapping[Key, MissingGradStreak] = field(default_factory=dict)
-    # The norms of gradients that the last step had used and that were still there when this one's were added.
+    # These are the norms of gradients that the previous step used and that this step accumulated onto.
     carried: dict[Key, float] = field(default_factory=dict)
-    # Those of an optimizer whose gradients were all gone when it stepped.
+    # These parameters belong to an optimizer whose gradients had all been cleared when it stepped.
     cleared: Sequence[Key] = ()
-    # Those whose gradients were all gone before each further backward of the step.
+    # These parameters' gradients had all been cleared before each further backward of the step.
     discarded: Sequence[Key] = ()
 
     def note_carried(self, key: Key, norm: float) -> None:
-        """One that was zero when any backward began had been cleared."""
+        """Keep the smallest norm seen for `key`: a gradient that was zero when any backward began had been cleared."""
         self.carried[key] = min(norm, self.carried.get(key, norm))
 
 
 class LoopHistory(NamedTuple):
-    """The history is what the checks of the loop have counted so far. It outlasts a change of config and a resume."""
+    """A `LoopHistory` holds what the loop checks have counted so far. It survives a config change and a resume."""
 
     streaks: Sequence[tuple[Key, MissingGradStreak]] = ()
     # These parameters have had a gradient.
     fed: Sequence[Key] = ()
-    # In these lists and dicts of modules, by stage and name, the model has been seen to switch between members.
+    # The model has been seen to switch between the children of these module lists and dicts, given as (stage, name).
     switching: Sequence[tuple[int, str]] = ()
     unheld: Sequence[tuple[Key, int]] = ()
-    # An optimizer has used these parameters' gradients, and they have not been seen to be cleared.
+    # An optimizer has used these parameters' gradients, and nothing has been seen to clear them since.
     uncleared: Sequence[Key] = ()
 
 

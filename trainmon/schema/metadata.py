@@ -15,7 +15,7 @@ NAMED_SECTIONS = ("modules", "parameters")
 
 @dataclass(frozen=True)
 class Topology:
-    """A topology says where a rank stands among the ranks of its job."""
+    """A `Topology` describes a rank's position among the ranks of its job."""
 
     rank: int
     world_size: int
@@ -24,7 +24,7 @@ class Topology:
     tp_ranks: list[int] | None = None
     dp_ranks: list[int] | None = None
     virtual_stages: int = 1
-    # This lists the lowest rank of each group with which the rank shares a model.
+    # This field lists the lowest rank of each group with which the rank shares a model.
     shares_model_with: list[int] = field(default_factory=list)
 
 
@@ -32,7 +32,7 @@ class Topology:
 class RunMetadata:
     """A `RunMetadata` is one version of `run.json`, whose keys docs/output.md describes.
 
-    It is never changed in place, so threads may share it. While training runs, only `Session` makes new versions.
+    Instances are never changed in place, so threads may share them. During training, `Session` makes new versions.
     """
 
     format_version: int = names.FORMAT_VERSION
@@ -63,12 +63,12 @@ class RunMetadata:
         return interval if type(interval) is int and interval > 0 else 1
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the keys of `run.json`, which leaves out those that do not apply."""
+        """Return the content of `run.json`, without the keys that do not apply."""
         content = {key: value for key, value in vars(self).items() if value is not None or key == "resumed_from"}
         return {**content, "topology": {key: value for key, value in vars(self.topology).items() if key != "rank"}}
 
     def flat_setup(self, rename: Callable[[str], str] = str) -> dict[str, Any]:
-        """Give the versions and the set-up by dotted key, with `rename` applied to modules and parameters."""
+        """Return the versions and the set-up by dotted key, with `rename` applied to module and parameter names."""
         setup = {"versions": self.versions, **(self.setup or {})}
         for section in (name for name in NAMED_SECTIONS if isinstance(setup.get(name), Mapping)):
             setup[section] = {rename(name) or "(model)": value for name, value in setup[section].items()}
@@ -79,8 +79,8 @@ _METADATA = TypeAdapter(RunMetadata)
 
 
 def parse_metadata(content: Any) -> RunMetadata:
-    """Rebuild what `to_dict` gave. Damage raises ValueError, KeyError or TypeError."""
-    # The stamp becomes a path's name, as the run's id does.
+    """Rebuild metadata from the result of `to_dict`. Damaged content raises ValueError, KeyError or TypeError."""
+    # The stamp is validated because, like the run id, it becomes a component of a path.
     names.stamp_key(content["stamp"])
     datetime.fromisoformat(content["start_time"])
     return _METADATA.validate_python({**content, "topology": {**content["topology"], "rank": content["rank"]}})

@@ -1,4 +1,4 @@
-"""The names in an output folder, and the version of its format."""
+"""This module defines the file and folder names in an output folder, and the version of the output format."""
 
 import re
 
@@ -7,13 +7,13 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 JOURNAL_FILE = "anomalies.jsonl"
 
-# Spelt out, because `%b` follows the locale.
+# The months are listed here because `%b` depends on the locale.
 MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 STAMP = re.compile(rf"({'|'.join(MONTHS)})(\d\d)_(\d\d)-(\d\d)-(\d\d)")
 RANK_FOLDER = re.compile(rf"(?P<stamp>{STAMP.pattern})-rank(?P<rank>\d+)-(?P<id>[0-9a-f]{{8}})")
 CSV_FILE = re.compile(r"(?P<kind>\w+)_(?P<first>\d+)-(?P<last>\d+)\.csv")
 
-# A spreadsheet takes a cell that starts with one of these for a formula. An apostrophe in front keeps it text.
+# A spreadsheet treats a cell that starts with =, +, - or @ as a formula. A leading apostrophe keeps the cell text.
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
@@ -22,6 +22,7 @@ def sharding_key(vpp_stage: int, name: str) -> str:
 
 
 def escape_cell(name: str) -> str:
+    """Prefix an apostrophe to a name that a spreadsheet would treat as a formula."""
     return "'" + name if _FORMULA.match(name) else name
 
 
@@ -30,7 +31,7 @@ def unescape_cell(cell: str) -> str:
 
 
 def stamp_key(stamp: str) -> tuple[int, ...]:
-    """A stamp such as `Dec25_13-19-03` as numbers that sort. ValueError for any other text."""
+    """Parse a stamp such as `Dec25_13-19-03` into sortable numbers. Raise ValueError for any other text."""
     found = STAMP.fullmatch(stamp)
     if found is None:
         raise ValueError(f"{stamp!r} is not a stamp like Dec25_13-19-03")
@@ -38,7 +39,10 @@ def stamp_key(stamp: str) -> tuple[int, ...]:
 
 
 def stamp_within(stamp: str, start: str | None, end: str | None) -> bool:
-    """Stamps have no year, so a range that ends before it starts runs over New Year."""
+    """Return whether `stamp` is between `start` and `end`, inclusive.
+
+    Stamps have no year, so a range that ends before it starts wraps around New Year.
+    """
     key = stamp_key(stamp)
     low, high = stamp_key(start) if start else (0,), stamp_key(end) if end else (13,)
     return low <= key <= high if low <= high else key >= low or key <= high

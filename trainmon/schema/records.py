@@ -1,4 +1,4 @@
-"""The record of one step on one rank: what collectors make, rules judge, writers store and readers give back."""
+"""This module defines the step record, which collectors fill, rules judge, sinks store and readers rebuild."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from trainmon.schema import kinds
 from trainmon.schema.loop import LoopFacts
 
-# Kernels fill the first ten; `rms` and `absmax` follow from those. A scalar's value is its `mean`.
+# Kernels fill the first ten statistics, from which `rms` and `absmax` are derived. A scalar's value is its `mean`.
 STATS = ("min", "max", "mean", "norm", "std", "zeros", "nans", "infs", "numel", "checksum", "rms", "absmax")
 MIN, MAX, MEAN, NORM, STD, ZEROS, NANS, INFS, NUMEL, CHECKSUM, RMS, ABSMAX = range(len(STATS))
 MEASURED = CHECKSUM + 1
@@ -26,7 +26,7 @@ LOSS_SCALE = "loss_scale"
 SKIPPED = "skipped"
 WALL_TIME = "wall_time"
 
-# The names in `timing`.
+# These phases name the rows of the `timing` kind.
 PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")
 BETWEEN_STEPS, FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER, OTHER = PHASES
 
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 class Series(NamedTuple):
-    """The key of a row within a step."""
+    """A `Series` is the key of a row within a step."""
 
     kind: str
     name: str
@@ -46,7 +46,7 @@ class Series(NamedTuple):
 
 
 class Layout:
-    """Which rows a step has. Steps of a steady run share one layout, so what derives from it is made once."""
+    """A `Layout` lists the rows of a step. Steps with the same rows share a layout, and so share what it caches."""
 
     def __init__(self, series: tuple[Series, ...], dtypes: tuple[str, ...]) -> None:
         self.series = series
@@ -57,7 +57,7 @@ class Layout:
         return len(self.series)
 
     def derive(self, make: Callable[["Layout"], T]) -> T:
-        """`make(self)`, computed once."""
+        """Return `make(self)`, computed once per layout."""
         if make not in self._derived:
             self._derived[make] = make(self)
         return self._derived[make]
@@ -74,18 +74,19 @@ class Layout:
         return {self.series[row].name: int(row) for row in self.rows_by_kind.get(kinds.SCALARS, ())}
 
     def rows_like(self, rows: np.ndarray, kind: str) -> np.ndarray:
-        """For each of `rows`, the last row of `kind` with its name and stage; -1 where there is none."""
+        """Return, for each of `rows`, the last row of `kind` with the same name and stage, or -1 if there is none."""
         found = {self.series[row][1:3]: row for row in self.rows_by_kind.get(kind, np.empty(0, int)).tolist()}
         return np.array([found.get(self.series[row][1:3], -1) for row in rows.tolist()], int)
 
     def mask(self, *wanted: str) -> np.ndarray:
+        """Return a mask of the rows whose kind is in `wanted`."""
         chosen = np.zeros(len(self), bool)
         for kind in self.rows_by_kind.keys() & wanted:
             chosen[self.rows_by_kind[kind]] = True
         return chosen
 
     def where(self, condition: Callable[[kinds.KindSpec], object]) -> np.ndarray:
-        """Mark the rows whose kind meets `condition`."""
+        """Return a mask of the rows whose kind meets `condition`."""
         return self.mask(*(kind for kind in self.rows_by_kind if condition(kinds.spec(kind))))
 
     def csv_columns(self, kind: str, ops: Sequence[str]) -> list[str]:
@@ -108,7 +109,10 @@ def shared_layout(series: tuple[Series, ...], dtypes: tuple[str, ...]) -> Layout
 
 @dataclass
 class StepRecord:
-    """`values[row, stat]` counts only where `present[row, stat]`: NaN is a value, not a gap."""
+    """A `StepRecord` holds the statistics of one step on one rank.
+
+    `values[row, stat]` counts only where `present[row, stat]`: NaN is a value, not a gap.
+    """
 
     step: int
     layout: Layout
@@ -116,10 +120,10 @@ class StepRecord:
     present: np.ndarray
     shapes: Sequence[Shape | None]
     seq: np.ndarray
-    # Begins with STATS. Kinds with measures of their own, such as an entropy, add columns.
+    # The columns begin with STATS. Kinds with measures of their own, such as an entropy, add more.
     columns: tuple[str, ...] = STATS
     labels: Mapping[Series, Labels] = field(default_factory=dict)
-    # No file holds these, so a record that was read has none.
+    # `loop` is not stored, so it is None in a record that was read from files.
     loop: LoopFacts | None = None
 
     def scalar(self, name: str) -> float | None:
@@ -127,7 +131,7 @@ class StepRecord:
         return None if row is None or not self.present[row, MEAN] else float(self.values[row, MEAN])
 
     def non_finite(self) -> np.ndarray:
-        """Which rows come from a tensor with a NaN or an infinity, by whichever statistics are present."""
+        """Return a mask of the rows whose tensor has a NaN or an infinity, going by the statistics that are present."""
         counted = self.present[:, NANS : INFS + 1] & (self.values[:, NANS : INFS + 1] > 0)
         flagged = counted.any(axis=1)
         flagged[np.flatnonzero(self.present > np.isfinite(self.values)) // len(self.columns)] = True
@@ -144,7 +148,7 @@ class StepRecord:
 
 
 def derive_stats(values: np.ndarray, present: np.ndarray) -> None:
-    """Fill in, in place, the statistics that follow from others."""
+    """Fill in missing statistics in place, from rms = norm / sqrt(numel) and absmax = max(|min|, |max|)."""
     with np.errstate(all="ignore"):
         sized = present[:, NUMEL] & (values[:, NUMEL] > 0)
         root = np.sqrt(values[:, NUMEL])
@@ -160,9 +164,9 @@ def derive_stats(values: np.ndarray, present: np.ndarray) -> None:
 def pool_stats(
     values: np.ndarray, present: np.ndarray, starts: np.ndarray, columns: Sequence[str] = STATS
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Merge each run of rows that begins at one of `starts`, as if its tensors were one."""
+    """Merge each group of consecutive rows that begins at one of `starts`, as if its tensors were concatenated."""
     group = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
-    # Files without sizes weigh every tensor alike.
+    # Rows from files without a `numel` column all get the same weight.
     weight = np.where(present[:, NUMEL], values[:, NUMEL], 1.0)
     usable = present & (weight > 0)[:, None]
     pooled = np.zeros((len(starts), values.shape[1]))
@@ -187,7 +191,7 @@ def pool_stats(
             poisoned = np.logical_or.reduceat(np.isnan(parts), starts)
             pooled[:, stat] = np.where(poisoned, np.nan, np.hypot.reduceat(parts, starts))
 
-    # Not the checksum of the tensors joined, but the same wherever the same tensors come in the same order.
+    # This is not the concatenation's checksum, but it is equal wherever the same tensors come in the same order.
     odd = 2 * (np.arange(len(values)) - starts[group]).astype(np.uint64) + 1
     pooled[:, CHECKSUM] = np.add.reduceat(np.nan_to_num(column(CHECKSUM)).astype(np.uint64) * odd, starts) % 2**32
 
@@ -200,17 +204,17 @@ def pool_stats(
 
 
 def split_slot(name: str) -> tuple[str, str]:
-    """An activation's module and side: `blocks.0.input_mask` gives `blocks.0` and `input`."""
+    """Split an activation's name into module and side: `blocks.0.input_mask` gives `blocks.0` and `input`."""
     module, _, slot = name.rpartition(".")
     return module, slot.partition("_")[0]
 
 
 def is_inside(module: str, parent: str) -> bool:
-    """Whether `module` lies strictly below `parent`. The root's name is empty."""
+    """Return whether `module` is a strict descendant of `parent`. The root module's name is empty."""
     return module.startswith(parent + ".") if parent else bool(module)
 
 
 def total_norm(norms: Sequence[float]) -> float:
-    """Join the norms of several gradients, or of the ranks' parts, into the global gradient norm."""
+    """Return the global gradient norm, sqrt(sum(norm ** 2)), from the norms of gradients or of the ranks' parts."""
     # hypot(inf, nan) is inf, where torch's norm is NaN.
     return math.nan if math.isnan(sum(norms)) else math.hypot(*norms)

@@ -1,4 +1,4 @@
-"""This module defines stored rows in columns, as readers hand them to the merge and to the rules across ranks."""
+"""This module defines the columnar tables in which readers pass stored rows to the merge and to cross-rank rules."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass
 class Texts:
-    """A column of few distinct strings."""
+    """`Texts` is a dictionary-encoded column of strings: row i holds `words[codes[i]]`."""
 
     codes: np.ndarray
     words: list[str]
@@ -25,12 +25,16 @@ class Texts:
         return Texts(self.codes[rows], self.words)
 
     def spelt(self) -> np.ndarray:
+        """Return the column as an array of strings."""
         return np.array(self.words, object)[self.codes]
 
 
 @dataclass
 class RowTable:
-    """A file's rows. `keys` and `texts` hold only the columns that it has; `measures` names its other ones."""
+    """A `RowTable` holds rows of one kind, such as those of a CSV file, in columns.
+
+    `keys` and `texts` hold only the columns that the source has. `measures` names the columns of `values`.
+    """
 
     kind: str
     keys: dict[str, np.ndarray]
@@ -47,7 +51,7 @@ class RowTable:
         return tuple(name for name in self.measures if name not in (*records.STATS, "value"))
 
     def statistics(self) -> tuple[np.ndarray, np.ndarray]:
-        """`values` and `present` in the columns of `records.STATS`, followed by the extra ones."""
+        """Return `values` and `present` with the columns of `records.STATS`, followed by `extra_columns`."""
         columns = (*records.STATS, *self.extra_columns)
         places = [columns.index("mean" if name == "value" else name) for name in self.measures]
         values = np.zeros((len(self), len(columns)))
@@ -62,14 +66,18 @@ class RowTable:
 
 
 class ShardKey(NamedTuple):
-    """Ranks with the same `ShardKey` have replicas. The first three fields name the whole tensor."""
+    """A `ShardKey` identifies a rank's part of a tensor. Ranks with the same key hold replicas.
 
-    # The lowest rank of those that hold it.
+    The first three fields identify the whole tensor. If the part is one of `terms` terms of a pending reduction,
+    `partial` names that reduction.
+    """
+
+    # `home` is the lowest of the ranks that hold the tensor.
     home: int
     vpp_stage: int
     name: str
     part: str = ""
-    # Of the whole tensor, and the number of elements here; unknown where the part is all of it.
+    # `shape` is the whole tensor's and `size` counts this part's elements. Both may be unset for an unsharded tensor.
     shape: tuple[int, ...] | None = None
     size: int = 0
     partial: str = ""
@@ -77,6 +85,8 @@ class ShardKey(NamedTuple):
 
 
 class Numbering(Generic[Key]):
+    """A `Numbering` assigns consecutive integers to keys, in the order in which it first sees them."""
+
     def __init__(self) -> None:
         self.keys: list[Key] = []
         self._numbers: dict[Key, int] = {}
@@ -90,7 +100,10 @@ class Numbering(Generic[Key]):
 
 @dataclass
 class Gathered:
-    """Rows of many ranks. `folder` indexes the launch's folders; `values` has the statistics that were asked for."""
+    """`Gathered` holds rows of one kind from many ranks, with the requested statistics in `values`.
+
+    `folder` indexes the attempt's folders. `shard`, `dtype` and `shape` hold numbers that a `Gatherer` assigned.
+    """
 
     folder: np.ndarray
     step: np.ndarray
@@ -109,7 +122,7 @@ class Gathered:
 
 
 def changes(*columns: np.ndarray) -> np.ndarray:
-    """Which rows differ from the one before in any of the columns."""
+    """Return a mask of the first row and of each row that differs from the previous row in any of `columns`."""
     changed = np.zeros(len(columns[0]), bool)
     changed[:1] = True
     for column in columns:

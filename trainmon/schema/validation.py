@@ -1,4 +1,4 @@
-"""Field types that settings share, and pydantic's errors as one plain line."""
+"""This module defines the field types that settings share, and turns pydantic's errors into one plain line."""
 
 import re
 import reprlib
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def as_list(value: Any) -> Any:
-    """One item may stand for a list of it."""
+    """Wrap a single item in a list, and return a list, tuple, set or range unchanged."""
     return value if isinstance(value, list | tuple | set | frozenset | range) else [value]
 
 
@@ -36,7 +36,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 
 
 class Settings(BaseModel):
-    """Frozen settings that refuse an unknown key and suggest the nearest known one."""
+    """`Settings` is a frozen model that rejects an unknown key and suggests the closest known key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -54,14 +54,14 @@ class Settings(BaseModel):
 
 
 def validated(build: Callable[[], T]) -> T:
-    """`build()`, with a validation error turned into a ConfigError."""
+    """Return `build()`, raising a `ConfigError` in place of pydantic's `ValidationError`."""
     try:
         return build()
     except ValidationError as error:
         raise ConfigError(_describe(error.errors()[0])) from None
 
 
-# This table says what a value should be, by the prefix of pydantic's error type. The fields come from the error's context.
+# This table says what a value should be, by the prefix of pydantic's error type. The error's context fills the fields.
 _EXPECTED = {
     "bool_": "be a boolean",
     "int_from_float": "be an integer, got a number with a fractional part",
@@ -83,7 +83,7 @@ _EXPECTED = {
 
 
 def _describe(problem: Any) -> str:
-    # Pydantic puts the members of a union into the location; users know nothing of those.
+    # Pydantic adds the alternatives of a union to the location, but those mean nothing to users.
     keys = [key for key in problem["loc"] if isinstance(key, int) or re.fullmatch(r"[\w.:*]+", key)]
     where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys if key != "msprobe")
     kind, value, context = problem["type"], problem["input"], problem.get("ctx", {})

@@ -1,4 +1,4 @@
-"""Writes findings in the schema of msProbe's `anomaly.json`."""
+"""This module writes findings in the schema of msProbe's `anomaly.json`."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,10 @@ MAX_ENTRIES = 10_000
 
 
 class AnomalyDumpSink(Sink):
-    """The sink keeps up one rank's file. All runs in an output folder share it, so what earlier ones found stays."""
+    """An `AnomalyDumpSink` maintains one rank's `anomaly.json`.
+
+    All runs in an output folder share that file, so the sink keeps the entries of earlier runs.
+    """
 
     name = "msProbe's anomaly.json"
 

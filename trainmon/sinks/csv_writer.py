@@ -1,4 +1,4 @@
-"""Formats a step's rows as CSV, with one format string per kind, made once per layout."""
+"""This module formats a step's rows as CSV, with one format string per kind that is built once per layout."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,10 @@ def _label_cells(labels: Labels, columns: Sequence[str]) -> bytes:
 
 
 class _Template:
-    """The lines of one kind. They are filled in two goes, since shapes and counts seldom change from step to step."""
+    """A `_Template` is the format string for the CSV lines of one kind.
+
+    The string is filled in two passes. The first, for shapes, seq and counts, is cached because those seldom change.
+    """
 
     def __init__(
         self, layout: Layout, kind: str, columns: list[str], stats: Sequence[str], present: np.ndarray
@@ -44,9 +47,9 @@ class _Template:
         self._shaped_rows = self._rows.tolist() if "shape" in columns else []
         self._labels = kinds.spec(kind).labels
         lines, counts, measures = [], [], []
-        # Measures that stand side by side are filled in together.
+        # Measures in adjacent columns form a run, which fills a single placeholder.
         self.ends_run: list[bool] = []
-        # Where each shape, seq and count comes among those of the first go.
+        # `places` holds the position of each shape, seq and count among the placeholders of the first pass.
         places: dict[str, list[int]] = {"shape": [], "seq": [], "count": []}
         filled = itertools.count()
         for row in self._rows.tolist():
@@ -101,7 +104,10 @@ class _Template:
 
 
 class CsvWriter:
-    """A file begins no earlier than `first_step`, so that a change of columns can start a new one."""
+    """A `CsvWriter` turns step records into writes to each kind's CSV file.
+
+    A file's range begins no earlier than `first_step`, so that a change of columns can start a new file.
+    """
 
     def __init__(self, folder: Path, ops: Sequence[str], ndigits: int, steps_per_file: int, first_step: int) -> None:
         self._ops = ops
@@ -133,7 +139,11 @@ class CsvWriter:
     def _make_templates(
         self, layout: Layout, kind_names: tuple[str, ...], stats: tuple[str, ...], presence: bytes
     ) -> tuple[list[_Template], np.ndarray, np.ndarray, np.ndarray]:
-        """Also gives where in a record's values all their measures are, which are checksums, and which end a run."""
+        """Return the kinds' templates and three arrays that describe their measures.
+
+        The arrays hold the measures' flat indices in a record's values, a mask of the checksums among them, and the
+        positions at which a run of adjacent measures ends.
+        """
         present = np.frombuffer(presence, bool).reshape(len(layout), -1)
         templates = [
             _Template(layout, kind, layout.csv_columns(kind, self._ops), stats, present) for kind in kind_names

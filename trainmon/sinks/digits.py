@@ -1,4 +1,4 @@
-"""Spells many numbers at once with so many significant digits, about five times as fast as `%g` does."""
+"""This module formats many numbers at once with a given precision, about five times as fast as `%g`."""
 
 from fractions import Fraction
 from functools import cache
@@ -6,20 +6,21 @@ from functools import cache
 import numpy as np
 import orjson
 
-# Beyond these, a float64 has too little room for the arithmetic below.
+# Beyond these limits, float64 has too little precision or range for the arithmetic below.
 _MOST_DIGITS, _LARGEST_EXPONENT = 12, 280
 
 
 def format_values(values: np.ndarray, digits: int, is_exact: np.ndarray, ends: np.ndarray) -> list[bytes]:
-    """The shortest text of each rounded value; those that are `is_exact` are not rounded.
+    """Format `values` as their shortest text, rounded to `digits` significant digits except where `is_exact`.
 
-    Each text is a run of values, joined by commas, up to one of the indexes `ends`. An object for each value is dear.
+    Each result joins with commas the values up to and including an index in `ends`, because creating one object per
+    value is expensive.
     """
     if not len(values):
         return []
     rounded = np.where(is_exact, values, _rounded(values, digits))
     text = orjson.dumps(rounded, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not (is_finite := np.isfinite(rounded)).all():  # JSON has no word for these
+    if not (is_finite := np.isfinite(rounded)).all():  # orjson writes NaN and infinities as null.
         text = text.replace(b"null", b"%s") % tuple(b"%.*g" % (min(digits, 17), one) for one in values[~is_finite])
     letters = np.frombuffer(text, np.uint8)[1:].copy()
     letters[-1] = ord(",")
@@ -32,7 +33,7 @@ def format_values(values: np.ndarray, digits: int, is_exact: np.ndarray, ends: n
 
 
 def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
-    """The floats nearest to the rounded decimals, so that their shortest text has no further digits."""
+    """Return the floats nearest to the rounded decimals, so that their shortest text has no further digits."""
     if digits >= 17:
         return values
     with np.errstate(all="ignore"):
@@ -52,7 +53,7 @@ def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
 
 @cache
 def _last_places(digits: int) -> np.ndarray:
-    """Per exponent, the inverse of the last digit's worth, and that worth as `head + tail`.
+    """Return, for each decimal exponent, the inverse of the last digit's place value and that value as `head + tail`.
 
     The head has so few bits that its product with the digits is exact, which leaves only the sum to round.
     """

@@ -1,4 +1,4 @@
-"""Writes bytes on a thread of its own, so that a disk that fails or hangs holds up neither rules nor training."""
+"""This module writes files on a background thread, so that a failing or hung disk blocks neither rules nor training."""
 
 import contextlib
 import logging
@@ -12,28 +12,31 @@ from trainmon.utils.files import replace_file
 
 logger = logging.getLogger("trainmon")
 
-# A round that is stuck holds as much again.
+# This limit applies to the queue. A round that is stuck can hold as many bytes again.
 MAX_WAITING_BYTES = 32 << 20
 RETRY_SECONDS = 1.0
-# `flush` gives up on a disk that has taken nothing for this long.
+# `flush` gives up when a write has not returned for this long.
 STALL_SECONDS = 10.0
 
 
 @dataclass(eq=False)
 class Write:
-    """Appended to `path`, after `header` if the file is new; or, with `replace`, put in its place atomically."""
+    """A `Write` appends `data` to `path`, after `header` if the file is new.
+
+    With `replace`, `data` atomically replaces the file instead.
+    """
 
     path: Path
     data: bytes
     header: bytes = b""
     replace: bool = False
-    # What to count this as if it is dropped. Findings and facts have no label, and are dropped last.
+    # A dropped write is counted under this label. Findings and metadata have no label, and are dropped last.
     label: str | None = None
     amount: int = 1
 
 
 def _append(writes: list[Write]) -> None:
-    """All of it or none: a full disk leaves no torn line."""
+    """Append all of `writes` or none, so that a full disk leaves no truncated line."""
     with writes[0].path.open("ab", buffering=0) as file:
         size = file.tell()
         rest = memoryview(b"".join([b"" if size else writes[0].header, *(write.data for write in writes)]))
@@ -47,10 +50,13 @@ def _append(writes: list[Write]) -> None:
 
 
 class AsyncFileWriter:
-    """Works in rounds: each takes all that waits, one file at a time. What a file refuses waits for the next round."""
+    """An `AsyncFileWriter` performs writes on its own thread, from a bounded queue.
+
+    Each round takes all queued writes, one file at a time. Writes that fail are retried in the next round.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
-        """If `folder` vanishes, what had been written counts as dropped."""
+        """Start the writer thread. If `folder` is deleted, the rows and events written so far count as dropped."""
         self.folder_losses = 0
         self._folder = folder
         self._dropped: Counter[str] = Counter()
@@ -71,6 +77,7 @@ class AsyncFileWriter:
             return dict(self._dropped)
 
     def submit(self, writes: list[Write]) -> None:
+        """Queue `writes` without waiting for the disk. If the queue overflows, drop its oldest writes."""
         with self._changed:
             for write in writes:
                 for stale in [other for other in self._essential if other.path == write.path] if write.replace else ():
@@ -78,7 +85,7 @@ class AsyncFileWriter:
                     self._waiting_bytes -= len(stale.data)
                 (self._essential if write.label is None else self._rows).append(write)
                 self._waiting_bytes += len(write.data)
-            # The oldest rows go first: the latest steps are the evidence of whatever ends the run.
+            # The oldest rows are dropped first, because the latest steps are the evidence of whatever ends the run.
             allowed = MAX_WAITING_BYTES + sum(len(write.data) for write in writes)
             while self._waiting_bytes > allowed:
                 self._drop((self._rows or self._essential).popleft())
@@ -95,7 +102,7 @@ class AsyncFileWriter:
         self._dropped[write.label or "findings"] += write.amount
 
     def flush(self) -> None:
-        """Wait until all that was submitted has been written or refused, or the disk has stalled."""
+        """Wait until every submitted write has succeeded or failed, or the disk has stalled."""
         with self._changed:
             wanted = self._rounds_wanted = self._rounds_begun + 1
             self._changed.notify_all()
@@ -107,7 +114,7 @@ class AsyncFileWriter:
                 self._changed.wait(0.1)
 
     def close(self) -> None:
-        """Call `flush` first. A thread that is stuck in a write is left behind."""
+        """Stop the thread without writing what is queued, so call `flush` first. A stuck thread is left behind."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()

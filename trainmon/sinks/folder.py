@@ -1,4 +1,4 @@
-"""Writes one rank's folder: CSV files, events, the journal and `run.json`."""
+"""This module writes one rank's folder: CSV files, TensorBoard events, the journal and `run.json`."""
 
 import json
 import time
@@ -23,7 +23,7 @@ from trainmon.store.journal import JournalWriter
 
 
 class FolderSink(Sink):
-    """The folder sink writes a rank's folder. To the metadata it adds what only it knows, such as what was dropped."""
+    """A `FolderSink` writes a rank's folder. It adds its own state to the metadata, such as the dropped writes."""
 
     name = "the run folder"
 
@@ -51,7 +51,7 @@ class FolderSink(Sink):
         columns = config.ops, config.ndigits, config.step_count_per_record
         if self._columns != (wanted := (columns, "micro_gradients" in config.collect)):
             self._columns = wanted
-            self._schedule.forget()  # their files have the old columns
+            self._schedule.forget()  # The buffered steps belong in files with the old columns.
             self._csv = CsvWriter(self._folder, *columns, first_step=self._latest_step + 1)
         selection = LiveTags(config.ops, config.tensorboard_tags) if "csv" in config.format else None
         self._events = EventEncoder(config.ops, self._context.metadata.topology.virtual_stages > 1, selection)
@@ -69,7 +69,7 @@ class FolderSink(Sink):
             else:
                 writes += self._rows(earlier, lambda kind: not kinds.spec(kind).is_value)
         writes += self._rows(record, lambda kind: is_whole or kinds.spec(kind).is_value)
-        # Shards cannot be merged without their description, so that does not wait for the next `flush`.
+        # Shards cannot be merged without their description, so a new sharding is written without waiting for `flush`.
         if self._written is None or self._written.sharding is not self._context.metadata.sharding:
             writes += self._metadata_write()
         self._files.submit(writes)
@@ -82,7 +82,7 @@ class FolderSink(Sink):
         if "csv" in self._formats:
             writes += self._errors.guard("CSV output", lambda: list(self._csv.writes(record, kind_names)))() or []
         has_tensors = any(not kinds.spec(kind).is_value for kind in kind_names)
-        # TensorBoard takes a step that goes backwards for a restart, and drops what came after it.
+        # TensorBoard treats a decreasing step as a restart, and drops the later steps.
         if (
             "tensorboard" in self._formats
             and kind_names
@@ -103,7 +103,7 @@ class FolderSink(Sink):
 
     @property
     def _was_deleted(self) -> bool:
-        """Tell whether the folder was deleted since the last flush, so that it lacks the metadata and the findings."""
+        """Return whether the folder was deleted since the last flush, and so lacks the metadata and the findings."""
         return self._losses != self._files.folder_losses
 
     def flush(self, wait: bool) -> None:
@@ -132,7 +132,7 @@ class FolderSink(Sink):
     def close(self) -> None:
         try:
             self.flush(wait=True)
-            # Rows that the disk still refuses count as dropped, so that `run.json` can say so.
+            # Rows that still cannot be written count as dropped, so that `run.json` can report them.
             self._files.drop_rows()
             self._is_closed = True
             self.flush(wait=True)

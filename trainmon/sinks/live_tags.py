@@ -1,4 +1,4 @@
-"""The bounded selection of tags that a live run writes. The stock dashboards choke on tens of thousands."""
+"""This module limits the tags that a live run writes, because TensorBoard's dashboards fail on tens of thousands."""
 
 import fnmatch
 import re
@@ -13,7 +13,11 @@ NAMES_PER_KIND = 100
 
 
 class LiveTags:
-    """All scalars; one statistic or all measures of up to 100 names per kind; and what `extra` matches."""
+    """`LiveTags` selects the TensorBoard tags that a live run writes.
+
+    The selection holds all scalars, one statistic (or a signal's measures) for up to `NAMES_PER_KIND` names per kind,
+    and the tags that `extra` matches.
+    """
 
     def __init__(self, ops: Sequence[str], extra: Sequence[str]) -> None:
         self._op = "norm" if "norm" in ops else ops[0]

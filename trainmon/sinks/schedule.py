@@ -1,4 +1,4 @@
-"""Decides which observed steps go to disk whole: every Nth, and those around the start of an incident."""
+"""This module decides which observed steps are written in full."""
 
 from collections import deque
 from typing import Literal
@@ -10,6 +10,8 @@ STEPS_AFTER = 10
 
 
 class RecordSchedule:
+    """A `RecordSchedule` selects every `interval`-th observed step, and the steps around the start of an incident."""
+
     def __init__(self, interval: int | Literal["auto"]) -> None:
         self.interval = interval
         self._observed = 0
@@ -17,7 +19,7 @@ class RecordSchedule:
         self._passed_over: deque[tuple[int, StepRecord]] = deque(maxlen=STEPS_BEFORE + 1)
 
     def admit(self, record: StepRecord) -> bool:
-        """Whether to write a new step whole. If not, it is kept for a few steps, in case an incident follows."""
+        """Return whether to write a new step in full. Buffer an omitted step briefly, in case an incident follows."""
         count, interval = self._observed, self.interval
         self._observed += 1
         if interval == "auto":
@@ -31,7 +33,7 @@ class RecordSchedule:
         self._passed_over.clear()
 
     def around_incident(self) -> list[StepRecord]:
-        """An incident began at the latest step: the recent steps that were passed over, that one included."""
+        """Handle an incident at the latest step: return the recently omitted steps, and admit `STEPS_AFTER` more."""
         latest = self._observed - 1
         self._whole_until = latest + STEPS_AFTER
         recent = [record for count, record in self._passed_over if count >= latest - STEPS_BEFORE]

@@ -1,1 +1,1 @@
-"""Writers and readers of a run's files. Nothing here imports torch."""
+"""This package reads, encodes, indexes and merges a run's files. It imports no torch."""

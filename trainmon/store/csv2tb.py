@@ -1,4 +1,4 @@
-"""Converts CSV files into TensorBoard events: one TensorBoard run per run and rank, and one of all ranks merged."""
+"""This module converts CSV files to TensorBoard events: one TensorBoard run per rank, and one for the merged ranks."""
 
 import hashlib
 import itertools
@@ -30,6 +30,8 @@ _OPS = [stat for stat in records.STATS if stat not in ("infs", "numel", "checksu
 
 @dataclass
 class Conversion:
+    """A `Conversion` lists the TensorBoard runs that `convert` wrote or found up to date, with notes on problems."""
+
     output: Path
     converted: list[Path] = field(default_factory=list)
     up_to_date: list[Path] = field(default_factory=list)
@@ -37,7 +39,7 @@ class Conversion:
 
 
 class _Job:
-    """One TensorBoard run, made of some folders, each up to the step from which it is abandoned."""
+    """A `_Job` converts rank folders into one TensorBoard run, leaving out each folder's abandoned steps."""
 
     left_out: Collection[str] = ()
 
@@ -48,7 +50,7 @@ class _Job:
         self.notes: list[str] = []
         try:
             earlier = json.loads((self.folder / _MANIFEST).read_bytes())
-            # A new file makes TensorBoard drop all that older ones hold, so it must have their kinds too.
+            # A new event file makes TensorBoard drop all that older files hold, so it must include their kinds too.
             kind_names = None if kind_names is None or earlier["kinds"] is None else {*kind_names, *earlier["kinds"]}
             fingerprint = earlier["sources"] if (self.folder / earlier["events"]).exists() else None
         except (OSError, ValueError, KeyError, TypeError):
@@ -62,7 +64,7 @@ class _Job:
         self.is_up_to_date = self.fingerprint == fingerprint
 
     def convert(self, on_file: Callable[[CsvFile], object]) -> bool:
-        """Whether there was anything to write. TensorBoard sees the file only once it is whole."""
+        """Write the event file atomically, and return whether there was anything to write."""
         self.folder.mkdir(parents=True, exist_ok=True)
         temporary = self.folder / f".converting.{os.getpid()}.{id(self)}"
         try:
@@ -70,7 +72,7 @@ class _Job:
                 self._write_events(file.write, on_file)
             if not temporary.stat().st_size:
                 return False
-            # TensorBoard reads files in the order of their names, and never one that it has seen before.
+            # TensorBoard reads files in name order and never rereads one, so the new name must sort last.
             taken = [int(path.name.split(".")[3]) for path in self.folder.glob("events.out.tfevents.[0-9]*.csv2tb")]
             name = f"events.out.tfevents.{max([int(time.time()) - 1, *taken]) + 1}.csv2tb"
             temporary.replace(self.folder / name)
@@ -125,7 +127,10 @@ def convert(
     run: str | None = None,
     on_progress: Callable[[int], object] = lambda total: None,
 ) -> Conversion:
-    """Convert one run under `path`, or all with a launch between the two stamps. Ranks are converted in parallel."""
+    """Convert the runs under `path` to TensorBoard events, with the ranks in parallel.
+
+    `run` selects one run. `time_start` and `time_end` select the runs with an attempt that began between those stamps.
+    """
     source = output_folder(path)
     result = Conversion(source / DEFAULT_FOLDER if output is None else Path(output).expanduser())
     runs = require_runs(source, result.notes)

@@ -1,4 +1,4 @@
-"""Reads one CSV file, ours or msProbe's, into columns."""
+"""This module reads one CSV file, written by trainmon or msProbe, into columns."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ _TYPES = {
 
 
 def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
-    """None, with a note, for a file that cannot be read."""
+    """Read a CSV file. If the file cannot be read, add a note to `notes` and return None."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -30,11 +30,12 @@ def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
 
 
 def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> RowTable | None:
+    """Parse the bytes of the CSV file at `path`. Return None if they are empty or, with a note, unreadable."""
     try:
         if data and is_as_written(data) and not data.endswith(b"\n"):
             notes.append(f"{path}: skipped its last line, which has no line end and may be torn")
             data = data[: data.rfind(b"\n") + 1]
-        if not data:  # its writer has only just made it
+        if not data:  # The writer has only just created the file.
             return None
         table = _read_strictly(data)
         if table is None:
@@ -46,7 +47,7 @@ def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> RowTable
 
 
 def _read_strictly(data: bytes) -> Any:
-    """The fast way, for a file as it was written; None for any other."""
+    """Parse an unedited file with Arrow's fast reader. Return None for any other file."""
     if not is_as_written(data):
         return None
     try:
@@ -93,6 +94,6 @@ def _numbers(column: Any, dtype: Any) -> np.ndarray:
 
 
 def is_as_written(data: bytes) -> bool:
-    """Whether a file begins, and ends its first line, as its writer would have it."""
+    """Return whether a file's header starts and ends as the monitor writes it, which suggests an unedited file."""
     header = data[:4096].partition(b"\n")[0]
     return b"vpp_stage,name,step,".startswith(header[:20]) and not header.endswith(b"\r") and len(header) > 0

@@ -1,4 +1,4 @@
-"""One statistic of one kind as an array over ranks, layers and steps."""
+"""This module arranges one statistic of one kind as an array over ranks, layers and steps."""
 
 import threading
 from collections.abc import Iterator
@@ -12,23 +12,28 @@ from trainmon.schema.errors import InputError, suggest
 from trainmon.store.index import Index
 from trainmon.store.segments import Segment
 
-# A larger cube has its steps pooled.
+# A cube with more cells than this has its steps pooled.
 MOST_CELLS = 8_000_000
 _BACKWARD_KINDS = {kinds.ACTV_GRAD: kinds.ACTV, kinds.GRAD_UNREDUCED: kinds.GRAD_REDUCED}
 
-# A name, its virtual stage and its pipeline stage.
+# A layer is a name, its virtual stage and its pipeline stage.
 Layer = tuple[str, int, int]
 Span = tuple[float, float]
 EVERY_STEP = (0, np.inf)
 
 
 def badness(values: np.ndarray) -> np.ndarray:
-    """Integers that sort by magnitude, then infinity, then NaN."""
+    """Return integer sort keys that order `values` by magnitude, followed by infinity and then NaN."""
     return values.astype(np.float32, copy=False).view(np.int32) & 0x7FFFFFFF
 
 
 @dataclass
 class Cube:
+    """A `Cube` holds one statistic as `values[rank, layer, step]`, which counts only where `present` is true.
+
+    If `is_pooled`, each column holds the worst value of several steps, and `steps` lists the first step of each column.
+    """
+
     ranks: list[int]
     layers: list[Layer]
     labels: list[str]
@@ -45,19 +50,25 @@ class Cube:
         return slice(int(np.searchsorted(self.steps, span[0])), int(np.searchsorted(self.steps, span[1], "right")))
 
     def plane_of(self, rank: int) -> int:
+        """Return the index of `rank` on the first axis. Raise InputError if the cube lacks that rank."""
         if rank not in self.ranks:
             raise InputError(f"rank: rank {rank} has recorded none of this")
         return self.ranks.index(rank)
 
 
 class Cubes:
+    """`Cubes` builds cubes from a run's index and caches the most recent ones."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
         self._cached = lru_cache(maxsize=6)(self._build)
         self._lock = threading.Lock()
 
     def get(self, kind: str, op: str, span: Span = EVERY_STEP, label: str | None = None) -> Cube:
-        """It has at least those steps and that layer. Of several micro steps or calls, the worst stands."""
+        """Return a cube that covers at least the steps in `span` and the layer `label`.
+
+        Where a step has several micro steps or calls, the cube holds the value with the highest `badness`.
+        """
         ops = self._index.ops()
         if kind not in ops:
             raise InputError(f"kind: the run has no {kind!r}{suggest(kind, ops)}")
@@ -69,14 +80,17 @@ class Cubes:
             return self._cached(kind, op, span, label, version) if whole.is_pooled else whole
 
     def scalar(self, name: str, span: Span) -> Cube | None:
-        """Give a cube whose only layer is the scalar, or None if the run lacks it."""
+        """Return a cube whose only layer is the scalar `name`, or None if the run lacks that scalar."""
         if name not in self.layers(kinds.SCALARS)[1]:
             return None
         cube = self.get(kinds.SCALARS, "value", span, name)
         return cube.of_layers([cube.labels.index(name)])
 
     def gradient_norm(self, span: Span) -> tuple[Cube | None, str | None]:
-        """Give the global gradient norm as a cube of one layer; and, where no scalar holds it, the kind that it is made from."""
+        """Return the global gradient norm as a cube of one layer (None if unknown), and its source kind.
+
+        The kind is None unless no scalar holds the norm and it is computed from the per-parameter norms of that kind.
+        """
         if (cube := self.scalar(records.GRAD_NORM_PART, span)) is not None:
             return replace(
                 cube, values=_total_norms(cube.values, 0), present=np.logical_and.reduce(cube.present)[None]
@@ -91,7 +105,7 @@ class Cubes:
         ), kind
 
     def layers(self, kind: str) -> tuple[list[Layer], list[str]]:
-        """In the model's order, with their labels."""
+        """Return the layers of `kind` in the model's order, and their labels."""
         found = self._in_execution_order(kind)
         if kind in _BACKWARD_KINDS:
             known = set(found)
@@ -144,7 +158,7 @@ class Cubes:
                 kept = (row >= 0) & (at < stop) & (span[0] <= at) & (at <= span[1])
                 cells = row[kept] * shape[2] + np.searchsorted(steps, at[kept]) // pool
                 plane = ranks.index(folder.rank)
-                # Of a scalar that was logged again, the later value stands.
+                # If a scalar was logged twice at a step, the later value wins.
                 _fill(values[plane].ravel(), cells, numbers[kept], kind == kinds.SCALARS and pool == 1)
                 present[plane].ravel()[cells] = True
         return Cube(ranks, layers, labels, steps[::pool], values, present, pool > 1)
@@ -157,7 +171,7 @@ def _total_norms(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _points(segment: Segment, op: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Codes, steps and values, if the part has that statistic."""
+    """Yield the name codes, steps and values of `op`, if the segment has that statistic."""
     wanted = [op] if op in segment.columns else ["norm", "numel"] if op == "rms" else [op]
     if set(wanted) <= set(segment.columns):
         table = segment.read(["code", "step", *wanted])
@@ -171,7 +185,7 @@ def _points(segment: Segment, op: str) -> Iterator[tuple[np.ndarray, np.ndarray,
 def _fill(plane: np.ndarray, cells: np.ndarray, numbers: np.ndarray, does_replace: bool) -> None:
     if does_replace:
         plane[cells] = numbers
-    # Each pass leaves one of the rivals for a cell there, and keeps only those that are worse still.
+    # Each pass writes one of the values that compete for a cell, and keeps only the worse values for the next pass.
     while not does_replace and (is_worse := badness(numbers) > badness(plane[cells])).any():
         cells, numbers = cells[is_worse], numbers[is_worse]
         plane[cells] = numbers

@@ -1,4 +1,4 @@
-"""Encodes a step as one TensorBoard event, for live runs and `csv2tb` alike."""
+"""This module encodes a step as one TensorBoard event, for both live runs and `csv2tb`."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +14,9 @@ from trainmon.schema.records import Layout, StepRecord
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _HISTOGRAM = "histogram"
 
-# kind, name with its stage, op
+# A tag's key is (kind, name with its stage, op).
 TagKey = tuple[str, str, str]
-# Given all the tags that a step could have, says which to write.
+# A `TagChoice` takes all the tags that a step could have, and returns which of them to write.
 TagChoice = Callable[[list[TagKey]], list[bool]]
 
 
@@ -31,7 +31,10 @@ def _framed(payload: bytes) -> bytes:
 
 
 def file_header(first_step: int, wall_time: float) -> bytes:
-    """Makes both loaders drop what older files hold from `first_step` on. The Python one ignores a first START."""
+    """Return an event file's header, which makes TensorBoard drop what older files hold from `first_step` on.
+
+    The START event is written twice because TensorBoard's Python loader, unlike its Rust loader, ignores the first.
+    """
     start = Event(wall_time=wall_time, step=first_step, session_log=SessionLog(status=SessionLog.START))
     events = (Event(wall_time=wall_time, file_version="brain.Event:2"), start, start)
     return b"".join(_framed(event.SerializeToString()) for event in events)
@@ -60,7 +63,7 @@ def _histograms(record: StepRecord, rows: Mapping[str, int]) -> bytes:
 
 
 class _Tags:
-    """The tags of a layout, and which rows merge into each."""
+    """`_Tags` holds the tags of a layout, and the rows that are pooled into each tag."""
 
     def __init__(
         self, layout: Layout, columns: tuple[str, ...], ops: Sequence[str], with_stage: bool, choose: TagChoice | None
@@ -68,11 +71,11 @@ class _Tags:
         ops = [*ops, *(name for name in columns[len(records.STATS) :] if name not in kinds.BIN_COLUMNS)]
         groups: dict[tuple[str, str], list[int]] = {}
         for row, series in enumerate(layout.series):
-            if (series.kind, series.name) != (kinds.SCALARS, records.WALL_TIME):  # too large for a float32
+            if (series.kind, series.name) != (kinds.SCALARS, records.WALL_TIME):  # A timestamp needs more than float32.
                 has_stage = with_stage and (entry := kinds.spec(series.kind)).is_of_model and not entry.is_value
                 name = f"{series.vpp_stage}:{series.name}" if has_stage else series.name
                 groups.setdefault((series.kind, name), []).append(row)
-        # Where this kind comes per micro step, each row is the sum so far.
+        # Per-micro-step rows of `grad_unreduced` describe the accumulated gradient, so only the last row is used.
         groups = {key: rows[-1:] if key[0] == kinds.GRAD_UNREDUCED else rows for key, rows in groups.items()}
         keys = [(kind, name, op) for kind, name in groups for op in _ops_of(kind, ops, columns)]
         if choose is not None:
@@ -88,12 +91,12 @@ class _Tags:
         self.template = lru_cache(maxsize=4)(self._make_template)
 
     def _make_template(self, presence: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """A serialised event with a zero for each tag that is present, and the offsets of those zeros' bytes."""
+        """Return a serialised event with a zero for each present tag, and the byte offsets of those zeros."""
         event, sizes = Event(), []
         for tag, is_present in zip(self.tags, presence, strict=True):
             if is_present:
                 size = event.summary.value.add(tag=tag, simple_value=0.0).ByteSize()
-                sizes.append(1 + (size.bit_length() + 6) // 7 + size)  # field key, varint length, content
+                sizes.append(1 + (size.bit_length() + 6) // 7 + size)  # A field is a key, a varint length and content.
         data = np.frombuffer(event.SerializeToString(), np.uint8)
         # Fields are serialised by number, so each value ends with its float.
         ends = len(data) - sum(sizes) + np.cumsum(sizes)
@@ -101,16 +104,19 @@ class _Tags:
 
 
 class EventEncoder:
-    """Tags are `<kind>/<name>/<op>`. Micro steps and calls merge as if their tensors were one."""
+    """An `EventEncoder` encodes step records as TensorBoard events with the tags `<kind>/<name>/<op>`.
+
+    Micro steps and calls are pooled as if their tensors were concatenated.
+    """
 
     def __init__(self, ops: Sequence[str], with_stage: bool, choose: TagChoice | None = None) -> None:
         self._tags = lru_cache(maxsize=16)(lambda layout, columns: _Tags(layout, columns, ops, with_stage, choose))
 
     def encode(self, record: StepRecord, wall_time: float) -> bytes:
-        """A framed record; empty if the step has nothing to show."""
+        """Return the step's event as a TFRecord, or empty bytes if the step has nothing to show."""
         tags = self._tags(record.layout, record.columns)
         content = _scalars(record, tags) + (_histograms(record, tags.histograms) if tags.histograms else b"")
-        # Serialised messages merge when they are joined.
+        # Concatenated protobuf messages parse as one merged message.
         return _framed(Event(wall_time=wall_time, step=record.step).SerializeToString() + content) if content else b""
 
 
@@ -122,7 +128,7 @@ def _scalars(record: StepRecord, tags: _Tags) -> bytes:
     if not shown.any():
         return b""
     numbers = values[tags.groups, tags.stats][shown]
-    # TensorBoard keeps float32, where a large finite value would become a false infinity.
+    # TensorBoard stores float32, in which a large finite value would become a false infinity.
     numbers = np.where(np.isinf(numbers), numbers, numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX))
     template, offsets = tags.template(shown.tobytes())
     data = template.copy()

@@ -1,4 +1,4 @@
-"""Runs as tidy DataFrames."""
+"""This module loads runs as tidy pandas DataFrames."""
 
 import logging
 import os
@@ -51,11 +51,11 @@ def load(
     abandoned: bool = False,
     merge: bool = False,
 ) -> pd.DataFrame:
-    """Every recorded row under `path` (an output folder or a rank folder, trainmon's or msProbe's).
+    """Return every recorded row under `path`, an output folder or a rank folder written by trainmon or msProbe.
 
     Files that `run`, `ranks`, `kinds` and `steps` rule out are not opened. `names` takes patterns as `targets`
-    does. With `abandoned`, steps that a resume did again are there too, and columns `attempt` and `abandoned`
-    tell them apart. With `merge`, each weight, reduced gradient, optimizer state and scalar has one row for all ranks.
+    does. With `abandoned`, steps that a resume repeated are included, and the columns `attempt` and `abandoned`
+    distinguish them. With `merge`, each weight, reduced gradient, optimizer state and scalar has one row for all ranks.
     """
     notes: list[str] = []
     runs = require_runs(output_folder(os.fspath(path)), notes)
@@ -85,6 +85,7 @@ def frame_of(
     abandoned: bool = False,
     merge: bool = False,
 ) -> pd.DataFrame:
+    """Return the rows of `runs` as `load` does, but add problems to `notes` instead of logging them."""
     (start, stop), frames = _bounds(steps), []
     for found in runs:
         for number, attempt in enumerate(found.attempts):
@@ -100,7 +101,7 @@ def frame_of(
 def _read(
     attempt: Attempt, selection: Selection, ranks: Any, merge: bool, notes: list[str]
 ) -> Iterator[tuple[RowTable, dict[str, Any]]]:
-    """Rows, each with the columns that they lack."""
+    """Yield an attempt's row tables, each with the constant columns that the table lacks, such as `rank`."""
     merged = attempt.described if merge else []
     for kinds in Merger(Sharding(merged, notes), Gatherer(notes)).merge(selection) if merged else ():
         for rows in kinds:
@@ -114,7 +115,7 @@ def _read(
 
 
 def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank: int) -> pd.DataFrame:
-    """What `load` would give for one step."""
+    """Return the DataFrame that `load` would return for the in-memory records of one step."""
     frames = []
     for record in parts:
         for kind, rows in record.layout.rows_by_kind.items():

@@ -1,4 +1,4 @@
-"""Reads one kind from all ranks of a launch, a stretch of steps at a time, so that memory stays bounded."""
+"""This module reads one kind from all ranks of an attempt, one window of steps at a time, to bound memory use."""
 
 import itertools
 import math
@@ -12,12 +12,12 @@ from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import CsvFile, RankFolder
 from trainmon.store.sharding import Sharding
 
-# Of CSV text. Files with more than this between them are read several times, for fewer steps each.
+# Files whose combined size exceeds this limit are read several times, for fewer steps each time.
 MAX_BYTES = 256 << 20
 
 
 def windows(folders: Sequence[RankFolder], selection: Selection) -> Iterator[Selection]:
-    """Stretches of steps that cover the selection, none of which reaches beyond a file's span."""
+    """Split `selection` into windows of steps, none of which crosses the boundary of a file's step range."""
     files = [file for folder in folders for file in selection.files(folder)]
     sizes: dict[tuple[int, int, str], int] = {}
     for file in files:
@@ -40,15 +40,18 @@ def _size(file: CsvFile) -> int:
 
 
 class Gatherer:
+    """A `Gatherer` reads rows from the folders of many ranks, and numbers their shards and strings consistently."""
+
     def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
         self.notes = notes
         self.on_file = on_file
         self.shards: Numbering[ShardKey] = Numbering()
         self.texts: Numbering[str] = Numbering()
-        # The columns that the files have had; other statistics are derived from them.
+        # `measures` lists the columns seen in the files. Other statistics are derived from those columns.
         self.measures: set[str] = set()
 
     def rows(self, folders: Sequence[RankFolder], window: Selection, kind: str) -> Iterator[tuple[int, RowTable]]:
+        """Yield each file's rows of `kind` within `window`, with the index of the file's folder in `folders`."""
         selection = Selection(window.start, window.stop, [kind])
         for index, folder in enumerate(folders):
             for file in selection.files(folder):
@@ -57,7 +60,10 @@ class Gatherer:
                 self.on_file(file)
 
     def gather(self, sharding: Sharding, window: Selection, kind: str, stats: Sequence[int]) -> Gathered | None:
-        """Sorted by step, part and rank. Of a rank's rows with one key, the last stands."""
+        """Return all ranks' rows of `kind` within `window`, sorted by step, shard and rank, or None if there are none.
+
+        If a rank has several rows for one step and shard, the last row wins.
+        """
         blocks = [
             self._block(sharding, index, rows, stats) for index, rows in self.rows(sharding.folders, window, kind)
         ]

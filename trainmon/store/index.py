@@ -1,4 +1,4 @@
-"""Keeps a run's CSV rows as Parquet, by rank folder and kind, and reads only the bytes that are new."""
+"""This module indexes a run's CSV rows as Parquet, by rank folder and kind, and reads only the bytes that are new."""
 
 import hashlib
 import itertools
@@ -22,14 +22,17 @@ _TAIL_BYTES = 256
 
 
 class Index:
-    """Readers may use it while `update` runs: lists of parts are replaced, never changed."""
+    """An `Index` holds a run's rows as Parquet segments, in `folder` or, if that is None, in memory.
+
+    Readers may use the index while `update` runs, because lists of segments are replaced and never changed in place.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._segments: dict[tuple[Path, str], list[Segment]] = {}
         self._stretches: list[tuple[RankFolder, float]] = []
         self._troubles: list[str] = []
-        # It changes whenever a kind has been brought up to date.
+        # `version` increases whenever the segments of any kind change.
         self.version = 0
         self.versions: dict[str, int] = {}
 
@@ -41,14 +44,14 @@ class Index:
         ]
 
     def segments_of(self, kind: str) -> Iterator[tuple[RankFolder, float, Segment]]:
-        """Each with its folder, and the step from which that is abandoned."""
+        """Yield (rank folder, the folder's first abandoned step, segment) for each non-empty segment of `kind`."""
         for folder, stop in self._stretches:
             yield from (
                 (folder, stop, segment) for segment in self._segments.get((folder.path, kind), ()) if segment.size
             )
 
     def ops(self) -> dict[str, list[str]]:
-        """By kind, the columns that can be shown."""
+        """Return the columns that can be plotted, by kind."""
         found = {}
         for kind in dict.fromkeys(kind for _, kind in self._segments):
             ops = dict.fromkeys(op for *_, segment in self.segments_of(kind) for op in segment.ops)
@@ -58,6 +61,7 @@ class Index:
         return {kind: found[kind] for kind in order if found.get(kind)}
 
     def update(self, run: Run, on_progress: Callable[[int], object]) -> None:
+        """Index what is new in the run's CSV files. Call `on_progress` with the total file count after each file."""
         stretches = [stretch for rank in run.ranks for stretch in run.stretches(rank)]
         by_kind: dict[str, dict[RankFolder, list[CsvFile]]] = {kind: {} for _, kind in self._segments}
         for folder, _ in stretches:
@@ -66,7 +70,7 @@ class Index:
         total, troubles = sum(len(folder.csv_files) for folder, _ in stretches), list[str]()
         has_moved = [(f.path, stop) for f, stop in stretches] != [(f.path, stop) for f, stop in self._stretches]
         self._stretches = stretches
-        # The timeline comes first.
+        # Scalars are indexed first, so that the tab can show its timeline early.
         for kind in sorted(by_kind, key=lambda kind: kind != kinds.SCALARS):
             fresh = {}
             for folder, _ in stretches:
@@ -81,7 +85,7 @@ class Index:
 
 
 class _KindIndex:
-    """The parts of one kind of one rank folder."""
+    """A `_KindIndex` maintains the segments of one kind of one rank folder."""
 
     def __init__(self, folder: RankFolder, kind: str, home: Path | None, segments: list[Segment] | None) -> None:
         self._folder, self._kind, self._home = folder, kind, home
@@ -91,7 +95,10 @@ class _KindIndex:
         return None if self._home is None else self._home / f"{self._folder.path.name}.{self._kind}.{number}.parquet"
 
     def _stored(self) -> list[Segment]:
-        """As far as each takes up where the one before left off: another TensorBoard may be writing them too."""
+        """Open the stored segments for as long as each continues the previous one.
+
+        The sequence can be broken because another TensorBoard process may be writing the same files.
+        """
         segments: list[Segment] = []
         for path in map(self._path, itertools.count()):
             segment = None if path is None else open_segment(path)
@@ -141,7 +148,7 @@ class _KindIndex:
             state, header = _size_and_time(os.fstat(stream.fileno())), stream.readline() if done else b""
             stream.seek(done)
             data = stream.read(state[0] - done)
-            if is_as_written(header or data):  # a line with no end is still being written
+            if is_as_written(header or data):  # An unterminated line is still being written.
                 data = data[: data.rfind(b"\n") + 1]
             sources[file.path.name] = [done + len(data), *state, _tail(stream, done + len(data))]
         rows = parse_rows(header + data, file.path, file.kind, builder.notes) if data else None

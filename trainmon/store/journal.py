@@ -1,4 +1,7 @@
-"""`anomalies.jsonl`: append-only lines for each episode's start, its growth, and how far each rule has judged."""
+"""This module writes and reads the journal, `anomalies.jsonl`.
+
+The append-only lines record the start and growth of each episode, and which steps each rule has judged.
+"""
 
 import dataclasses
 import json
@@ -16,12 +19,14 @@ def _line(content: dict[str, Any]) -> bytes:
 
 
 class JournalWriter:
+    """A `JournalWriter` encodes what has changed since its previous call as lines to append to the journal."""
+
     def __init__(self) -> None:
         self._counts: list[int] = []
         self._judged: dict[str, Any] = {}
 
     def started(self, episodes: list[Episode]) -> bytes:
-        """Lines for the episodes that have none yet."""
+        """Return a line for each episode that has none yet."""
         lines = []
         for episode in episodes[len(self._counts) :]:
             lines.append(_line({"type": "episode", "number": len(self._counts), **dataclasses.asdict(episode)}))
@@ -29,13 +34,16 @@ class JournalWriter:
         return b"".join(lines)
 
     def judged(self, episodes: list[Episode], spans: dict[str, list[int]]) -> bytes:
-        """One line, so that a torn file never claims steps whose findings it lacks. Empty if nothing is new."""
+        """Return a line with the judged steps and the episodes' growth, or empty bytes if nothing is new.
+
+        Both share one line, so that a truncated file never claims steps whose findings it lacks.
+        """
         grown = [number for number, count in enumerate(self._counts) if episodes[number].count != count]
         if not grown and spans == self._judged:
             return b""
         earlier, self._judged = self._judged, {rule: list(span) for rule, span in spans.items()}
         last = max((last for _, last in spans.values()), default=0)
-        # A long run writes many of these lines, so where all rules have gone on together one number stands for them.
+        # A long run writes many of these lines, so one step number stands for all rules if they advanced together.
         have_gone_on = spans == {rule: [first, last] for rule, (first, _) in earlier.items()}
         growth = [{"number": number, **{key: getattr(episodes[number], key) for key in _GROWING}} for number in grown]
         for number in grown:
@@ -45,8 +53,10 @@ class JournalWriter:
 
 @dataclasses.dataclass
 class Journal:
+    """A `Journal` holds the content of one `anomalies.jsonl`: its episodes by number, and the judged steps."""
+
     numbered: dict[int, Episode] = dataclasses.field(default_factory=dict)
-    # Per rule, the first and last step that it has judged.
+    # Each rule's name maps to the first and the last step that the rule has judged.
     judged: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
     def of_rules(self, is_kept: Callable[[str], bool]) -> "Journal":
@@ -55,7 +65,7 @@ class Journal:
 
 
 def read_journal(path: Path, notes: list[str]) -> Journal:
-    """A missing file is an empty journal. From a damaged line on, nothing counts as judged."""
+    """Read a journal up to its first damaged line. A missing file gives an empty journal."""
     journal = Journal()
     try:
         with path.open("rb") as file:
@@ -77,7 +87,7 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
             elif entry["type"] == "judged":
                 given = entry.get("rules", journal.judged)
                 spans = {rule: (int(first), int(entry.get("step", last))) for rule, (first, last) in given.items()}
-                # After a deleted folder, a line may come before its episode has been written again.
+                # After the folder was deleted, a line may refer to an episode that has not been written again yet.
                 for growth in (growth for growth in entry["episodes"] if growth["number"] in episodes):
                     vars(episodes[growth["number"]]).update({key: int(growth[key]) for key in _GROWING})
                 journal.judged = spans

@@ -1,4 +1,4 @@
-"""Merges the ranks' shards into the rows that one process with the whole model would have written."""
+"""This module merges the ranks' shards into the rows that one process with the whole model would have written."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,14 +16,17 @@ _ALL_STATS = list(range(len(records.STATS)))
 
 
 class Merger:
-    """Its rows have the keys `rank`, the lowest of those that hold the tensor, `pp_stage` and `partial`."""
+    """A `Merger` merges the rows of one attempt's ranks into one row per tensor and step.
+
+    Merged rows gain the keys `rank` (the lowest rank that holds the tensor), `pp_stage` and `partial`.
+    """
 
     def __init__(self, sharding: Sharding, gatherer: Gatherer) -> None:
         self._sharding = sharding
         self._gatherer = gatherer
 
     def merge(self, selection: Selection) -> Iterator[list[RowTable]]:
-        """For one stretch of steps after another, the rows of each kind."""
+        """Yield, for each window of steps, a list with the merged rows of each mergeable kind."""
         folders = self._sharding.folders
         stored = {kind_of(file) for folder in folders for file in selection.files(folder)}
         kind_names = sorted(kind for kind in stored if kinds.spec(kind).is_mergeable)
@@ -34,7 +37,7 @@ class Merger:
     def _merged(self, kind: str, found: Gathered) -> RowTable:
         shards = self._gatherer.shards.keys
         if kind != kinds.SCALARS:
-            found = found.take(np.flatnonzero(changes(found.step, found.shard)))  # of replicas, the lowest rank's
+            found = found.take(np.flatnonzero(changes(found.step, found.shard)))  # The lowest rank's replica is kept.
         tensors: Numbering[tuple[int, int, str]] = Numbering()
         tensor = np.array([tensors(shard[:3]) for shard in shards])[found.shard]
         order = np.lexsort((tensor, found.step))
@@ -52,14 +55,14 @@ class Merger:
 
     def _merge_tensors(self, kind: str, found: Gathered, starts: np.ndarray, merged: Gathered) -> np.ndarray:
         merged.values, merged.present = records.pool_stats(found.values, found.present, starts)
-        # A statistic that one shard lacks, such as under other `ops`, would leave that shard out.
+        # A statistic that one shard lacks, for example under different `ops`, would describe only the other shards.
         merged.present &= np.logical_and.reduceat(found.present, starts)
         is_shard = self._per_shard(merged, lambda shard: bool(shard.part))
         sizes = self._per_shard(found, lambda shard: shard.size)
         size = np.add.reduceat(sizes, starts)
         wanted = self._per_shard(merged, lambda shard: math.prod(shard.shape or ()) * shard.terms)
         if kind == kinds.UPDATE:
-            # Each shard's change is relative to its own norm, which is taken to go with its size.
+            # Each shard's update is relative to the shard's own norm, whose square is assumed proportional to its size.
             with np.errstate(all="ignore"):
                 estimate = np.sqrt(np.add.reduceat(found.values[:, NORM] ** 2 * sizes, starts) / size)
             merged.values[is_shard, NORM] = estimate[is_shard]
@@ -71,7 +74,7 @@ class Merger:
         merged.shape = np.where(self._per_shard(merged, lambda shard: shard.shape is not None), shapes, merged.shape)
         merged.present[is_shard, CHECKSUM] = False
         is_whole = ~is_shard | ((size == wanted) & (np.add.reduceat(found.values[:, NUMEL], starts) == size))
-        # Of a sum, only the mean follows from the terms'.
+        # For a pending sum, only the mean and the size follow from the statistics of the terms.
         terms, is_sum = (self._per_shard(merged, fact) for fact in (lambda p: p.terms, lambda p: p.partial == "sum"))
         merged.values[:, MEAN] *= terms
         merged.values[:, NUMEL] /= terms
@@ -127,7 +130,7 @@ class Merger:
 
 
 def told_apart(kind_names: list[RowTable]) -> list[RowTable]:
-    """With the stage, or else the rank, before each name that stands for several tensors."""
+    """Prefix each name that stands for several tensors with its pipeline stage or, if that is ambiguous, its rank."""
     owners: dict[tuple[int, str], set[tuple[int, int]]] = {}
     keyed = []
     for rows in kind_names:

@@ -1,4 +1,4 @@
-"""This module spells findings in the schema of msProbe's `anomaly.json`."""
+"""This module formats findings in the schema of msProbe's `anomaly.json`."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ def tag_name(kind: str, name: str, vpp_stage: int, micro_step: int | None, rank:
 
 
 def entry_of(finding: Finding, group_mates: list[int], run: str) -> tuple[str, dict[str, Any]]:
-    """The schema has no field for rule, op, value or run, so the message carries them, as its readers expect."""
+    """Return the key and the entry of `finding` in `anomaly.json`.
+
+    The schema has no field for rule, op, value or run, so the message carries them, as msProbe's readers expect.
+    """
     tag = tag_name(finding.kind, finding.name, finding.vpp_stage, finding.micro_step, finding.rank)
     seq = finding.place[-1]
     message = (

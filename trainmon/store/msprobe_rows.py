@@ -1,4 +1,4 @@
-"""Brings msProbe's CSV rows into trainmon's terms."""
+"""This module converts msProbe's CSV rows to trainmon's names, kinds and step numbers."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from trainmon.schema.records import Layout, split_slot
 from trainmon.schema.tables import RowTable, Texts
 from trainmon.utils.patterns import drop_wrapper_names
 
-# msProbe reads these on entry to the optimizer's step, so its row n is what step n - 1 left.
+# msProbe reads these kinds on entry to the optimizer step, so its row n holds the result of step n - 1.
 LAGGING_KINDS = ("exp_avg", "exp_avg_sq")
 KIND_NAMES = {"param": kinds.PARAM_ORIGIN}
 
@@ -18,9 +18,9 @@ _KIND_ORDER = (kinds.PARAM_ORIGIN, kinds.ACTV, kinds.ACTV_GRAD, kinds.GRAD_UNRED
 
 
 def own_names(names: Iterable[str]) -> dict[str, str | None]:
-    """The user's own name for each of msProbe's, or None for the slot of a wrapper."""
+    """Map each of msProbe's names to the name in the unwrapped model, or to None for a wrapper's input or output."""
     own: dict[str, str | None] = {name: _in_root(drop_wrapper_names(name)) for name in names}
-    # DDP, and Megatron twice over, put `module.` in front of every name; the root's slots are then the wrapper's.
+    # DDP prefixes every name with `module.`, and Megatron does so twice. The root's slots then belong to the wrapper.
     while inner := {key: name for key, name in own.items() if name and not name.startswith(".")}:
         if not all(name.startswith("module.") for name in inner.values()):
             break
@@ -33,6 +33,7 @@ def _in_root(name: str) -> str:
 
 
 def normalise(rows: RowTable) -> RowTable:
+    """Convert msProbe's rows to trainmon's names, kinds and steps, and drop the rows of placeholders and wrappers."""
     names = rows.texts["name"]
     renamed = own_names(names.words)
     kept = np.array([renamed[word] is not None for word in names.words], bool)[names.codes] & ~_placeholders(rows)
@@ -43,27 +44,27 @@ def normalise(rows: RowTable) -> RowTable:
 
 
 def _placeholders(rows: RowTable) -> np.ndarray:
-    """The rows of `nan` that stand for a missing tensor. A real NaN leaves a dtype, and finite counts."""
+    """Return a mask of the `nan` rows that stand for a missing tensor. A real NaN has a dtype and finite counts."""
     blank = (np.isnan(rows.values) | ~rows.present).all(axis=1)
     if "dtype" in rows.texts:
         dtypes = rows.texts["dtype"]
         return blank & np.array([word.lower() in ("nan", "") for word in dtypes.words], bool)[dtypes.codes]
     if {"nans", "zeros"} & set(rows.measures):
         return blank
-    # With none of those columns: a real NaN also reaches some tensor that is never missing.
+    # Without a dtype or counts, a NaN is taken as real if its step also has one in a tensor that is never missing.
     names = rows.texts["name"]
     is_optional = np.array([may_be_missing(rows.kind, word) for word in names.words], bool)[names.codes]
     return blank & ~np.isin(rows.keys["step"], rows.keys["step"][blank & ~is_optional])
 
 
 def may_be_missing(kind: str, name: str) -> bool:
-    """Whether msProbe may write a placeholder here: for one of several slots, or for an input's gradient."""
+    """Return whether msProbe may write a placeholder for a row: one of several slots, or an input's gradient."""
     slot = name.rpartition(".")[2]
     return kind in (kinds.ACTV, kinds.ACTV_GRAD) and ("_" in slot or (kind, slot) == (kinds.ACTV_GRAD, "input"))
 
 
 def execution_order(layout: Layout) -> np.ndarray:
-    """A `seq` for msProbe's rows, which are in the order in which modules finish."""
+    """Return each row's `seq` in execution order. msProbe writes its rows in the order in which modules finish."""
     spans: dict[tuple[object, ...], tuple[int, int]] = {}
     for row, series in enumerate(layout.series):
         if series.kind in (kinds.ACTV, kinds.ACTV_GRAD):

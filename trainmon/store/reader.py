@@ -1,4 +1,4 @@
-"""Streams a rank folder's CSV files, as rows or as the step records that they were written from."""
+"""This module streams a rank folder's CSV files, as rows or as the step records that they were written from."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,7 +19,7 @@ from trainmon.store.runs import CsvFile, RankFolder, Run
 
 @dataclass(frozen=True)
 class Selection:
-    """Steps from `start` up to but without `stop`, of some kinds or all."""
+    """A `Selection` picks the steps in [start, stop) of the given kinds, or of all kinds if `kinds` is None."""
 
     start: float = 0
     stop: float = math.inf
@@ -40,7 +40,7 @@ def kind_of(file: CsvFile) -> str:
 
 
 def check_kinds(kind_names: Collection[str] | None, runs: Sequence[Run]) -> None:
-    """Refuse a misspelt kind. One that these runs merely lack is no error."""
+    """Raise InputError for an unknown kind. A known kind that `runs` merely lack is not an error."""
     known = (
         {kind_of(file) for run in runs for folder in run.folders for file in folder.csv_files} if kind_names else set()
     )
@@ -54,6 +54,7 @@ def _earliest(folder: RankFolder, file: CsvFile) -> int:
 
 
 def in_our_terms(folder: RankFolder, rows: RowTable) -> RowTable:
+    """Return `rows`, converted to trainmon's conventions if msProbe wrote them."""
     return rows if folder.has_run_file or "seq" in rows.keys else msprobe.normalise(rows)
 
 
@@ -67,7 +68,7 @@ def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: li
 
 
 def last_step(folder: RankFolder) -> int:
-    """In its CSV files, or -1. Scalars are written at every observed step."""
+    """Return the last step in a folder's CSV files, or -1. Scalars are preferred: every observed step has them."""
     for file in reversed(Selection(kinds=[kinds.SCALARS]).files(folder) or folder.csv_files):
         if rows := read_file(folder, file, Selection(), []):
             return int(rows.keys["step"].max())
@@ -75,7 +76,7 @@ def last_step(folder: RankFolder) -> int:
 
 
 class _Block(NamedTuple):
-    """The rows that one file has of one step."""
+    """A `_Block` holds one file's rows of one step."""
 
     ids: np.ndarray
     values: np.ndarray
@@ -85,7 +86,10 @@ class _Block(NamedTuple):
 
 
 class RecordReader:
-    """Holds the files of one stretch of steps at a time. Records have no shapes, and no derived statistics."""
+    """A `RecordReader` rebuilds step records from CSV files, with one range of steps in memory at a time.
+
+    The rebuilt records have no shapes and no derived statistics.
+    """
 
     def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
         self._notes = notes
@@ -95,7 +99,7 @@ class RecordReader:
         self._layout = lru_cache(maxsize=16)(self._make_layout)
 
     def read(self, folder: RankFolder, selection: Selection) -> Iterator[StepRecord]:
-        """Records in rising order of step."""
+        """Yield the selected records of `folder` in ascending order of step."""
         pending: dict[int, list[_Block]] = {}
         done = -1
         for file in sorted(selection.files(folder), key=lambda file: _earliest(folder, file)):
@@ -112,6 +116,7 @@ class RecordReader:
             yield self._record(step, pending[step])
 
     def records_of(self, kind_names: list[RowTable]) -> Iterator[StepRecord]:
+        """Combine row tables of several kinds into records, in ascending order of step."""
         by_step: dict[int, list[_Block]] = {}
         for step, block in (item for rows in kind_names for item in self._blocks(rows)):
             by_step.setdefault(step, []).append(block)
@@ -128,7 +133,7 @@ class RecordReader:
             yield int(steps[part.start]), block
 
     def _identify(self, rows: RowTable) -> np.ndarray:
-        """A number for each row's series and dtype, the same in every file."""
+        """Return an id for each row's series and dtype. The ids are the same across files."""
         names, dtypes = rows.texts["name"], rows.texts.get("dtype")
         micro_steps, calls = rows.keys.get("micro_step"), rows.keys.get("call")
         combined = names.codes
@@ -151,7 +156,7 @@ class RecordReader:
         return np.array(ids, np.int64)[inverse]
 
     def _make_layout(self, ids: bytes) -> tuple[Layout, np.ndarray]:
-        """Of rows with the same key, the last stands."""
+        """Return the layout for `ids` and the indices of its rows. If a series repeats, its last row wins."""
         known = [self._known[number] for number in np.frombuffer(ids, np.int64).tolist()]
         rows = list({series: row for row, (series, _) in enumerate(known)}.values())
         return Layout(tuple(known[row][0] for row in rows), tuple(known[row][1] for row in rows)), np.array(rows)
@@ -169,7 +174,7 @@ class RecordReader:
 
 
 def _numbered(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each distinct value first stands, and each element's number among them."""
+    """Return the first index of each distinct value, and each element's index among the distinct values."""
     _, firsts, inverse = np.unique(column, return_index=True, return_inverse=True)
     return firsts, inverse
 

@@ -1,4 +1,4 @@
-"""Reads a CSV file that a spreadsheet or a person has saved again, or that has malformed rows."""
+"""This module reads a CSV file that was saved again from a spreadsheet or an editor, or that has malformed rows."""
 
 import contextlib
 import csv
@@ -20,7 +20,10 @@ _SPELLINGS = str.maketrans({"\u2212": "-", "\u221e": "inf", **dict.fromkeys(" \x
 
 
 def read_resaved(data: bytes, note: Callable[[str], None]) -> Any:
-    """An Arrow table. Rows that cannot be read are left out, with a note; ValueError if it is no file of ours."""
+    """Parse `data` into an Arrow table, skipping unreadable rows with a note.
+
+    Raise ValueError if `data` is not a CSV file of monitor output.
+    """
     header, lines = _split(decode(data))
     marks = _decimal_marks(header, lines)
     wanted = [(index, name) for index, name in enumerate(header) if name and _is_useful(name, index, lines, marks)]
@@ -47,7 +50,7 @@ def read_resaved(data: bytes, note: Callable[[str], None]) -> Any:
 
 
 def _split(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header, wherever it is, and the numbered rows below it that are neither empty nor the header again."""
+    """Find the header, and return it with the numbered rows below it, without empty rows and repeated headers."""
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -68,7 +71,7 @@ def _as_header(cells: list[str]) -> list[str]:
 
 
 def _is_useful(name: str, index: int, lines: list[tuple[int, list[str]]], marks: set[str]) -> bool:
-    """A known column, or one of numbers; somebody's column of remarks is neither."""
+    """Return whether a column is known or numeric, which rules out a column of remarks that a user added."""
     if name in (*KEY_COLUMNS, *TEXT_COLUMNS, *records.STATS, "value"):
         return True
     with contextlib.suppress(ValueError, IndexError):
@@ -77,7 +80,7 @@ def _is_useful(name: str, index: int, lines: list[tuple[int, list[str]]], marks:
 
 
 def _decimal_marks(header: list[str], lines: list[tuple[int, list[str]]]) -> set[str]:
-    """The marks that the file surely uses as a decimal point."""
+    """Return the characters that the file unambiguously uses as a decimal point."""
     numeric = [index for index, name in enumerate(header) if name in records.STATS or name == "value"]
     cells = (row[index] for _, row in lines for index in numeric if index < len(row))
     found = (re.search(r"([.,])\d+(?:[eE][-+]?\d+)?$", cell) for cell in cells if not _GROUPED.fullmatch(cell))
@@ -110,7 +113,7 @@ def _number(cell: str, marks: set[str], is_count: bool) -> float:
         if "," in cell and "." in cell:
             cell = cell.replace(min(",.", key=cell.rindex), "")
         return float(cell.replace(",", "."))
-    # 1,234 or 1.234: the rest of the file says which the mark is.
+    # In 1,234 or 1.234, the rest of the file decides whether the mark is a decimal point or a thousands separator.
     mark = grouped[1]
     if cell.count(mark) > 1 or (is_count and not cell.endswith("000")) or (marks and mark not in marks):
         return float(cell.replace(mark, ""))

@@ -1,4 +1,4 @@
-"""Finds the runs under a path: their rank folders, their attempts, and which steps of each are current."""
+"""This module finds the runs under a path: their rank folders, their attempts, and the steps that are current."""
 
 import json
 import math
@@ -15,13 +15,15 @@ from trainmon.schema.errors import InputError, suggest
 from trainmon.schema.metadata import RunMetadata, Topology, parse_metadata
 from trainmon.utils.text import decode
 
-# msProbe stamps each rank's folder on its own, in UTC+8.
+# msProbe stamps each rank's folder separately, in UTC+8.
 _MSPROBE_ZONE = timezone(timedelta(hours=8))
 _SAME_LAUNCH_SECONDS = 120
 QUIET_SECONDS = 10.0
 
 
 class CsvFile(NamedTuple):
+    """A `CsvFile` is the path of a CSV file, with the kind and the inclusive step range from its name."""
+
     first: int
     last: int
     kind: str
@@ -30,7 +32,10 @@ class CsvFile(NamedTuple):
 
 @dataclass(eq=False)
 class RankFolder:
-    """A rank folder holds one rank's files of one attempt. msProbe's has no `run.json`, so its name has to serve."""
+    """A `RankFolder` holds one rank's files of one attempt.
+
+    msProbe's folders have no `run.json`, so their metadata is inferred from the folder's name.
+    """
 
     path: Path
     metadata: RunMetadata
@@ -48,7 +53,7 @@ class RankFolder:
 
     @property
     def is_writing(self) -> bool:
-        """Tell whether the folder's monitor is still open, and has written within the last few seconds."""
+        """Return whether the folder's monitor is still open and has written within the last `QUIET_SECONDS`."""
         paths = self.path, *(file.path for file in self.csv_files[-32:])
         is_open = self.has_run_file and not self.metadata.closed
         return is_open and time.time() - max(path.stat().st_mtime for path in paths) < QUIET_SECONDS
@@ -56,7 +61,10 @@ class RankFolder:
 
 @dataclass(eq=False)
 class Attempt:
-    """One launch of a run. Its steps from `abandoned_from` on were done again, or left behind, by a later one."""
+    """An `Attempt` is one start of the training script, with a folder for each rank.
+
+    A later attempt repeated or discarded the steps from `abandoned_from` on.
+    """
 
     folders: list[RankFolder]
     abandoned_from: float = math.inf
@@ -67,7 +75,7 @@ class Attempt:
 
     @property
     def described(self) -> list[RankFolder]:
-        """The folders with a `run.json`: only those say how their ranks relate."""
+        """Return the folders that have a `run.json`, which alone says how the ranks relate."""
         return [folder for folder in self.folders if folder.has_run_file]
 
     @property
@@ -77,6 +85,8 @@ class Attempt:
 
 @dataclass(eq=False)
 class Run:
+    """A `Run` is one training, made of its attempts from oldest to newest."""
+
     id: str
     attempts: list[Attempt]
 
@@ -105,12 +115,12 @@ class Run:
         return by_rank
 
     def stretches(self, rank: int) -> list[tuple[RankFolder, float]]:
-        """A rank's folders, oldest first, each with the step from which it is abandoned."""
+        """Return the folders of `rank`, oldest first, each with its first abandoned step."""
         return self._by_rank[rank]
 
 
 def output_folder(path: str | Path) -> Path:
-    """`path`, checked; or the default output folder inside it, for one who names the training's own folder."""
+    """Check that `path` is a folder and return it, or its `monitor_output` if it has no rank folders of its own."""
     folder = Path(path).expanduser()
     if not folder.exists():
         raise InputError(f"{folder}: no such folder")
@@ -122,7 +132,7 @@ def output_folder(path: str | Path) -> Path:
 
 
 def find_runs(folder: Path, notes: list[str]) -> list[Run]:
-    """The runs in an output folder or a rank folder, the newest last."""
+    """Return the runs in an output folder or a rank folder, with the newest last."""
     children = [_rank_folder(child, notes) for child in sorted(folder.iterdir()) if child.is_dir()]
     found = [child for child in children if child is not None]
     if not found and (alone := _rank_folder(folder, notes, by_content=True)) is not None:
@@ -144,6 +154,7 @@ def require_runs(folder: Path, notes: list[str]) -> list[Run]:
 
 
 def nothing_found(folder: Path, notes: list[str]) -> InputError:
+    """Return the error that explains why `folder` holds no runs."""
     if notes:
         return InputError(notes[0])
     state = "holds no monitor output" if any(folder.iterdir()) else "is empty"
@@ -151,7 +162,10 @@ def nothing_found(folder: Path, notes: list[str]) -> InputError:
 
 
 def choose_run(runs: list[Run], wanted: str | None) -> Run:
-    """Pick the newest run with that id, label, name or attempt's id; with None, the newest that has begun."""
+    """Return the newest run whose id, label, name or attempt id is `wanted`.
+
+    If `wanted` is None, return the newest run that has recorded steps, or else the newest run.
+    """
     if wanted is None:
         return ([run for run in runs if any(attempt.has_steps for attempt in run.attempts)] or runs)[-1]
     for run in reversed(runs):
@@ -201,7 +215,7 @@ def _undescribed(path: Path, rank: int, stamp: str, name: str, started: datetime
 
 
 def _guess_time(stamp: str, path: Path) -> datetime:
-    """A stamp has no year: take the latest one that does not put it after the folder's last change."""
+    """Return the time of `stamp`, which has no year, in the latest year that fits the folder's last change."""
     changed = datetime.fromtimestamp(path.stat().st_mtime, _MSPROBE_ZONE) + timedelta(days=2)
     month, day, hour, minute, second = names.stamp_key(stamp)
     year = changed.year - ((month, day) > (changed.month, changed.day))
@@ -223,7 +237,7 @@ def _group_attempts(folders: list[RankFolder]) -> list[Attempt]:
             attempt = Attempt([])
             attempts.append(attempt)
             undescribed = None if folder.has_run_file else attempt
-        if (attempt, folder.rank) not in taken:  # else it is a copy of that folder
+        if (attempt, folder.rank) not in taken:  # A second folder of the same rank is a copy.
             taken.add((attempt, folder.rank))
             attempt.folders.append(folder)
         by_id[folder.id] = attempt
@@ -233,7 +247,7 @@ def _group_attempts(folders: list[RankFolder]) -> list[Attempt]:
 
 
 def _mark_abandoned(attempts: list[Attempt]) -> None:
-    """Walk from the newest attempt to the one it resumed from, and so on. What is off that line is abandoned."""
+    """Set `abandoned_from` along the chain of resumes from the newest attempt. Abandon all attempts off that chain."""
     known = {attempt.lead.id for attempt in attempts}
     limit, parent = math.inf, None
     for attempt in reversed(attempts):
@@ -243,5 +257,5 @@ def _mark_abandoned(attempts: list[Attempt]) -> None:
         attempt.abandoned_from = limit
         if attempt is not attempts[0] and attempt.has_steps:
             limit = min(limit, attempt.lead.metadata.first_step)
-        # An attempt that recorded nothing does not choose the line.
+        # An attempt that recorded nothing does not determine the chain.
         parent = attempt.lead.metadata.resumed_from if limit < math.inf else None

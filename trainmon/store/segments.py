@@ -1,4 +1,4 @@
-"""The index's Parquet files. Each has some rows of one kind and rank folder, and says which CSV bytes those were."""
+"""This module writes and reads segments, the Parquet files of the index."""
 
 import contextlib
 import json
@@ -19,17 +19,19 @@ KEYS = ("step", "micro_step", "call", "seq")
 _NO_OPS = ("code", *KEYS, "checksum")
 _LARGEST = np.finfo(np.float32).max
 
-# A name and its virtual stage.
+# A `Name` pairs a name with its virtual stage.
 Name = tuple[str, int]
-# By CSV file: the bytes read, its size and time then, and a checksum of the last bytes read.
+# Each CSV file's name maps to [bytes read, size, mtime, checksum of the last bytes read].
 Sources = dict[str, list[int]]
 
 
 @dataclass(eq=False)
 class Segment:
+    """A `Segment` holds rows of one kind and rank folder, and records which CSV bytes they came from."""
+
     data: Any
     names: list[Name]
-    # Those of all parts up to this one, and a digest of those before it.
+    # `sources` covers all segments up to this one. `follows` is a digest of the previous segment's `sources`.
     sources: Sources
     follows: str
     notes: list[str]
@@ -61,7 +63,7 @@ class Segment:
 
 
 class SegmentBuilder:
-    """Gathers rows for a part, perhaps on top of a small one."""
+    """A `SegmentBuilder` collects the rows of a new segment, optionally starting from the rows of a small segment."""
 
     def __init__(self, start: Segment | None) -> None:
         self._tables = [start.read()] if start else []
@@ -75,7 +77,7 @@ class SegmentBuilder:
             stages[1] * len(names.words) + names.codes, return_index=True, return_inverse=True
         )
         codes = np.empty(len(firsts), np.int32)
-        for place in np.argsort(firsts).tolist():  # in the order of execution
+        for place in np.argsort(firsts).tolist():  # Codes are assigned in execution order.
             name = names.words[names.codes[firsts[place]]], int(rows.keys["vpp_stage"][firsts[place]])
             codes[place] = self._codes.setdefault(name, len(self._codes))
         columns = {"code": codes[inverse], **{key: rows.keys[key] for key in KEYS if key in rows.keys}}
@@ -87,7 +89,7 @@ class SegmentBuilder:
         self.size += len(rows)
 
     def finish(self, sources: Sources, follows: str, path: Path | None) -> Segment:
-        """It stays in memory where it cannot be written."""
+        """Write the segment to `path` and return it. The segment stays in memory if it cannot be written."""
         empty = pa.table({"code": np.empty(0, np.int32), "step": np.empty(0, np.int64)})
         table = pa.concat_tables(self._tables or [empty], promote_options="default")
         steps = table["step"].to_numpy()
@@ -107,7 +109,10 @@ class SegmentBuilder:
 
 
 def open_segment(path: Path) -> Segment | None:
-    """None if it is absent, damaged or of another version. Its mapping outlives a file that is replaced."""
+    """Memory-map the segment at `path`, or return None if the file is missing, damaged or of another version.
+
+    The mapping stays valid when the file is replaced.
+    """
     try:
         with pa.memory_map(str(path)) as file:
             return _segment_of(file.read_buffer())

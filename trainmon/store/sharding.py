@@ -1,4 +1,4 @@
-"""Which ranks of a stored launch hold the same model, and which part of each tensor a rank has."""
+"""This module works out which ranks of a stored attempt share a model, and which part of each tensor a rank holds."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,7 @@ from trainmon.store.runs import RankFolder
 
 
 class _Sets:
-    """Disjoint sets of ranks, each known by its lowest."""
+    """`_Sets` is a union-find structure over ranks, in which the lowest rank represents each set."""
 
     def __init__(self) -> None:
         self._lower: dict[int, int] = {}
@@ -29,6 +29,8 @@ class _Sets:
 
 
 class Sharding:
+    """A `Sharding` describes how the ranks of one stored attempt share models and tensors."""
+
     def __init__(self, folders: list[RankFolder], notes: list[str]) -> None:
         self.folders = folders
         self._notes = notes
@@ -45,11 +47,11 @@ class Sharding:
         self.pp_stages = {self.home(folder): folder.pp_stage for folder in reversed(folders)}
 
     def home(self, folder: RankFolder) -> int:
-        """The lowest rank of its pipeline stage."""
+        """Return the lowest rank that shares the folder's model and pipeline stage."""
         return self._stages.lowest(folder.rank)
 
     def model_home(self, folder: RankFolder) -> int:
-        """The lowest rank of all its model's stages."""
+        """Return the lowest rank that shares the folder's model, over all pipeline stages."""
         return self._models.lowest(folder.rank)
 
     @property
@@ -82,7 +84,10 @@ def _shard(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> Shard
 
 
 def _found_replicas(folders: list[RankFolder]) -> list[list[int]]:
-    """Where no engine says who shares a model: the ranks whose first update gave them the same weights, bit for bit."""
+    """Group the ranks whose first update gave them bitwise identical weights.
+
+    This grouping is the fallback when no engine reports which ranks share a model.
+    """
     alike: dict[object, list[int]] = {}
     for folder in folders:
         alike.setdefault(_first_update(folder) or folder.rank, []).append(folder.rank)

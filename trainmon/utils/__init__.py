@@ -1,1 +1,1 @@
-"""This package holds helpers for text, name patterns and files, which import nothing of trainmon's."""
+"""This package holds helpers for text, name patterns, files and progress bars. It imports no other trainmon package."""

@@ -1,4 +1,4 @@
-"""This module replaces files atomically, so that no reader sees half of one."""
+"""This module replaces files atomically, so that no reader sees a half-written file."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which then takes the place of `path` at once."""
+    """Yield a temporary path to write to, then move that file to `path` atomically."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         yield temporary

@@ -1,10 +1,10 @@
-"""Patterns over module and parameter names: a name with its children, a glob, or `re:` and a regular expression."""
+"""This module matches module and parameter names against patterns: names, globs and regular expressions."""
 
 import fnmatch
 import re
 from collections.abc import Iterable
 
-# Parts that wrappers add to a name, wherever they stand in it.
+# Wrappers insert these components at any depth of a name.
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -13,7 +13,11 @@ def drop_wrapper_names(name: str) -> str:
 
 
 class Pattern:
-    """A name or glob matches whole, `re:` anywhere; a match takes its children along. `1:` picks a stage."""
+    """A `Pattern` selects modules or parameters by name, together with their descendants.
+
+    A name or glob must match a whole name. A regular expression, prefixed with `re:`, may match anywhere in a name.
+    A leading number, as in `1:`, selects a virtual stage.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -41,6 +45,8 @@ class Pattern:
 
 
 class Patterns:
+    """`Patterns` matches a name if any of its patterns does."""
+
     def __init__(self, texts: Iterable[str]) -> None:
         self.patterns = [Pattern(text) for text in texts]
 

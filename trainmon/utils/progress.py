@@ -1,4 +1,4 @@
-"""A progress bar over files, shown on a terminal only, and only once the work has taken a moment."""
+"""This module shows a progress bar over files, only on a terminal and only after a short delay."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 @contextmanager
 def file_progress(title: str, total: int | None) -> Iterator[Callable[[object], None]]:
-    """Gives a function to call, from any thread, for each file done."""
+    """Show a progress bar, and yield a thread-safe function to call for each finished file."""
     lock = threading.Lock()
     with tqdm(desc=title, total=total, unit="file", disable=None, leave=False, delay=0.2) as bar:
 

@@ -1,4 +1,4 @@
-"""Text as editors and spreadsheets save it, and users' text made safe to show."""
+"""This module decodes text as editors and spreadsheets save it, and makes users' text safe to print."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, what a byte order mark says, or else Windows' Western code page. ValueError for what is not text."""
+    """Decode `data` by its byte order mark or as UTF-8, falling back to cp1252. Raise ValueError for binary data."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -25,5 +25,5 @@ def decode(data: bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelt out."""
+    """Return `text` on one line, with control characters escaped."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
