@@ -1,4 +1,4 @@
-"""An incident's tensors in the order of execution, from the last good ones to those that it spoilt."""
+"""This module lists an incident's tensors in execution order, from the last good ones to those that went bad."""
 
 from typing import Any
 
@@ -19,7 +19,11 @@ _SHOWN_OPS = ("rms", "norm", "absmax", "max", "mean")
 
 
 def chain_of(incident: Incident, run: Run, index: Index, cubes: Cubes) -> list[dict[str, Any]]:
-    """Each link has a `state`, and under `line` the label and statistic of its chart, if the files have one."""
+    """Return the links of the incident's chain, preceded by up to `GOOD_ROWS` good rows.
+
+    A link's `state` is "good", "origin" or "bad". Its `line` holds the label and statistic of its chart, or is None if
+    the files have no such series.
+    """
     origin = {**{key: getattr(incident, key) for key in _FIELDS}, "state": "origin"}
     links = [origin if _key(link) == _key(origin) else {**link, "state": "bad"} for link in incident.chain]
     links = links if any(link is origin for link in links) else [origin, *links]
@@ -31,7 +35,7 @@ def chain_of(incident: Incident, run: Run, index: Index, cubes: Cubes) -> list[d
         kind = link["kind"]
         stage = 0 if kinds.spec(kind).is_value else stages.get(link["rank"], 0)
         label = labels.get(kind, {}).get((link["name"], link["vpp_stage"], stage))
-        # A count of NaNs has no history to speak of; a size has, and shows them too.
+        # A count such as `nans` has no useful history, so the chart shows a magnitude, which reveals NaNs too.
         wanted = (*(() if link["op"] in records.COUNTS else (link["op"],)), *_SHOWN_OPS, *ops.get(kind, ()))
         link["line"] = None if label is None else {"name": label, "op": next(op for op in wanted if op in ops[kind])}
     return links

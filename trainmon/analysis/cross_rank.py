@@ -19,23 +19,25 @@ from trainmon.utils.progress import file_progress
 
 
 class CrossRankRunner:
-    """The runner judges one attempt, and goes on from where it was at each look at a live run."""
+    """A `CrossRankRunner` applies the cross-rank rules to one attempt. On a live run, each call reads only new steps.
+
+    `earlier` is the runner of the attempt that this attempt resumes, and passes on what its rules have learnt.
+    """
 
     def __init__(self, alert: AlertConfig, earlier: "CrossRankRunner | None") -> None:
-        """`earlier` has judged the attempt that this one continues."""
         self._mutes = alert.build_mutes()
         rules = (rule for rule in alert.build_rules() if rule.name not in self._mutes.silenced_rules)
         learnt = {rule.name: rule for rule in earlier.rules if rule.spans_attempts} if earlier else {}
         self.rules: list[CrossRankRule] = [
             _resumed(rule, learnt.get(rule.name)) for rule in rules if isinstance(rule, CrossRankRule)
         ]
-        # The rules keep their history under the gatherer's numbers for the shards.
+        # The gatherer is reused because the rules index their history by its numbers for the shards.
         self.gatherer: Gatherer = earlier.gatherer if earlier else Gatherer([])
         self._done: float = 0
         self._reached = 0
 
     def compare(self, attempt: Attempt, is_latest: bool, is_following: bool, notes: list[str]) -> list[Episode]:
-        """Judge what is new in the attempt, and give all its episodes."""
+        """Check the attempt's new steps, and return all its episodes so far."""
         folders, gatherer = attempt.described, self.gatherer
         sharding = Sharding(folders, notes)
         ranks = [RankInfo(f.rank, f.metadata, sharding.home(f), _last_step(f), f.is_writing) for f in folders]
@@ -51,7 +53,11 @@ class CrossRankRunner:
         return [episode for rule in self.rules for episode in rule.tracker.episodes]
 
     def _complete_before(self, ranks: list[RankInfo]) -> int:
-        """Find the step that every writing rank had reached by the last look: a step's files are written in turn."""
+        """Return the step before which the files of every rank are complete.
+
+        The files of a step are written one after another, so while any rank is writing, only what all writing ranks had
+        reached by the previous call counts.
+        """
         writing = [info.last_step for info in ranks if info.is_writing]
         earlier, self._reached = self._reached, min([*writing, max(info.last_step for info in ranks) + 1])
         return min(earlier, self._reached) if writing else self._reached

@@ -1,4 +1,4 @@
-"""Reads msProbe's `anomaly_detected` folder into episodes, so that its findings are ranked as ours are."""
+"""This module reads msProbe's `anomaly_detected` folder into episodes, to be ranked like trainmon's own."""
 
 import json
 import math
@@ -29,6 +29,8 @@ _MESSAGE = re.compile(
 
 
 class StoredFinding(NamedTuple):
+    """A `StoredFinding` is one entry of an `anomaly.json`. Its `run` is the run's id, or None if msProbe wrote it."""
+
     rank: int
     step: int
     rule: str
@@ -38,12 +40,11 @@ class StoredFinding(NamedTuple):
     op: str
     value: float | None
     expected: float | None
-    # The run, if trainmon wrote it.
     run: str | None
 
 
 def find_files(folder: Path) -> list[Path]:
-    """From an output folder, its `anomaly_detected`, or one rank's folder in that."""
+    """Return the anomaly files under `folder`: an output folder, its `anomaly_detected`, or a rank's folder in that."""
     patterns = (
         f"{msprobe_anomalies.FOLDER}/rank*/{msprobe_anomalies.FILE}",
         f"rank*/{msprobe_anomalies.FILE}",
@@ -53,7 +54,7 @@ def find_files(folder: Path) -> list[Path]:
 
 
 def read_findings(path: Path, notes: list[str]) -> list[StoredFinding] | None:
-    """None, with a note, for a file that cannot be read."""
+    """Read one `anomaly.json`. If the file is unusable, add the reason to `notes` and return None."""
     try:
         entries = list(json.loads(decode(path.read_bytes())).values())
     except (OSError, ValueError, AttributeError, RecursionError):
@@ -71,7 +72,7 @@ def read_findings(path: Path, notes: list[str]) -> list[StoredFinding] | None:
 
 
 def _without_placeholders(found: list[StoredFinding]) -> list[StoredFinding]:
-    """msProbe's AnomalyNan also fires, from the first step on, for the `nan` that it puts for a missing tensor."""
+    """Drop the findings about the `nan` that msProbe writes for a missing tensor, which its AnomalyNan flags too."""
     nans = [stored for stored in found if stored.run is None and math.isnan(stored.value or 0)]
     # A real NaN leaves its counts finite, and reaches some tensor that is never missing.
     real_steps = {stored.step for stored in nans if not may_be_missing(*stored.series[:2])}
@@ -103,6 +104,7 @@ def _parse(entry: Any) -> StoredFinding | None:
 
 
 def episodes_of(findings: list[StoredFinding]) -> list[Episode]:
+    """Fold stored findings into episodes, separately for each rank and rule."""
     episodes: list[Episode] = []
     ordered = sorted(findings, key=lambda stored: (stored.rank, stored.rule, stored.step, stored.call_id))
     for _, of_rule in groupby(ordered, lambda stored: (stored.rank, stored.rule)):
@@ -115,7 +117,7 @@ def episodes_of(findings: list[StoredFinding]) -> list[Episode]:
 
 
 def _step_findings(found: list[StoredFinding]) -> StepFindings:
-    """A record of just the flagged tensors, each with the one statistic that is known."""
+    """Build a `StepFindings` over a record of only the flagged tensors, each with its one known statistic."""
     layout = Layout(tuple(stored.series for stored in found), ("",) * len(found))
     rows = np.arange(len(found))
     stats = np.array([records.STATS.index(s.op) if s.op in records.STATS else records.MEAN for s in found])

@@ -1,4 +1,7 @@
-"""Ranks the incidents of a stored run: stored findings as far as they have judged, the CSV files for the rest."""
+"""This module ranks the incidents of a stored run.
+
+It uses the stored findings for the steps that were checked live, and runs the rules on the CSV files for the rest.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,12 +27,17 @@ from trainmon.store.runs import RankFolder, Run, choose_run, find_runs, nothing_
 from trainmon.utils.progress import file_progress
 
 TOP = 8
-# Steps read before the first unjudged one, to give rules their baselines back.
+# This many steps are read before the first unchecked step, so that the rules can rebuild their baselines.
 _RUN_UP = 500
 
 
 @dataclass
 class Report:
+    """A `Report` holds the ranked incidents of one run, and says which rules, ranks and steps were checked.
+
+    `is_closed` is true if no rank of the last attempt has a monitor that was left open.
+    """
+
     folder: Path
     run: str = ""
     label: str = ""
@@ -38,7 +46,6 @@ class Report:
     ranks: set[int] = field(default_factory=set)
     first_step: float = math.inf
     last_step: float = -math.inf
-    # Whether every rank has said that no more will come.
     is_closed: bool = False
     not_observed: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -47,6 +54,7 @@ class Report:
     group_mates: dict[int, list[int]] = field(default_factory=dict)
 
     def cover(self, first: float, last: float) -> None:
+        """Widen the range of checked steps to include the steps `first` to `last`."""
         if first <= last:
             self.first_step, self.last_step = min(self.first_step, first), max(self.last_step, last)
 
@@ -67,6 +75,7 @@ class Report:
         }
 
     def msprobe_json(self, top: int) -> bytes:
+        """Return the origins of the first `top` incidents in the format of msProbe's `anomaly.json`."""
         mates = self.group_mates
         entries = (msprobe_anomalies.entry_of(o, mates.get(o.rank, [o.rank]), self.run) for o in self.origins[:top])
         return msprobe_anomalies.as_json(dict(entries))
@@ -80,10 +89,11 @@ def analyse(
     runners: dict[str, CrossRankRunner] | None = None,
     stored_only: bool = False,
 ) -> Report:
-    """The newest run under `path`, or the one named. With `steps`, only incidents that were going on in one.
+    """Rank the incidents of the newest run under `path`, or of the run named `run`.
 
-    To follow a live run, give the same `runners` each time: the rules across ranks then judge only what is new.
-    `stored_only` is for a first look, which opens no CSV file.
+    `rescan` runs the rules on the CSV files again. `steps` keeps only the incidents that overlap one of its ranges. To
+    follow a live run, pass the same `runners` dict each time, so that the cross-rank rules check only new steps.
+    `stored_only` gives a quick first result, for which no CSV file is opened.
     """
     report = Report(output_folder(path))
     runs = find_runs(report.folder, report.notes)
@@ -99,7 +109,7 @@ def analyse(
         report.is_closed = all(
             folder.metadata.closed or not folder.has_run_file for folder in chosen.attempts[-1].folders
         )
-        # msProbe empties its findings at every start, so they are its newest run's.
+        # msProbe empties its findings at every start, so they belong to its newest run.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.has_run_file), None):
             episodes += _beside_csv(chosen, report)
         if report.steps is None and not stored_only:
@@ -166,14 +176,14 @@ def _across_ranks(run: Run, runners: dict[str, CrossRankRunner] | None, report: 
 
 
 def _idle_rules(run: Run) -> set[str]:
-    """Those that ran, but were muted or had no rows to judge."""
+    """Return the names of the rules that were muted entirely or had no rows to check."""
     kind_names = {file.kind for folder in run.folders for file in folder.csv_files}
     lacking = {name for name, rule in RULES.items() if kind_names and rule.needs and kind_names.isdisjoint(rule.needs)}
     return lacking | _alerts_of(run.attempts[-1].lead, []).build_mutes().silenced_rules
 
 
 def _alerts_of(folder: RankFolder, notes: list[str]) -> AlertConfig:
-    """The run's own rules and mutes, and the default rules that it left out, as far as they can judge files."""
+    """Return the run's own mutes and rules plus the default rules, less the rules that work only live."""
     try:
         stored = folder.metadata.config.get("alert", {})
         rules = [rule for rule in stored.get("rules", ()) if rule["rule_name"] in RULES]
@@ -188,7 +198,7 @@ def _alerts_of(folder: RankFolder, notes: list[str]) -> AlertConfig:
 
 
 def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journal:
-    """For a rescan, only what the CSV files cannot give again."""
+    """Read the folder's journal. For a rescan, keep only the findings that the CSV files cannot reproduce."""
     journal = read_journal(folder.path / names.JOURNAL_FILE, notes)
     if rescan and folder.csv_files:
         return journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
@@ -217,7 +227,7 @@ def _from_folder(
             report.rules.update(rule.name for rule in runner.rules)
     report.rules.update(journal.judged)
 
-    # An episode that began just before a crash is in both; the CSV files know how it went on.
+    # An episode that began just before a crash is in both lists. The runner's copy wins, as it has the later steps.
     both = [*journal.numbered.values(), *runner.episodes]
     episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
     current = current_episodes(episodes.values(), stop)
@@ -240,7 +250,10 @@ def _stored_findings(report: Report) -> list[list[msprobe_findings.StoredFinding
 
 
 def _beside_csv(run: Run, report: Report) -> list[Episode]:
-    """msProbe's findings, but for NaNs where there are CSV files: only those tell a NaN from a placeholder."""
+    """Return the episodes of the findings that msProbe stored for `run`.
+
+    If the run has CSV rows, stored NaNs are dropped, because only the rows distinguish a NaN from a placeholder.
+    """
     has_rows = report.steps is not None
     findings = [
         stored._replace(pp_stage=0) if has_rows else stored

@@ -1,4 +1,4 @@
-"""The config: one validated, frozen model that holds every default. docs/config.md describes each key."""
+"""This package defines the config, a validated and frozen model. docs/config.md describes each key."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _Once = AfterValidator(without_repeats)
 
 
 class MonitorConfig(Settings):
-    """What to collect, where to write it and what to alert on. msProbe's keys are accepted too."""
+    """A `MonitorConfig` says what to collect, where to write it and what to alert on. It accepts msProbe's keys too."""
 
     collect: Annotated[tuple[Source, ...], _Listed, _Once] = DEFAULT_SOURCES
     targets: Names = ()
@@ -59,7 +59,7 @@ class MonitorConfig(Settings):
         validated(lambda: Settings.__init__(self, **translate(settings)))
 
     def changed(self, changes: Mapping[str, Any]) -> "MonitorConfig":
-        """A copy with other values for some keys."""
+        """Return this config with `changes` validated and applied to a copy."""
         if not changes:
             return self
         given = load_config(changes)
@@ -71,7 +71,11 @@ class MonitorConfig(Settings):
         return self.model_copy(update={"msprobe": self.msprobe.model_copy(update=msprobe), **update})
 
     def succeeding(self, earlier: "MonitorConfig") -> "MonitorConfig":
-        """This config for a run that is under way, whose place and name stay as they are."""
+        """Return a copy of this config that can replace `earlier` while the monitor runs.
+
+        `output_dir`, `run_name` and `timezone` are taken from `earlier`. Setting one to another value raises
+        `ConfigError`.
+        """
         for key in _FIXED_KEYS & self.model_fields_set:
             if getattr(self, key) != getattr(earlier, key):
                 raise ConfigError(f"config: {key} cannot change while the monitor runs")
@@ -107,7 +111,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | MonitorConfig | None
 
 
 def load_config(source: ConfigSource) -> MonitorConfig:
-    """A config from a path, a preset's name, a dict, a config, or None for the defaults."""
+    """Return the config for `source`, which is a path, a preset's name, a mapping, a config, or None for defaults."""
     if isinstance(source, MonitorConfig):
         return source
     is_file = isinstance(source, str | os.PathLike)

@@ -1,4 +1,4 @@
-"""The rules that exist, and the `alert` part of the config, which chooses among them."""
+"""This module defines the config's `alert` section, which chooses the rules, mutes and actions."""
 
 import difflib
 from typing import Annotated, Any, Literal
@@ -20,6 +20,8 @@ def _known_rule(name: str | None) -> str | None:
 
 
 class RuleSetting(Settings):
+    """A `RuleSetting` enables one rule with its arguments. A plain string stands for a rule with its defaults."""
+
     rule_name: str
     args: dict[str, Any] = Field(default_factory=dict)
 
@@ -39,7 +41,7 @@ class RuleSetting(Settings):
 
 
 class Mute(Settings):
-    """Silences a rule, the tensors of some names, or a rule on those tensors."""
+    """A `Mute` silences a rule, the tensors whose names match a pattern, or one rule on those tensors."""
 
     rule: str | None = None
     name: Name | None = None
@@ -63,6 +65,8 @@ def default_rules() -> tuple[RuleSetting, ...]:
 
 
 class AlertConfig(Settings):
+    """An `AlertConfig` says which rules run, what is muted, and which actions the monitor takes on a fault."""
+
     rules: Annotated[tuple[RuleSetting, ...], BeforeValidator(as_list)] = Field(default_factory=default_rules)
     mute: Annotated[tuple[Mute, ...], BeforeValidator(as_list)] = ()
     action: Annotated[tuple[Literal["log", "stop", "capture", "breakpoint"], ...], BeforeValidator(as_list)] = ("log",)

@@ -1,4 +1,4 @@
-"""Finds and parses a config file or preset. Checking what it says is `config.py`'s job."""
+"""This module finds and parses a config file or preset. `MonitorConfig` validates the content."""
 
 import json
 import re
@@ -24,11 +24,12 @@ def preset_names() -> list[str]:
 
 
 def is_preset(source: str | Path) -> bool:
+    """Return whether `source` names a preset. An existing file of that name takes precedence."""
     return str(source) in preset_names() and not Path(source).is_file()
 
 
 def read_config_file(source: str | Path) -> Any:
-    """The parsed content of a file, or of the preset of that name where there is no such file."""
+    """Return the parsed content of the file `source`, or of the preset of that name if there is no such file."""
     path = Path(source).expanduser()
     try:
         if is_preset(source):
@@ -61,7 +62,7 @@ def _parse(text: str, suffix: str) -> Any:
         return yaml.load(text, _YamlLoader)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError:  # the JSON5 parser is far slower, so it serves only where it is needed
+    except json.JSONDecodeError:  # The JSON5 parser is far slower, so it is only the fallback.
         return json5.loads(text, object_pairs_hook=_without_repeats)
 
 
@@ -81,18 +82,21 @@ class _YamlLoader(yaml.SafeLoader):
 
     def flatten_mapping(self, node: Any) -> None:
         super().flatten_mapping(node)
-        if len(node.value) > MAX_VALUES:  # merge keys can double a mapping at each line
+        if len(node.value) > MAX_VALUES:  # Merge keys can double a mapping's size with each line.
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
 
 
-# YAML 1.1 reads 1e-8 as text.
+# YAML 1.1 reads 1e-8 as a string, so this resolver makes it a float.
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
 def check_size(content: Any) -> None:
-    """Refuse content past the limits. Aliases count each time they are used, so a cycle ends here too."""
+    """Raise `ConfigError` if `content` is nested too deeply or holds too many values.
+
+    A YAML alias counts each time it is used, so a cycle is refused too.
+    """
     pending, count = [(content, 1)], 0
     while pending:
         value, depth = pending.pop()

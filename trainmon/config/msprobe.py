@@ -1,4 +1,4 @@
-"""Translates msProbe's config keys into trainmon's."""
+"""This module translates msProbe's config keys into trainmon's."""
 
 import re
 from collections.abc import Mapping
@@ -24,6 +24,8 @@ def _regular_expression(text: str) -> str:
 
 
 class Collectives(Settings):
+    """`Collectives` holds msProbe's `cc_distribution` section, which configures the observation of collectives."""
+
     enable: StrictBool = False
     cc_codeline: Annotated[
         tuple[Annotated[str, AfterValidator(_regular_expression)], ...], BeforeValidator(as_list)
@@ -33,7 +35,7 @@ class Collectives(Settings):
 
 
 class Switches(Settings):
-    """Any of these selects msProbe's dialect."""
+    """`Switches` holds msProbe's keys for what to collect. Giving any of them selects msProbe's output defaults."""
 
     xy_distribution: StrictBool = False
     forward_only: StrictBool = False
@@ -48,7 +50,7 @@ class Switches(Settings):
 
 
 class MsprobeSettings(Settings):
-    """msProbe's keys that no key of trainmon's stands for."""
+    """`MsprobeSettings` holds the keys of msProbe's config that have no equivalent in trainmon's."""
 
     all_xy: StrictBool = False
     slots: dict[Name, dict[_Slot, str]] = Field(default_factory=dict)
@@ -61,11 +63,12 @@ class MsprobeSettings(Settings):
 
 
 def msprobe_keys() -> list[str]:
+    """Return the top-level keys of msProbe's config that `translate` converts."""
     return [*Switches.model_fields, *(key for key in MsprobeSettings.model_fields if key != "slots")]
 
 
 def translate(content: Mapping[str, Any]) -> dict[str, Any]:
-    """`content` with msProbe's keys turned into `collect` or moved under `msprobe`."""
+    """Return a copy of `content` in which msProbe's keys are turned into `collect` or moved under `msprobe`."""
     native = dict(content)
     foreign = {key: native.pop(key) for key in msprobe_keys() if key in native}
     switches = {key: foreign.pop(key) for key in Switches.model_fields if key in foreign}
@@ -102,7 +105,7 @@ def _sources(on: Switches, settings: MsprobeSettings) -> list[str]:
 
 
 def selects_slot(slots: Mapping[Any, str], slot: str, is_gradient: bool) -> bool:
-    """Whether a target's value, such as `{"input": "tuple[2]:0"}`, takes a slot such as `input_1`."""
+    """Return whether a target's value, such as `{"input": "tuple[2]:0"}`, selects a slot such as `input_1`."""
     side, _, key = slot.partition("_")
     wanted = slots.get(f"{side}_grad" if is_gradient else side)
     if wanted is None:

@@ -1,1 +1,1 @@
-"""Rules over arrays of series, and the folding and ranking of what they find. Nothing here imports torch."""
+"""This package holds the rules, and folds their findings into ranked incidents. It does not import torch."""

@@ -1,4 +1,4 @@
-"""Finds the origin among a step's flagged rows: the tensor, and the module that made it bad."""
+"""This module finds the origin among a step's flagged rows: the tensor, and the module that made it bad."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,12 @@ from trainmon.schema.records import Series, StepRecord, is_inside, split_slot
 
 @dataclass(frozen=True)
 class Blame:
-    """`cause` is a key of a rule's advice. `between` says that the module's own code did it, not a child's."""
+    """A `Blame` names the row in which a fault began and, if it is known, the module that is responsible.
+
+    `cause` is a key of the rule's advice. `between` means that the module's own code is responsible, not a child's.
+    `inherited` means that the fault came from outside the observed tensors. `candidates` names the tensors that are
+    equally likely origins. `source`, if set, is the sentence that says where the fault came from.
+    """
 
     row: int
     cause: str
@@ -19,7 +24,6 @@ class Blame:
     between: bool = False
     inherited: bool = False
     candidates: tuple[str, ...] = ()
-    # Where it came from, if that takes a sentence of its own.
     source: str = ""
 
 
@@ -32,19 +36,22 @@ _CAUSES = {
     Phase.OPTIMIZER: "optimizer",
     Phase.LOGGED: "logged",
 }
-# A fault is a phase's own only if what feeds that phase was seen to be clean.
+# A phase is blamed only if the kind of tensor that feeds it was observed and was clean.
 _FED_BY = {Phase.LOSS: kinds.ACTV, Phase.WEIGHT_GRADIENT: kinds.ACTV_GRAD, Phase.REDUCTION: kinds.GRAD_UNREDUCED}
 
 
 def module_of(series: Series) -> str | None:
-    """The module that a row belongs to."""
+    """Return the name of the module that a row belongs to, or None for a plain value such as the loss."""
     if (entry := kinds.spec(series.kind)).is_value:
         return None
     return series.name if entry.measures and entry.is_per_call else series.name.rpartition(".")[0]
 
 
 def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
-    """A loss whose own backward was clean is not this rank's: the loop has logged an average over the ranks."""
+    """Move a flagged loss from the front of `flagged` to the end if this rank's backward was clean.
+
+    Such a loss is not this rank's own: the training loop has logged an average over the ranks.
+    """
     backward = record.layout.mask(kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED)
     is_first = flagged[0] == record.layout.scalar_rows.get(records.LOSS)
     if is_first and backward.any() and not backward[flagged].any():
@@ -53,7 +60,7 @@ def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
 
 
 def came_through_collective(record: StepRecord, row: int) -> bool:
-    """Whether a call that this rank gave nothing bad has brought it non-finite values right before a row."""
+    """Return whether a collective just before `row` gave non-finite output although this rank's input was finite."""
     is_call = record.layout.mask(kinds.COLLECTIVES)
     earlier = record.seq < record.seq[row]
     is_recent = record.seq > record.seq[earlier & ~is_call].max(initial=-1)
@@ -67,7 +74,10 @@ def came_through_collective(record: StepRecord, row: int) -> bool:
 
 
 def muted_source(record: StepRecord, row: int, unmuted: np.ndarray) -> Series | None:
-    """The row right before a non-finite one, if that is non-finite too, and muted."""
+    """Return the muted series from which the activation or activation gradient `row` inherited non-finite values.
+
+    That series is the previous row of the same kind, if it is non-finite and muted. Otherwise the result is None.
+    """
     kind, non_finite = record.layout.series[row].kind, record.non_finite()
     earlier = np.flatnonzero(record.layout.mask(kind) & (record.seq < record.seq[row]))
     if kind not in (kinds.ACTV, kinds.ACTV_GRAD) or not (non_finite[row] and len(earlier)):
@@ -77,7 +87,7 @@ def muted_source(record: StepRecord, row: int, unmuted: np.ndarray) -> Series | 
 
 
 def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> Blame:
-    """`flagged` is in causal order, and `places` is what `order.positions` gave."""
+    """Find where the fault began. `flagged` must be in causal order, and `places` comes from `order.positions`."""
     first = flagged[0]
     series, phase = record.layout.series, Phase(places[first, 1])
     if phase == Phase.FORWARD:
@@ -88,13 +98,13 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     cause = "unobserved" if is_unobserved else _CAUSES[phase]
     if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT):
         return Blame(first, cause, None if is_unobserved else module_of(series[first]), inherited=is_unobserved)
-    # Tensors of one kind are read in no causal order here, so the first is no guiltier than the others.
+    # In these phases the tensors of a kind are read in no causal order, so each flagged one is a candidate.
     alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
     return Blame(first, cause, inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
 
 
 def _modules(record: StepRecord, like: int) -> set[str]:
-    """The modules that have activation rows in the stage of a row."""
+    """Return the modules that have activation or activation gradient rows in the virtual stage of the row `like`."""
     stage = record.layout.series[like].vpp_stage
     return {
         split_slot(series.name)[0]
@@ -104,7 +114,7 @@ def _modules(record: StepRecord, like: int) -> set[str]:
 
 
 def _parent(children: list[str], modules: set[str]) -> str | None:
-    """The innermost observed module that holds all of `children`."""
+    """Return the innermost of `modules` that contains all of `children`, or None."""
     holders = [module for module in modules if all(is_inside(child, module) for child in children)]
     return max(holders, key=len, default=None)
 
@@ -134,7 +144,7 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
         parent = _parent([module], _modules(record, first))
         if parent is not None:
             return _in_parent(record, parent, totals)
-        # It came from outside the model: from the loss, or from the next pipeline stage.
+        # The gradient came from outside the model: from the loss, or from the next pipeline stage.
         loss = record.layout.scalar_rows.get(records.LOSS)
         if loss is not None and loss in flagged:
             return Blame(loss, "loss")
@@ -150,7 +160,7 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
         suspects = {module: row for module, row in rows if parts.get(series[row])}
     else:
         suspects = {module: row for module, row in takers.items() if not any(is_inside(m, module) for m in takers)}
-    if not suspects:  # the part of each module that took the tensor was clean
+    if not suspects:  # Every module that took the tensor added a clean gradient to it.
         parent = _parent(list(takers), modules)
         return Blame(first, "backward", inherited=True) if parent is None else _in_parent(record, parent, totals)
     module, row = next(iter(suspects.items()))
@@ -160,7 +170,10 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
 
 
 def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
-    """The modules that took the first flagged tensor as an input, with their rows, which are adjacent and equal."""
+    """Return (module, row) for each module that took the first flagged tensor as an input.
+
+    The rows of a shared input are recognised by being adjacent in `totals` and having equal statistics.
+    """
     takers: list[tuple[str, int]] = []
     for row in totals:
         module, side = split_slot(record.layout.series[row].name)
@@ -171,6 +184,6 @@ def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
 
 
 def _in_parent(record: StepRecord, parent: str, totals: list[int]) -> Blame:
-    """A fault between modules is named by their parent's input gradient, where it has one."""
+    """Blame the own code of `parent`. The origin is its input gradient if that is flagged, else the first row."""
     own = (row for row in totals if split_slot(record.layout.series[row].name) == (parent, "input"))
     return Blame(next(own, totals[0]), "backward", parent, between=True)

@@ -1,4 +1,7 @@
-"""An episode is what one rule found on one rank over a stretch of steps. It is the unit that is stored."""
+"""This module turns the rows that a rule flagged in one step into findings and a new episode.
+
+An episode is what one rule found on one rank over a range of steps. It is the unit that is stored.
+"""
 
 from dataclasses import replace
 
@@ -33,7 +36,11 @@ _PLACES = {
 
 
 class StepFindings:
-    """What one rule flagged in one step."""
+    """A `StepFindings` holds what one rule flagged in one step of one rank.
+
+    `unmuted` marks the rows that are not muted for the rule. `unobserved` is the range of steps between the previous
+    observed step and this one.
+    """
 
     def __init__(
         self,
@@ -45,7 +52,6 @@ class StepFindings:
         unmuted: np.ndarray | None = None,
         unobserved: range = range(0),
     ) -> None:
-        """`unmuted` marks the rows that are not muted, and `unobserved` is the steps right before this one."""
         self.rule, self._unmuted, self._unobserved = rule, unmuted, unobserved
         self._record, self._flags, self._rank, self._pp_stage = record, flags, rank, pp_stage
 
@@ -54,7 +60,7 @@ class StepFindings:
 
     @property
     def reaches_next_step(self) -> bool:
-        """Whether faults in the steps that follow can be put down to this one: it may have got into the weights."""
+        """Return whether this fault can explain faults in later steps, because it may have reached the weights."""
         if self.rule.patience:
             return True
         phase = self._record.layout.derive(order.phases)
@@ -62,11 +68,12 @@ class StepFindings:
         return bool((lasting if lasting.any() else phase != Phase.LOGGED)[self._flags.rows].any())
 
     def listed(self, limit: int) -> list[Finding]:
-        """The first findings in causal order."""
+        """Return the first `limit` findings in causal order."""
         places = order.positions(self._record, self._pp_stage)
         return [self._finding(row, places) for row in order.in_order(self._flags.rows, places)[:limit].tolist()]
 
     def start_episode(self) -> Episode:
+        """Build an episode that begins with these findings, with its origin, message and advice. Its count is 0."""
         places = order.positions(self._record, self._pp_stage)
         flagged = order.in_order(self._flags.rows, places).tolist()
         if self._flags.since is not None:
@@ -141,7 +148,10 @@ class StepFindings:
 
 
 def _outline(record: StepRecord, flagged: list[int]) -> list[int]:
-    """The first of each kind, filled up with the very first rows: how far it spread, and how it began."""
+    """Choose at most `MAX_CHAIN` flagged rows for an episode's chain, in causal order.
+
+    The earliest rows show how the fault began, and the first row of each kind shows how far it propagated.
+    """
     firsts: dict[str, int] = {}
     for row in flagged:
         firsts.setdefault(record.layout.series[row].kind, row)

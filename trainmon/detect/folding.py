@@ -10,14 +10,15 @@ from trainmon.schema.findings import Episode, parse_episode, strict_json
 
 # A fault that comes back at the same tensor within this many steps is the same fault.
 RELAPSE_STEPS = 20
-# Of one rule on one rank. The last one takes in all that the rule finds after it.
+# One rule on one rank has at most this many episodes. The last of them absorbs all later findings.
 MAX_EPISODES = 200
 
 
 class EpisodeTracker:
-    """The tracker keeps each episode open under some subjects for a while, so that new findings can join it.
+    """An `EpisodeTracker` keeps each episode open for a while under some subjects, so that new findings can join it.
 
-    A subject is a tuple of plain values, such as a rule's name and a tensor's. The caller moves `now`, the time.
+    A subject is a tuple of plain values, such as a rule's name and a tensor's name. The caller advances `now`, which
+    counts steps.
     """
 
     def __init__(self) -> None:
@@ -27,11 +28,12 @@ class EpisodeTracker:
         self._counts: Counter[str] = Counter()
 
     def find(self, subject: tuple[Any, ...]) -> Episode | None:
+        """Return the episode that is still open under `subject`, or None."""
         episode, until = self._open.get(subject, (None, -1))
         return episode if self.now <= until else None
 
     def extend(self, episode: Episode, step: int, count: int, subject: tuple[Any, ...], quiet_steps: float) -> None:
-        """Add `count` findings to an episode, which then stays open under `subject` through that many quiet steps."""
+        """Add `count` findings to `episode`, and keep it open under `subject` through `quiet_steps` quiet steps."""
         if not episode.count:
             self.episodes.append(episode)
             self._counts[episode.origin.rule] += 1
@@ -39,7 +41,7 @@ class EpisodeTracker:
         self._open[subject] = episode, self.now + 1 + quiet_steps
 
     def add(self, step: int, findings: StepFindings) -> None:
-        """Fold in what a step rule found. It joins the rule's ongoing episode, or a recent one at the same tensor."""
+        """Add a step rule's findings to its ongoing episode, else to a recent one at that tensor, else to a new one."""
         rule = findings.rule
         if self._counts[rule.name] >= MAX_EPISODES:
             episode = next(one for one in reversed(self.episodes) if one.origin.rule == rule.name)
@@ -51,7 +53,7 @@ class EpisodeTracker:
             self.extend(episode, step, 0, (rule.name,), rule.patience)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the episodes that are still open, in plain types."""
+        """Return the episodes that are still open, in plain types."""
         entries = (item for item in self._open.items() if item[1][1] > self.now)
         return {
             "now": self.now,
@@ -59,7 +61,7 @@ class EpisodeTracker:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Open saved episodes again. One is listed only if it goes on, and then counts its new findings alone."""
+        """Reopen saved episodes. Each enters `episodes` only if it goes on, and then counts only its new findings."""
         distinct: dict[object, Episode] = {}
         self.now = int(state["now"])
         for subject, until, stored in state["open"]:

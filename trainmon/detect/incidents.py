@@ -1,4 +1,4 @@
-"""Folds the episodes of all rules and ranks into incidents, ranked by what broke first."""
+"""This module folds the episodes of all rules and ranks into incidents, ranked by what broke first."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, SEVERITIES, Epis
 
 
 class _Group:
-    """An incident's episodes so far, and up to which step it can explain another."""
+    """A `_Group` collects an incident's episodes, and tracks up to which step the incident can explain new ones."""
 
     def __init__(self, first: Episode) -> None:
         self.episodes: list[Episode] = []
@@ -40,20 +40,23 @@ class _Group:
 
 
 def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """An episode joins an incident that can explain it. The first is the origin."""
+    """Group the episodes by incident, earliest first.
+
+    An episode joins an incident that can explain it, or else begins one. The first episode of a group is the origin.
+    """
     rules = list(RULES)
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
         name, rule = episode.origin.rule, _rule_of(episode)
-        # A mistake comes before its step's symptoms, but after what may explain it. A state that lasts says more than
-        # the jump with which it began, unless that came with the batch.
+        # A mistake sorts before its step's symptoms, but after the faults that may explain it. A lasting fault says
+        # more than the spike with which it began, unless the spike came in with the batch.
         is_telling = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
         turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if is_telling and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
         return episode.origin.step, _level(episode), turn, episode.order, number
 
     groups: list[list[Episode]] = []
-    # The most severe first, and of those the latest.
+    # The open incidents are sorted by severity and then newest first, and the first that fits takes the episode.
     hosts: list[_Group] = []
     # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
     by_tensor: dict[object, list[Episode]] = {}
@@ -78,11 +81,12 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
 
 def _rule_of(episode: Episode) -> type[Rule]:
-    """A stored finding may be of a user's rule, or of a later version's."""
+    """Return the episode's rule, or the base `Rule` for a stored finding of a user's or a later version's rule."""
     return RULES.get(episode.origin.rule, Rule)
 
 
 def rank_incidents(episodes: Iterable[Episode]) -> list[Incident]:
+    """Fold the episodes into incidents, earliest first."""
     return [fold(group) for group in group_episodes(episodes)]
 
 
@@ -95,10 +99,11 @@ def _link(finding: Finding) -> dict[str, Any]:
 
 
 def fold(group: list[Episode]) -> Incident:
+    """Merge one group from `group_episodes` into an incident."""
     first = group[0]
     origin = first.origin
     identity = (origin.rule, origin.step, origin.rank, origin.vpp_stage, origin.kind, origin.name)
-    # The origin's own chain, and where it first showed to each other rule and rank.
+    # The incident's chain is the first episode's chain plus the origins of the other episodes, up to a limit.
     links: dict[tuple[Any, ...], Finding] = {}
     origins = {episode.identity: episode.origin for episode in group if episode.identity != first.identity}
     for finding in [*first.chain, *origins.values()][: 2 * MAX_CHAIN]:

@@ -10,7 +10,7 @@ from trainmon.utils.patterns import Pattern
 
 
 class Mutes:
-    """A `Mutes` answers for a list of (rule, pattern) pairs, in which None stands for any rule or any name."""
+    """A `Mutes` matches tensors against (rule, pattern) pairs, in which None stands for any rule or any name."""
 
     def __init__(self, pairs: Iterable[tuple[str | None, str | None]] = ()) -> None:
         pairs = list(pairs)

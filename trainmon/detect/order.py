@@ -1,4 +1,4 @@
-"""The causal order of a step's rows, within a rank and across ranks."""
+"""This module puts the rows of a step in causal order, within a rank and across ranks."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ _PHASE_OF_SCALAR = {records.LOSS: Phase.LOSS, **dict.fromkeys(records.NORMS, Pha
 
 
 def phases(layout: Layout) -> np.ndarray:
+    """Return the `Phase` of each row of `layout`."""
     found = np.array([kinds.spec(series.kind).phase for series in layout.series], int)
     for name in layout.scalar_rows.keys() & _PHASE_OF_SCALAR:
         found[layout.scalar_rows[name]] = _PHASE_OF_SCALAR[name]
@@ -25,7 +26,10 @@ def _stages(layout: Layout) -> np.ndarray:
 
 
 def positions(record: StepRecord, pp_stage: int) -> np.ndarray:
-    """Per row, numbers that sort causally: micro step, phase, virtual stage, pipeline stage, seq."""
+    """Return a key for each row that sorts causally: (micro step, phase, virtual stage, pipeline stage, seq).
+
+    The stages are negated in the phases after the forward, because the backward runs through them in reverse.
+    """
     layout = record.layout
     phase, own = layout.derive(phases), layout.derive(_micro_steps)
     by_time, own = np.argsort(record.seq, kind="stable"), own.copy()
@@ -33,7 +37,7 @@ def positions(record: StepRecord, pp_stage: int) -> np.ndarray:
     for stage in np.unique(layout.derive(_stages)):
         forward = by_time[((phase == Phase.FORWARD) & (layout.derive(_stages) == stage))[by_time]][::-1]
         own[forward] = np.minimum.accumulate(own[forward])
-    # A row with no micro step belongs to the latest one that had begun by its time.
+    # A row without a micro step belongs to the latest micro step that had begun when the row was recorded.
     latest = np.empty_like(own)
     latest[by_time] = np.maximum.accumulate(own[by_time]).clip(0)
     micro_step = np.where(phase == Phase.WEIGHTS, -1, np.where(own < 0, latest, own))
@@ -42,4 +46,5 @@ def positions(record: StepRecord, pp_stage: int) -> np.ndarray:
 
 
 def in_order(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Sort `rows` causally by `places`, which is the result of `positions`."""
     return rows[np.lexsort(places[rows].T[::-1])]

@@ -26,7 +26,7 @@ from trainmon.detect.rules.vanishing import Vanishing
 from trainmon.schema.errors import ConfigError, suggest
 from trainmon.schema.findings import SEVERITIES
 
-# Of findings at one place, that of the earlier rule is the origin.
+# If several rules flag the same place, the finding of the rule that is listed first is the origin.
 _BUILT_IN = (
     *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient),
     *(OverflowRisk, Spike, Growth, DeadUnits, Vanishing),
@@ -39,9 +39,10 @@ RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
 
 
 def rule(check: Check | None = None, /, *, severity: str = "warning", advice: str = "") -> Callable[..., Any]:
-    """Makes a default rule of a function, under its name, for the monitors that are made from now on.
+    """Register a function as a default rule, under the function's name, for monitors that are created later.
 
-    It gets each observed step's rows as a DataFrame, on the worker thread, and returns a column of those that it flags.
+    The function runs on the worker thread and gets each observed step's rows as a DataFrame. It returns a column of the
+    rows that it flags, those rows themselves, a boolean mask, or None.
     """
     if severity not in SEVERITIES:
         raise ConfigError(f"rule: unknown severity {severity!r}{suggest(str(severity), SEVERITIES)}")

@@ -1,4 +1,4 @@
-"""What a rule is: it looks at all rows of a step at once, and flags some."""
+"""This module defines the base classes of rules. A step rule looks at all rows of a step at once and flags some."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -15,17 +15,20 @@ from trainmon.schema.validation import Settings
 
 
 class Flags(NamedTuple):
-    """Flagged rows; for each, the statistic that shows the fault, and what was expected of it (NaN: nothing)."""
+    """A `Flags` lists the rows that a rule flagged, each with the statistic that shows the fault.
+
+    `expected` is the expected value of that statistic, or NaN if there is none. `cause` is a key of the rule's `advice`
+    and `symptoms`; if it is None, the causal order of the rows decides the cause. For a fault that must last before it
+    counts, `since` is the step at which the fault began in each row, and `first_values` is the value at that step.
+    `remark` is appended to the message if `cause` is given.
+    """
 
     rows: np.ndarray
     stats: np.ndarray
     expected: np.ndarray
-    # A key of the rule's advice and symptoms. With none, the order of the rows says what is to blame.
     cause: str | None = None
-    # For a fault that must last before it counts: the step at which it began in each row, and the value then.
     since: np.ndarray | None = None
     first_values: np.ndarray | None = None
-    # A sentence to end the message with.
     remark: str = ""
 
 
@@ -33,7 +36,7 @@ NOTHING = Flags(np.empty(0, int), np.empty(0, int), np.empty(0))
 
 
 class Baselines:
-    """A rule's memory: one row of numbers per series, all zero until the series is first seen."""
+    """A `Baselines` holds a rule's state per series: one row of `width` numbers each, which starts as zeros."""
 
     def __init__(self, width: int, series: Iterable[Any] = (), table: Any = ()) -> None:
         self.slot_of = {Series(*key): slot for slot, key in enumerate(series)}
@@ -41,37 +44,41 @@ class Baselines:
         self.slots = lru_cache(maxsize=16)(self._find_slots)
 
     def _find_slots(self, layout: Layout) -> np.ndarray:
-        """The row of `table` for each row of `layout`."""
+        """Return the row of `table` for each row of `layout`, and add rows for new series."""
         slots = np.array([self.slot_of.setdefault(series, len(self.slot_of)) for series in layout.series], int)
         self.table = np.pad(self.table, ((0, len(self.slot_of) - len(self.table)), (0, 0)))
         return slots
 
 
 class Rule:
+    """A `Rule` detects one kind of fault. Its class attributes say how its findings are folded and described."""
+
     name: ClassVar[str]
     severity: ClassVar[Severity]
     is_default: ClassVar[bool] = True
-    # Kinds of rows, of which it needs one to have anything to judge.
+    # The rule has something to check only if a run has rows of at least one of these kinds.
     needs: ClassVar[tuple[str, ...]] = ()
-    # Findings with at most this many quiet steps between them are one incident.
+    # Findings with at most this many quiet steps between them form one episode.
     patience: ClassVar[int] = 10
-    # Whether it has no causes and no consequences among the other rules' findings.
+    # If true, the rule's findings have no causes and no consequences among those of other rules.
     stands_alone: ClassVar[bool] = False
-    # How far it rests on what no CSV file holds. If at all, a rescan keeps what it found live.
+    # Unless this is "never", the rule uses data that no CSV file holds, so a rescan keeps its live findings.
     needs_live: ClassVar[Literal["never", "partly", "wholly"]] = "never"
-    # Whether a run can go on for good with this fault. Later faults are then its consequences only if they say so.
+    # If true, a run can go on with the fault, so past `patience` it explains only the rules that list it in `follows`.
     is_lasting: ClassVar[bool] = False
-    # Whether it builds up over many steps, so that the phase in which it shows says nothing.
+    # If true, the fault builds up over many steps, so the phase in which it shows does not locate it.
     is_gradual: ClassVar[bool] = False
-    # The rules whose faults explain this one for as long as they go on.
+    # The faults of these rules explain this rule's findings for as long as they go on.
     follows: ClassVar[tuple[str, ...]] = ()
-    # Whether only those can: it is a mistake in the set-up, which bad numbers do not bring about.
+    # If true, the fault is a mistake in the set-up, not in the numbers, so only the rules in `follows` explain it.
     is_mistake: ClassVar[bool] = False
     advice: ClassVar[Mapping[str, str]]
-    # By cause, or "" for any: what is wrong with a tensor, as the predicate of a sentence about it.
+    # Each template says what is wrong with a tensor, as a predicate. Its key is a cause, or "" for any cause.
     symptoms: ClassVar[Mapping[str, str]] = {}
 
     class Args(Settings):
+        """A subclass of `Args` declares the arguments that a config can give to the rule."""
+
         pass
 
     def __init__(self, args: Mapping[str, Any]) -> None:
@@ -79,7 +86,7 @@ class Rule:
 
     @classmethod
     def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
-        """What is wrong with a tensor, as the predicate of a sentence about it."""
+        """Say what is wrong with a tensor, as the predicate of a sentence. A template in `symptoms` overrides this."""
         if value is None:
             return f"has an unusual {op}"
         usual = "" if expected is None else f", where about {expected:.4g} was expected"
@@ -93,9 +100,10 @@ class RuleMemory(BaseModel):
 
 
 class StepRule(Rule):
-    """A step rule judges one rank's steps in turn. All that it learns must stand in `baselines` or `memory`.
+    """A `StepRule` checks one rank's steps in order.
 
-    Those two are its state, which a checkpoint keeps. Raise `state_version` whenever their meaning changes.
+    A rule must keep all that it learns in `baselines` or `memory`, because a checkpoint saves only those two. Increase
+    `state_version` whenever their meaning changes.
     """
 
     state_version: ClassVar[int] = 1
@@ -104,6 +112,8 @@ class StepRule(Rule):
     fits_other_ranks: ClassVar[bool] = True
 
     class Memory(RuleMemory):
+        """A subclass of `Memory` declares the state that the rule keeps for the whole run, not per series."""
+
         pass
 
     def __init__(self, args: Mapping[str, Any]) -> None:
@@ -112,7 +122,7 @@ class StepRule(Rule):
         self.memory: Any = self.Memory()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the state in plain types, so that a checkpoint that holds it loads with `weights_only=True`."""
+        """Return the state in plain types, so that a checkpoint that holds it loads with `weights_only=True`."""
         series, memory = list(map(list, self.baselines.slot_of)), json.loads(self.memory.model_dump_json())
         return {
             "version": self.state_version,
@@ -122,7 +132,7 @@ class StepRule(Rule):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved state. If it does not fit, raise and change nothing."""
+        """Load a saved state. If the state does not fit, raise an exception and change nothing."""
         # The first release saved the baselines alone.
         if state.get("version", 1) != self.state_version:
             raise ValueError("another version")
@@ -130,16 +140,23 @@ class StepRule(Rule):
         self.baselines, self.memory = baselines, self.Memory(**state.get("memory", {}))
 
     def subject(self, record: StepRecord) -> StepRecord | None:
-        """The rows to judge in a step. A rule about what is missing makes its own; None is for nothing to judge."""
+        """Return the record to check in this step, or None to skip the step.
+
+        A rule about missing tensors overrides this method to build a record of its own.
+        """
         return record
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        """Flag rows among those that `usable` marks, and learn from the rest of them."""
+        """Flag the faulty rows among those that `usable` marks, and learn from the other usable rows."""
         raise NotImplementedError
 
 
 def usable_rows(record: StepRecord) -> np.ndarray:
-    """The model's own rows, less the gradients of a step that a loss scaler skipped: those overflow by design."""
+    """Mark the rows that rules may check, which are those of the model.
+
+    If a loss scaler skipped the step, the gradients and what derives from them are left out, because they overflow by
+    design. They are kept once the scale has fallen to 1 or less.
+    """
     usable = record.layout.derive(_of_the_model)
     scale = record.scalar(records.LOSS_SCALE)
     if record.scalar(records.SKIPPED) and (scale is None or scale > 1):
@@ -148,12 +165,12 @@ def usable_rows(record: StepRecord) -> np.ndarray:
 
 
 def _of_the_model(layout: Layout) -> np.ndarray:
-    # Collectives carry padding, overflow flags and whatever else an engine likes.
+    # Collectives are left out because they carry padding, overflow flags and other data of an engine's own.
     return layout.where(lambda kind: kind.is_of_model)
 
 
 def floating_rows(layout: Layout) -> np.ndarray:
-    """Token ids and masks have no size to speak of."""
+    """Mark the rows whose dtype is neither integer nor bool. The magnitude of token ids and masks means nothing."""
     return np.array(["int" not in dtype and "bool" not in dtype for dtype in layout.dtypes], bool)
 
 

@@ -1,4 +1,4 @@
-"""Runs the rules over one rank's steps, and keeps their findings as episodes."""
+"""This module runs the step rules over one rank's steps, and keeps their findings as episodes."""
 
 import contextlib
 import math
@@ -16,8 +16,12 @@ from trainmon.schema.records import StepRecord
 
 
 class RuleRunner:
+    """A `RuleRunner` applies the step rules to one rank's records, and folds their findings into `episodes`.
+
+    If `on_error` is given, a rule that raises is reported to it and removed, and the other rules go on.
+    """
+
     def __init__(self, rank: int, pp_stage: int, on_error: Callable[[str, Exception], None] | None = None) -> None:
-        """With `on_error`, a rule that raises is passed to it and dropped, and the others go on."""
         self._on_error = on_error
         self.rules: list[StepRule] = []
         self._rank, self.pp_stage = rank, pp_stage
@@ -27,7 +31,7 @@ class RuleRunner:
         self._unobserved = range(0)
 
     def configure(self, rules: Iterable[Rule], mutes: Mutes) -> None:
-        """Choose the rules. One that was chosen before keeps its state."""
+        """Set the rules and mutes. A rule that was already in use keeps its state."""
         earlier = {type(rule): rule for rule in self.rules}
         self.rules, self._mutes = [rule for rule in rules if isinstance(rule, StepRule)], mutes
         for rule in self.rules:
@@ -35,7 +39,10 @@ class RuleRunner:
             rule.baselines, rule.memory = kept.baselines, kept.memory
 
     def judge(self, record: StepRecord, learn_only: Iterable[str] = ()) -> list[StepFindings]:
-        """A step may come in several records. The rules in `learn_only` update their baselines and flag nothing."""
+        """Apply the rules to `record` and return their findings. One step may arrive as several records.
+
+        The rules named in `learn_only` update their state, but their findings are discarded.
+        """
         self._tracker.now += record.step != self._step
         if self._step is not None and self._step != record.step:
             self._unobserved = range(self._step + 1, record.step)
@@ -67,12 +74,12 @@ class RuleRunner:
         return StepFindings(type(rule), subject, flags, self._rank, self.pp_stage, unmuted, self._unobserved)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give each rule's state and the open episodes, in plain types."""
+        """Return each rule's state and the open episodes, in plain types."""
         rules = {rule.name: rule.state_dict() for rule in self.rules}
         return {"rules": rules, "episodes": {**self._tracker.state_dict(), "step": self._step}}
 
     def load_state_dict(self, state: Mapping[str, Any], is_own_rank: bool = True) -> list[str]:
-        """Go on from a saved state, and name the rules whose state does not fit. Those learn anew."""
+        """Load a saved state, and return the names of the rules whose state does not fit. Those rules start afresh."""
         unfit = []
         for rule in self.rules:
             if rule.name in state["rules"] and (is_own_rank or rule.fits_other_ranks):
@@ -81,7 +88,7 @@ class RuleRunner:
                 except STATE_ERRORS:
                     unfit.append(rule.name)
         if is_own_rank:
-            # Without its open episodes, a fault that goes on only begins another.
+            # Damaged episodes can be ignored: a fault that goes on then merely begins a new episode.
             with contextlib.suppress(*STATE_ERRORS):
                 self._tracker.load_state_dict(state["episodes"])
                 self._step = min(state["episodes"]["step"], state.get("step", math.inf) - 1)

@@ -1,1 +1,1 @@
-"""The rules that compare ranks. No rank sees another's records, so they run in the reader."""
+"""This package holds the rules that compare ranks. No rank sees another's records, so they run on stored files."""

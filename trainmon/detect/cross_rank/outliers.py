@@ -1,4 +1,4 @@
-"""The `rank_outlier` rule: one rank's local gradients depart from its peers'. docs/rules.md gives the formula."""
+"""This module defines the `rank_outlier` rule. docs/rules.md gives the formula."""
 
 import math
 from collections.abc import Mapping
@@ -17,15 +17,17 @@ from trainmon.schema.tables import Gathered, changes
 from trainmon.schema.validation import Number, Settings
 
 RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
-# Smaller tensors say little of how noisy a run is.
+# Tensors with fewer elements than this say little about how noisy a run is.
 TELLING_SIZE = 64
-# A gradient that is this much smaller than the rank's largest is rounding noise, as a key bias's is.
+# A gradient under this share of the step's largest is rounding noise, as that of an attention key's bias is.
 NEGLIGIBLE = 1e-4
-# Columns of a tensor's history, in logarithms. A spread of zero means that there is none yet.
+# These columns hold a tensor's history, in logarithms. A SPREAD of zero means that the tensor has no history yet.
 LEVEL, SPREAD, PEAK = range(3)
 
 
 class RankOutlier(CrossRankRule):
+    """`RankOutlier` flags a rank whose gradient norms before the reduction are far from those of its peers."""
+
     name = "rank_outlier"
     severity = "warning"
     reads = (kinds.GRAD_UNREDUCED,)
@@ -35,13 +37,15 @@ class RankOutlier(CrossRankRule):
     }
 
     class Args(Settings):
+        """A norm must deviate by a factor of `ratio`, and by `sigmas` standard deviations of its logarithm."""
+
         ratio: Annotated[Number, Field(gt=1)] = 10.0
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
         self._history = np.zeros((0, 3))
-        # The largest recent excess of any tensor. With small batches those have heavy tails that all tensors share.
+        # This is the largest recent excess of any tensor. Small batches give all tensors the same heavy tails.
         self._peak = 0.0
 
     def compare(self, window: RankWindow) -> None:
@@ -62,15 +66,15 @@ class RankOutlier(CrossRankRule):
         level, past = np.log(found.values[:, 0]), self._history[found.shard]
         usual, spread_now = of_peers(level, starts)
         has_past = past[:, SPREAD] > 0
-        # Few elements make a noisy norm.
+        # The norm of a tensor with few elements is noisy, so its initial standard deviation is larger.
         spread = np.where(has_past, past[:, SPREAD], 0.25 + found.values[:, 1] ** -0.5)
         peak = OVER_PEAK * np.maximum(past[:, PEAK], self._peak)
         limit = np.maximum(self.args.sigmas * np.maximum(spread, spread_now), peak).clip(math.log(self.args.ratio))
-        # It must depart from the tensor's own past too, which tells which of a pair is the odd one.
+        # A norm must also deviate from the tensor's own history, which shows which of two ranks is the outlier.
         excess = level - np.where(has_past, np.maximum(usual, past[:, LEVEL]), usual)
         lack = np.where(has_past, np.minimum(usual, past[:, LEVEL]) - level, 0)
         matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
-        # A few small gradients are usual, as for an expert that got few tokens; most of a rank's are not.
+        # A few small gradients are normal, as for an expert that got few tokens, so most of a rank's must be small.
         is_low = matters & (lack > limit)
         low, total = (np.bincount(found.folder, weights, len(window.ranks)) for weights in (is_low, matters))
         flagged = (matters & (excess > limit)) | (is_low & (2 * low > total)[found.folder])

@@ -1,4 +1,4 @@
-"""The `replica_mismatch` rule: a weight that should be the same on several ranks is not."""
+"""This module defines the `replica_mismatch` rule, which compares the checksums of replicated weights."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ from trainmon.schema.tables import Gathered, changes
 
 
 class ReplicaMismatch(CrossRankRule):
-    """Replicas do not come together again by themselves, so a launch has one episode, at the first difference."""
+    """`ReplicaMismatch` flags a weight that should be the same on several ranks but is not.
+
+    Replicas do not converge again by themselves, so an attempt has only one episode, at the first difference.
+    """
 
     name = "replica_mismatch"
     severity = "critical"
@@ -28,7 +31,7 @@ class ReplicaMismatch(CrossRankRule):
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
-        # The weights that the last step of the stretch before left.
+        # The previous window's last updated weights are the reference for the first step of the next window.
         self._left: Gathered | None = None
 
     def compare(self, window: RankWindow) -> None:
@@ -79,7 +82,10 @@ class ReplicaMismatch(CrossRankRule):
 
 
 def _blame(replicas: Gathered, updated: list[Gathered]) -> tuple[np.ndarray, bool]:
-    """Those that no longer have what the step before left; else those that the majority does not."""
+    """Return a mask of the wrong replicas, and whether the choice was a tie.
+
+    If some replica still has the checksum that the previous step left, the others are wrong. Else the majority wins.
+    """
     for earlier in updated:
         left = earlier.values[(earlier.step == replicas.step[0] - 1) & (earlier.shard == replicas.shard[0]), 0]
         if len(left) and (kept := replicas.values[:, 0] == left[0]).any():

@@ -1,4 +1,4 @@
-"""What a rule across ranks is: it looks at all ranks' rows of some steps, and reports the ranks that depart."""
+"""This module defines the base class of the rules that compare ranks, with their inputs and shared helpers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class RankInfo:
 
     rank: int
     metadata: RunMetadata
-    # Ranks of one pipeline stage have the same home, which is the lowest of them.
+    # `home` is the lowest rank of this rank's pipeline stage, so it identifies the stage.
     home: int
     last_step: int
     is_writing: bool
@@ -30,18 +30,18 @@ class RankInfo:
 
 @dataclass
 class RankWindow:
-    """A window gives a rule the rows that all ranks of an attempt have stored for a stretch of steps."""
+    """A `RankWindow` gives a rule the rows that all ranks of an attempt have stored for a range of steps."""
 
     ranks: list[RankInfo]
     # `Gathered.shard` indexes this list, which grows as rows are read.
     shards: list[ShardKey]
     mutes: Mutes
-    # Given a kind, these read some statistics of all ranks as one table, or whole rows by index of the rank.
+    # For a kind, `read_stats` returns one table for all ranks, and `read_rows` yields (index in `ranks`, rows).
     read_stats: Callable[[str, list[int]], Gathered | None]
     read_rows: Callable[[str], Iterable[tuple[int, RowTable]]]
 
     def gather(self, rule: str, kind: str, stats: list[int]) -> Gathered | None:
-        """Read the rows that have all of `stats` and are not muted for the rule."""
+        """Return the rows of `kind` that have all of `stats` and are not muted for `rule`, or None if none remain."""
         found = self.read_stats(kind, stats)
         if found is None:
             return None
@@ -50,7 +50,7 @@ class RankWindow:
 
 
 class RankFinding(NamedTuple):
-    """One row of one rank that departs from its peers'."""
+    """A `RankFinding` describes one row in which a rank differs from its peers."""
 
     info: RankInfo
     step: int
@@ -63,11 +63,11 @@ class RankFinding(NamedTuple):
 
 
 class CrossRankRule(Rule):
-    """A cross-rank rule reports the ranks that depart from their peers. It overrides one of the two `compare` methods."""
+    """A `CrossRankRule` reports ranks that differ from their peers. It overrides `compare` or `compare_attempt`."""
 
     # `compare` gets windows over the files of these kinds.
     reads: ClassVar[tuple[str, ...]] = ()
-    # A rule about how an attempt began or ended starts afresh at a resume. The others go on with what they have learnt.
+    # If true, the rule keeps its state at a resume. A rule about how an attempt began or ended starts afresh.
     spans_attempts: ClassVar[bool] = True
 
     def __init__(self, args: Mapping[str, Any]) -> None:
@@ -76,15 +76,18 @@ class CrossRankRule(Rule):
         self.has_compared = False
 
     def compare(self, window: RankWindow) -> None:
-        """Judge the next stretch of steps."""
+        """Check the next window of steps."""
 
     def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
-        """Judge the attempt as a whole. Each look at a live run calls this again."""
+        """Check the attempt as a whole. For a live run, this method is called again at each refresh."""
 
     def report(
         self, found: list[RankFinding], message: str, quiet_steps: float, subject: object = None, count: int = 0
     ) -> Episode:
-        """Record findings of one step, the origin first. They join an episode that is open for the same subject."""
+        """Add one step's findings to the episode that is open for `subject`, or to a new one, and return it.
+
+        `found` must begin with the origin. The episode stays open through `quiet_steps` steps without findings.
+        """
         self.tracker.now = step = found[0].step
         episode = self.tracker.find((subject,))
         if episode is None:
@@ -103,14 +106,17 @@ class CrossRankRule(Rule):
 
 
 def odd_ones(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Which values are not the commonest; or all but the first, and True, where none is commonest."""
+    """Return a mask of the values that differ from the commonest, and whether there is a tie for the commonest.
+
+    In a tie, the mask marks the values that differ from the first.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     is_tie = (counts == counts.max()).sum() > 1
     return values != (values[0] if is_tie else distinct[counts.argmax()]), bool(is_tie)
 
 
 def listed(ranks: Iterable[int]) -> str:
-    """`rank 1`, `ranks 0 and 1`, or `ranks 0, 1, 2 and 5 more`."""
+    """Format ranks for a message, as in `rank 1`, `ranks 0 and 1` or `ranks 0, 1, 2 and 5 more`."""
     names = list(map(str, ranks))
     if len(names) > 4:
         names[3:] = [f"{len(names) - 3:,} more"]
@@ -118,5 +124,6 @@ def listed(ranks: Iterable[int]) -> str:
 
 
 def name_candidates(episode: Episode, infos: list[RankInfo]) -> None:
+    """List the origin's tensor on each rank of `infos` as the episode's candidates, unless it already has some."""
     if not episode.candidates:
         episode.candidates = [f"{episode.origin.name} on rank {info.rank}" for info in infos[:MAX_CANDIDATES]]

@@ -1,4 +1,4 @@
-"""The `setup_mismatch` rule: ranks of one launch that were set up differently."""
+"""This module defines the `setup_mismatch` rule, which compares the set-up that each rank has recorded."""
 
 from collections import Counter
 from typing import ClassVar
@@ -11,11 +11,13 @@ from trainmon.schema.metadata import NAMED_SECTIONS
 from trainmon.schema.records import Series
 
 KIND = "setup"
-# Pipeline stages differ in these by design.
+# Pipeline stages differ in these sections by design, so they are compared only within a stage.
 _OF_A_STAGE = (*NAMED_SECTIONS, "optimizers", "dtype", "device")
 
 
 class SetupMismatch(CrossRankRule):
+    """`SetupMismatch` flags the ranks of an attempt that were set up differently from the majority."""
+
     name = "setup_mismatch"
     severity = "warning"
     stands_alone = True
@@ -23,7 +25,7 @@ class SetupMismatch(CrossRankRule):
     advice: ClassVar = {"": "Give that rank's machine the same code, packages and settings as the others."}
 
     def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
-        """A key counts among the ranks that have it. Seeds do not, as ranks often have their own."""
+        """Compare each key among the ranks that have it. The seed is skipped, since ranks often have their own."""
         self.tracker = EpisodeTracker()
         values: dict[tuple[str, int], dict[RankInfo, str]] = {}
         for info in ranks:

@@ -1,4 +1,4 @@
-"""The `rank_stopped` rule: a rank whose records end before the others'."""
+"""This module defines the `rank_stopped` rule, which compares the last step of each rank."""
 
 from typing import ClassVar
 
@@ -9,11 +9,13 @@ from trainmon.schema import kinds, records
 from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
 
-# A job that is running, or was killed as a whole, has this many steps on their way to disk.
+# In a job that is running or was killed as a whole, a rank may lag by this many steps that are not yet on disk.
 STEPS_UNDER_WAY = 10
 
 
 class RankStopped(CrossRankRule):
+    """`RankStopped` flags a rank whose records end before those of the other ranks."""
+
     name = "rank_stopped"
     severity = "warning"
     stands_alone = True
@@ -24,7 +26,7 @@ class RankStopped(CrossRankRule):
     }
 
     def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
-        """Judge the ranks' last steps anew, since a rank may catch up. How an earlier attempt ended no longer matters."""
+        """Compare the ranks' last steps afresh, since a rank may catch up. Only the latest attempt is checked."""
         self.tracker = EpisodeTracker()
         ranks = sorted(
             (info for info in ranks if is_latest and not _may_stop_early(info)), key=lambda info: info.last_step
@@ -48,7 +50,7 @@ def _has_stopped(info: RankInfo, furthest: int) -> bool:
 
 
 def _may_stop_early(info: RankInfo) -> bool:
-    """Whether its config has it stop observing while training goes on."""
+    """Return whether the rank's config lets it stop observing while training goes on."""
     config = info.metadata.config
     monitoring = config.get("module_ranks")
     is_left_out = isinstance(monitoring, list) and bool(monitoring) and info.rank not in monitoring

@@ -1,4 +1,4 @@
-"""The `straggler` rule: one rank takes longer over its own work than its peers, who then wait for it."""
+"""This module defines the `straggler` rule, which compares the ranks' time outside communication."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
@@ -19,6 +19,8 @@ _OWN_PHASES = [phase for phase in records.PHASES if phase != records.COMMUNICATI
 
 
 class Straggler(CrossRankRule):
+    """`Straggler` flags a rank that takes longer over its own work than its peers, which then have to wait for it."""
+
     name = "straggler"
     severity = "warning"
     stands_alone = True
@@ -29,13 +31,15 @@ class Straggler(CrossRankRule):
     }
 
     class Args(Settings):
+        """A rank's time must exceed both `ratio * usual` and `usual + seconds` for `steps` steps in a row."""
+
         ratio: Annotated[Number, Field(gt=1)] = 1.5
         seconds: Annotated[Number, Field(ge=0)] = 0.02
         steps: Positive = 5
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
-        # Per rank, the steps in a row at which it was slow and that are not reported yet, and how many there were.
+        # Each slow rank maps to its findings that are not reported yet, and to the length of its streak.
         self._streaks: dict[int, tuple[list[RankFinding], int]] = {}
 
     def compare(self, window: RankWindow) -> None:

@@ -1,4 +1,4 @@
-"""The `collective_mismatch` rule: ranks disagree on a result, or what was received is not what was sent."""
+"""This module defines the `collective_mismatch` rule, which compares the checksums of communicated tensors."""
 
 from typing import Any, ClassVar
 
@@ -10,13 +10,15 @@ from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
 from trainmon.schema.tables import Numbering, RowTable, changes
 
-# Within one call, all these rows hold the same bits. The first two are what the others should be.
+# Within one call, all the compared rows must hold the same bits. A source row, if there is one, is the reference.
 _SOURCES = ("send.input", "broadcast.input")
 _COMPARED = (*_SOURCES, "recv.output", "broadcast.output", "all_reduce.output", "all_gather.output")
 _COLUMNS = GROUP, SEQUENCE, NAME, FOLDER, STEP, SEQ, SITE, NUMEL, CHECKSUM, IS_NON_FINITE = range(10)
 
 
 class CollectiveMismatch(CrossRankRule):
+    """`CollectiveMismatch` flags a call whose result differs between ranks, or differs from what was sent."""
+
     name = "collective_mismatch"
     severity = "critical"
     reads = (kinds.COLLECTIVES,)

@@ -1,1 +1,1 @@
-"""The rules that judge one rank's steps. docs/rules.md gives each one's formula."""
+"""This package holds the rules that check one rank's steps. docs/rules.md gives the formula of each rule."""

@@ -1,4 +1,4 @@
-"""The `dead_units` rule: an activation has gone almost all zero, or constant."""
+"""This module defines the `dead_units` rule, which finds activations that have become zero or constant."""
 
 from typing import Annotated, ClassVar
 
@@ -12,17 +12,19 @@ from trainmon.schema.records import Layout, Series, StepRecord, split_slot
 from trainmon.schema.validation import Number, Positive, Settings
 
 LEAST_SIZE = 32
-# The share of live elements must have fallen this many times, so that outputs that are sparse by design pass.
+# The share of live elements must have fallen by this factor, so that outputs that are sparse by design pass.
 FALL = 20
-# An RMS this close to the largest magnitude leaves no room for differences.
+# If rms >= FLAT * absmax, all elements have practically the same magnitude.
 FLAT = 0.9995
-# An output that has never been alive may only be starting from zero, so it gets this many times the steps.
+# An output that has never been alive may just be starting from zero, so its streak must be this many times as long.
 STILLBORN_WAIT = 4
-# The largest share of its elements that were alive at once.
+# This column holds the largest share of an activation's elements that were alive at once.
 BEST = streaks.WIDTH
 
 
 class DeadUnits(StepRule):
+    """`DeadUnits` flags an activation whose elements stay almost all zero, or all of one magnitude."""
+
     name = "dead_units"
     severity = "warning"
     needs = (kinds.ACTV,)
@@ -41,6 +43,8 @@ class DeadUnits(StepRule):
     }
 
     class Args(Settings):
+        """An activation is dead once at least `share` of its elements have been dead for `steps` steps in a row."""
+
         share: Annotated[Number, Field(gt=0, le=1)] = 0.98
         steps: Positive = 5
 
@@ -58,7 +62,7 @@ class DeadUnits(StepRule):
         holds, is_zero = alive <= 1 - self.args.share, zeros >= self.args.share
         is_stillborn = state[:, BEST] <= 2 * (1 - self.args.share)
         if holds.any():
-            # A top-k keeps the same share at every step.
+            # A top-k is sparse by design, and is recognised by keeping the same share at every step.
             is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] <= 1)
             holds &= np.where(is_stillborn, ~is_by_design, alive * FALL <= state[:, BEST])
             doubtful = np.flatnonzero(holds & (is_stillborn | is_input))
@@ -77,7 +81,10 @@ class DeadUnits(StepRule):
 
 
 def _was_killed(record: StepRecord, rows: np.ndarray, sources: np.ndarray, share: float) -> np.ndarray:
-    """Not so a mask, which has no gradient; what was dead before; or a layer that is about to leave zero."""
+    """Mark the `rows` that are dead although the tensor that they were computed from is alive.
+
+    A mask, which has no gradient, is not marked. Nor is the output of a layer whose weight is about to leave zero.
+    """
     (given, gradient, weight, weight_gradient), values = sources.T, record.values
     varies = values[:, records.MAX] - values[:, records.MIN] > 1e-6 * values[:, records.ABSMAX]
     lives = varies & (values[:, records.ZEROS] < share)
@@ -87,10 +94,11 @@ def _was_killed(record: StepRecord, rows: np.ndarray, sources: np.ndarray, share
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The activations; of each, the rows of what it came from, its gradient, a weight and its gradient; the inputs.
+    """Return the activation rows to check, the rows related to each, and a mask of the module inputs among them.
 
-    An output comes from its module's input and weight. An input stands for an activation that is a function and no
-    module, and comes from the row before it.
+    The related rows are its source, its gradient, the module's weight and that weight's gradient; -1 means none. An
+    output's source is its module's input. An input stands for a functional activation such as `F.relu`, and its source
+    is the previous activation row.
     """
     row_of = {series: row for row, series in enumerate(layout.series)}
     rows, sources, is_input, before = [], [], [], [-1, -1, -1]

@@ -1,4 +1,4 @@
-"""What the optimizer's parameter groups say of some rows."""
+"""This module maps the rows of a step to the optimizer's parameter groups."""
 
 from functools import lru_cache
 
@@ -9,21 +9,23 @@ from trainmon.schema.records import Layout, StepRecord
 
 
 def groups_in(record: StepRecord) -> Groups:
+    """Return the step's parameter groups. For a record that was read from files, infer them from the layout."""
     return record.layout.derive(_evident_groups) if record.loop is None else record.loop.groups
 
 
 def _evident_groups(layout: Layout) -> Groups:
-    """Files do not say which parameter is in which group, but there may be only one."""
+    """Put every row in group 0 if there is no second learning rate. Files do not store a parameter's group."""
     is_alone = "lr_1" not in layout.scalar_rows
     return Groups({series[1:3]: 0 for series in layout.series if is_alone}, [0.0])
 
 
 @lru_cache(maxsize=16)
 def group_numbers(layout: Layout, groups: Groups) -> np.ndarray:
-    """For each row, the number of its parameter's group, or -1."""
+    """Return the number of each row's parameter group, or -1 for a row that is in none."""
     return np.array([groups.numbers.get(series[1:3], -1) for series in layout.series], int)
 
 
 @lru_cache(maxsize=16)
 def eps_of(layout: Layout, groups: Groups) -> np.ndarray:
+    """Return the optimizer's `eps` for each row, or 0 where there is none or it is unknown."""
     return np.array([*groups.eps, 0.0])[group_numbers(layout, groups)]

@@ -1,4 +1,4 @@
-"""The `growth` rule: slow divergence. Healthy tensors grow like a low power of the step count, and this outruns it."""
+"""This module defines the `growth` rule, which finds slow divergence."""
 
 import math
 from typing import Annotated, ClassVar
@@ -14,7 +14,7 @@ from trainmon.schema.validation import Number, Settings
 WARM_UP = 20
 # Losses and gradients are noisier than activations and weights.
 LEVEL_RATE, NOISY_RATE = 0.2, 0.05
-# Of one value, so that a spike does not move the level much.
+# One value's distance from the level is clipped to this, so that a spike does not move the level much.
 MOST_PULL = math.log(3)
 # Sizes under these are harmless, however small a tensor began.
 FLOOR, WEIGHT_FLOOR = 1.0, 0.2
@@ -24,6 +24,11 @@ SEEN, LEVEL, CEILING, FIRST = range(4)
 
 
 class Growth(StepRule):
+    """`Growth` flags an activation, weight, output gradient, loss or gradient norm that outgrows the step count.
+
+    Healthy tensors grow like a low power of the step count, so faster than linear growth means divergence.
+    """
+
     name = "growth"
     severity = "warning"
     is_gradual = True
@@ -37,10 +42,13 @@ class Growth(StepRule):
     }
 
     class Args(Settings):
+        """A series has diverged once its smoothed size exceeds `ratio` times its ceiling."""
+
         ratio: Annotated[Number, Field(gt=1)] = 4.0
 
     class Memory(RuleMemory):
-        # A loss that goes below zero, such as a likelihood, may sink and steepen without end.
+        """`has_no_floor` is set by a negative loss, such as a likelihood, which may sink and steepen without end."""
+
         has_no_floor: bool = False
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -67,7 +75,7 @@ class Growth(StepRule):
         self.baselines.table[slots] = state
         if not (excess > 1).any():
             return NOTHING
-        # Growth adds up from layer to layer, so where it begins there is less of it.
+        # Growth compounds from layer to layer, so a lower threshold is needed to include the layer where it begins.
         flagged = excess > 0.5
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
@@ -80,24 +88,30 @@ def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.nd
     if len(young := np.flatnonzero(seen <= WARM_UP)):
         is_new = young[seen[young] == 1]
         state[is_new, LEVEL] = state[is_new, FIRST] = level[is_new]
-        # At the start, tensors rise faster than the pull allows.
+        # During the warm-up, tensors rise faster than MOST_PULL lets the level follow.
         state[young, LEVEL] += 0.5 * np.maximum(level[young] - state[young, LEVEL], 0)
         state[young, CEILING] = np.maximum(state[young, LEVEL], floor[young])
 
 
 def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
-    """Whether the model's output grows towards large targets: its error was at first as large, and has not grown."""
+    """Return whether the model's output is only growing towards large targets.
+
+    That is so if the output is still within the size of its first error, and the error has not risen by half.
+    """
     errors, outputs = state[is_error], state[is_output]
     if not (len(errors) and (outputs[:, LEVEL] > outputs[:, CEILING]).any()):
         return False
     count, rms, peak = values[is_error][:, [records.NUMEL, records.RMS, records.ABSMAX]].T
-    # A mean loss divides the gradient by the count. That of an absolute error has one size, whatever the error's.
+    # A mean loss divides the gradient by the count. An L1 loss's gradient has one magnitude, so it bounds nothing.
     reach = np.where((count > 1) & (rms > 0.9 * peak), np.inf, errors[:, FIRST] + np.log(2 * np.maximum(count, 1)))
     return bool((errors[:, LEVEL] - errors[:, FIRST]).max() < math.log(1.5) and outputs[:, LEVEL].max() < reach.max())
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
-    """Rows, their statistics and floors; which are the model's output; which say how wrong that is."""
+    """Return the rows to check, the statistic and log floor of each, and two masks over those rows.
+
+    The first mask marks the model's outputs. The second marks their gradients and the loss, which measure the error.
+    """
     is_output, is_error = (
         np.array([series.kind == kind and _is_model_output(series) for series in layout.series], bool)
         for kind in (kinds.ACTV, kinds.ACTV_GRAD)
@@ -113,7 +127,7 @@ def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
 
 
 def _results(layout: Layout) -> np.ndarray:
-    """Sizes multiply from layer to layer, so these may outrun the weights and the batch."""
+    """Mark all rows but the weights and the batch. Sizes multiply across layers, so these rows may grow faster."""
     is_batch = np.array([split_slot(series.name) == ("", "input") for series in layout.series], bool)
     return ~layout.mask(kinds.PARAM_ORIGIN) & ~is_batch
 

@@ -1,4 +1,7 @@
-"""The rules about mistakes in the loop: `not_in_optimizer`, `no_gradient` and `stale_gradient`."""
+"""This module defines the rules about mistakes in the training loop.
+
+They are `not_in_optimizer`, `no_gradient` and `stale_gradient`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
@@ -15,14 +18,22 @@ from trainmon.schema.validation import Positive, Settings
 
 
 class Suspects(NamedTuple):
+    """A `Suspects` lists the parameters that a loop rule flags in one step, all for the same `cause`.
+
+    `since` gives the step at which each parameter's fault began, and `norms` gives its gradient norm, if known.
+    """
+
     cause: str
     since: Mapping[Key, int]
-    # Of their gradients, where those are known.
     norms: Mapping[Key, float]
 
 
 class LoopRule(StepRule):
-    """A parameter may have no row in the step, so such a rule makes a record of its suspects, and flags them all."""
+    """A `LoopRule` checks what the training loop did with each parameter.
+
+    A faulty parameter may have no row in the step, so the rule builds a record of its suspects and flags every unmuted
+    row of that record.
+    """
 
     severity = "warning"
     needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
@@ -31,11 +42,13 @@ class LoopRule(StepRule):
     fits_other_ranks = False
 
     class Memory(RuleMemory):
-        # Each suspect has its first checksum here, under `<stage>:<name>`, until its weight is seen to change.
+        """The memory keeps each suspect's first checksum, under `<stage>:<name>`, and which weights changed."""
+
         checksums: dict[str, float] = Field(default_factory=dict)
         changed: set[Key] = Field(default_factory=set)
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+        """Return the parameters to flag in this step, or None."""
         raise NotImplementedError
 
     def subject(self, record: StepRecord) -> StepRecord | None:
@@ -55,7 +68,10 @@ class LoopRule(StepRule):
         return Flags(rows, np.full(len(rows), records.NORM), nothing, self._found.cause, since[rows])
 
     def unchanged(self, record: StepRecord, keys: Iterable[Key]) -> list[Key]:
-        """Those that nothing else updates either, as a moving average would."""
+        """Return the `keys` whose weights have not changed since they were first suspected.
+
+        A weight that changes is updated by other means, such as a moving average, and is not at fault.
+        """
         rows, kept = record.layout.derive(_weight_rows), []
         for key in (key for key in keys if key not in self.memory.changed):
             checksum = record.values[rows[key], records.CHECKSUM] if key in rows else 0.0
@@ -66,6 +82,7 @@ class LoopRule(StepRule):
         return kept
 
     def forget_all_but(self, keys: Mapping[Key, object]) -> None:
+        """Drop the stored checksums of the parameters that are not in `keys`."""
         for gone in self.memory.checksums.keys() - {sharding_key(stage, name) for name, stage in keys}:
             del self.memory.checksums[gone]
 
@@ -75,6 +92,8 @@ def _weight_rows(layout: Layout) -> dict[Key, int]:
 
 
 class NotInOptimizer(LoopRule):
+    """`NotInOptimizer` flags a parameter that gets gradients but is in no optimizer."""
+
     name = "not_in_optimizer"
     symptoms: ClassVar = {"": "is computed at every step, but no optimizer holds that parameter, so it never changes"}
     advice: ClassVar = {
@@ -91,6 +110,8 @@ class NotInOptimizer(LoopRule):
 
 
 class NoGradient(LoopRule):
+    """`NoGradient` flags a trainable parameter that is in an optimizer but gets no gradient."""
+
     name = "no_gradient"
     follows = ("not_in_optimizer", "router_collapse")
     symptoms: ClassVar = {
@@ -105,6 +126,8 @@ class NoGradient(LoopRule):
     }
 
     class Args(Settings):
+        """`steps` is the shortest streak without a gradient that is flagged. Doubtful cases need a multiple of it."""
+
         steps: Positive = 10
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
@@ -117,7 +140,7 @@ class NoGradient(LoopRule):
         return Suspects("cut", called, {}) if called else Suspects("unused", {key: dry[key].since for key in dry}, {})
 
     def _is_too_long(self, streak: MissingGradStreak) -> bool:
-        """The less sure it is that the parameter was used, the longer the wait."""
+        """Return whether to flag `streak`. The less certain it is that the parameter was used, the longer the wait."""
         if streak.is_alternative:
             return False
         if streak.has_had_gradient:
@@ -126,8 +149,10 @@ class NoGradient(LoopRule):
 
 
 class StaleGradient(LoopRule):
+    """`StaleGradient` flags gradients that show a missing or misplaced `zero_grad()`."""
+
     name = "stale_gradient"
-    # It spoils every update, so whatever else goes wrong meanwhile may come of it.
+    # This fault corrupts every update, so it may explain any other fault while it goes on.
     is_lasting = False
     symptoms: ClassVar = {
         "carried": "still held what the last step had used, with norm {value:.4g}, when this step's was added to it",
@@ -142,7 +167,8 @@ class StaleGradient(LoopRule):
     }
 
     class Memory(RuleMemory):
-        # A loop may clear the gradients once to leave out a bad batch, so the last cause and its step are kept.
+        """`last` holds the current cause and its first step, since a loop may clear gradients once to skip a batch."""
+
         last: tuple[str, int] = "", 0
 
     def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
@@ -161,7 +187,7 @@ class StaleGradient(LoopRule):
 
 
 def _zeroed(record: StepRecord) -> list[Key]:
-    """The parameters that had gradients, if the optimizer got nothing but zeros."""
+    """Return the parameters that had nonzero local gradients, if the optimizer then got nothing but zeros."""
     consumed, local = record.layout.derive(_gradient_rows)
     if record.values[consumed, records.NORM].any():
         return []
@@ -176,7 +202,11 @@ def _gradient_rows(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _has_several_batches(record: StepRecord) -> bool:
-    """Sharpness-aware steps and gradient surgery clear gradients too, and so does an attack on the input."""
+    """Return whether the model got different inputs in this step, none of which has a gradient.
+
+    Sharpness-aware minimisation, gradient surgery and adversarial attacks on the input also clear gradients between
+    backward passes, and must not be taken for broken gradient accumulation.
+    """
     batches: dict[str, set[float]] = {}
     for row, series in enumerate(record.layout.series):
         if series.kind in (kinds.ACTV, kinds.ACTV_GRAD) and split_slot(series.name) == ("", "input"):

@@ -1,4 +1,4 @@
-"""The `loss_scale` rule: a run of skipped steps, or a scale that collapses."""
+"""This module defines the `loss_scale` rule, which finds a loss scaler that cannot stop the overflows."""
 
 from typing import Annotated, ClassVar
 
@@ -11,9 +11,9 @@ from trainmon.schema import kinds, records
 from trainmon.schema.records import StepRecord
 from trainmon.schema.validation import Number, Positive, Settings
 
-# A scaler starts high on purpose, and has found its level once this many steps have run.
+# A scaler starts high on purpose. It has found its level once this many steps have run without being skipped.
 SETTLED = 5
-# Until then, it may skip this many in a row.
+# Until the scaler has found its level, a streak of skipped steps must be at least this long to be flagged.
 SEARCH_STEPS = 32
 # The usual scale halves in this many steps, since gradients do grow over a long run.
 HALF_LIFE = 1000
@@ -21,6 +21,8 @@ RAN, USUAL = streaks.WIDTH, streaks.WIDTH + 1
 
 
 class LossScale(StepRule):
+    """`LossScale` flags a streak of skipped steps, and a skipped step at a scale that has collapsed."""
+
     name = "loss_scale"
     severity = "warning"
     follows = ("overflow_risk",)
@@ -36,6 +38,8 @@ class LossScale(StepRule):
     }
 
     class Args(Settings):
+        """The rule flags `steps` skipped steps in a row, or a skipped step with `scale * ratio <= usual scale`."""
+
         steps: Positive = 4
         ratio: Annotated[Number, Field(gt=1)] = 256.0
 

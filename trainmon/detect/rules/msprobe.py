@@ -1,4 +1,4 @@
-"""msProbe's two rules, by its names and arguments."""
+"""This module defines msProbe's two rules, with the names and arguments that msProbe gives them."""
 
 from typing import Annotated, ClassVar
 
@@ -18,12 +18,12 @@ _COMPARED = np.array([records.NORM, records.MEAN])
 
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
-    """The kinds that msProbe has."""
+    """Mark the rows of the kinds that msProbe also records."""
     return ~layout.mask(kinds.SCALARS, kinds.UPDATE) & ~layout.where(lambda kind: kind.is_auxiliary)
 
 
 class AnomalyNan(StepRule):
-    """Flags a statistic that is not finite, or larger in magnitude than `threshold`."""
+    """`AnomalyNan` flags a tensor with a statistic that is not finite or is too large."""
 
     name = "AnomalyNan"
     severity = "critical"
@@ -32,6 +32,8 @@ class AnomalyNan(StepRule):
     advice: ClassVar = NonFinite.advice
 
     class Args(Settings):
+        """A statistic is too large if its magnitude exceeds `threshold`. None sets no limit."""
+
         threshold: Annotated[Number, Field(ge=0)] | None = None
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -50,15 +52,17 @@ class AnomalyNan(StepRule):
 
 
 class AnomalyTurbulence(StepRule):
-    """Flags a norm or mean whose magnitude exceeds its moving average by more than the share `threshold`."""
+    """`AnomalyTurbulence` flags a norm or mean whose magnitude rises too far above its moving average."""
 
     name = "AnomalyTurbulence"
     severity = "warning"
     is_default = False
-    baseline_width = len(_COMPARED) + 1  # and how often the series has been seen
+    baseline_width = len(_COMPARED) + 1  # The last column counts how often the series has been seen.
     advice: ClassVar = Spike.advice
 
     class Args(Settings):
+        """A value is flagged if `abs(value) > (1 + threshold) * moving average`."""
+
         threshold: Annotated[Number, Field(ge=0)] = 0.5
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -71,7 +75,7 @@ class AnomalyTurbulence(StepRule):
         history[(seen == 1) & valid[:, 0] & (size[:, 0] * _OUTLYING_SEED < history[:, 0])] = 0
         limit = (1 + self.args.threshold) * history
         over = valid & (history > 0) & (size > limit)
-        # An outlier counts as if it were at the limit: it cannot blind the rule, yet a new level is learnt.
+        # An outlier is clipped to the limit, so it cannot blind the rule, yet a new level is still learnt.
         learnt = np.where(history > 0, history + _HISTORY_RATE * (np.minimum(size, limit) - history), size)
         self.baselines.table[slots] = np.column_stack([np.where(valid, learnt, history), seen + valid[:, 0]])
         flagged = np.flatnonzero(over.any(axis=1))

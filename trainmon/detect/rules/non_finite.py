@@ -1,4 +1,4 @@
-"""The `non_finite` rule: NaN and infinities."""
+"""This module defines the `non_finite` rule, which finds NaNs and infinities."""
 
 import math
 from typing import ClassVar
@@ -15,10 +15,11 @@ _UNSEEN, _SEEN, _OWN = range(3)
 
 
 class NonFinite(StepRule):
-    """Flags every tensor with a NaN or an infinity, but for infinities that belong to the model or were logged.
+    """`NonFinite` flags every tensor with a NaN or an infinity, except for infinities that are intended.
 
-    An activation's belong to it once they have done no harm in some step. So do a weight's that were always there,
-    and the -inf of an input that has never been seen without.
+    An activation's infinities count as intended once they have done no harm in some step. So do infinities that a
+    weight has had from the start, the -inf of an input that has always had it, and a logged infinity other than the
+    loss or the gradient norm.
     """
 
     name = "non_finite"
@@ -64,10 +65,10 @@ class NonFinite(StepRule):
         is_infinite = flagged & record.present[:, records.MAX] & ~np.isnan(high)
         is_mask = is_infinite & is_activation & (high < np.inf)
         is_old = is_infinite & (weight == np.arange(len(weight))) & (history[slots] != _SEEN)
-        # What is computed from such a weight is not finite either: its update is inf - inf.
+        # What is computed from an infinite weight is not finite either: the weight's update is inf - inf.
         is_derived = (weight >= 0) & is_old[weight] & (is_infinite | record.layout.mask(kinds.UPDATE))
         if not (flagged & ~(is_infinite & is_activation) & ~is_derived & ~is_logged).any():
-            # +inf is what an overflow gives, so something must show that it did no harm.
+            # An overflow gives +inf, so +inf is excused only if a finite loss or gradient shows that it did no harm.
             is_shown = is_witness.any() and not record.scalar(records.SKIPPED)
             history[slots[is_mask | is_old | (is_infinite & is_activation & is_shown)]] = _OWN
         history[slots[is_mask & is_input & (history[slots] == _UNSEEN)]] = _OWN
@@ -86,13 +87,16 @@ class NonFinite(StepRule):
 
 
 def _tensor_rows(layout: Layout) -> np.ndarray:
-    """A signal that is not finite only repeats what its tensors say."""
+    """Mark all rows but the signals. A signal that is not finite only repeats what the rows of its tensors show."""
     return ~layout.where(lambda kind: kind.measures)
 
 
 def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
-    """Which rows are activations, inputs, logged, or would show harm; and the weight's row for those that show one."""
-    # A model's only input is no mask.
+    """Return four masks over the rows, and the row of the weight that each row describes, or -1.
+
+    The masks mark activations, module inputs, logged values, and the losses and gradients that would show harm.
+    """
+    # The model's own `.input` is the batch, so it is never taken for a mask.
     is_input = np.array([split_slot(one.name)[1] == "input" and one.name != ".input" for one in layout.series], bool)
     phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), kinds.PARAM_ORIGIN)
     shows_weight = layout.mask(kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.UPDATE)
@@ -101,7 +105,7 @@ def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
 
 
 def telling_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:
-    """For each non-finite row, the statistic that says most: a count where there is one."""
+    """Return the most informative statistic of each non-finite row, preferring a count of NaNs or infinities."""
     values, present = record.values[rows], record.present[rows]
     candidates = [records.NANS, records.INFS, *records.MAGNITUDES, records.STD, records.ZEROS]
     telling = ~np.isfinite(values)

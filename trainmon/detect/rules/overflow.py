@@ -1,4 +1,4 @@
-"""The `overflow_risk` rule: a 16-bit or 8-bit tensor nears the largest value of its dtype."""
+"""This module defines the `overflow_risk` rule, which finds 16-bit and 8-bit tensors that are close to overflow."""
 
 from typing import Annotated, ClassVar
 
@@ -18,11 +18,13 @@ LARGEST = {
     "torch.float8_e5m2": 57344.0,
     "torch.float8_e5m2fnuz": 57344.0,
 }
-# An activation whose maximum is under this share of its minimum's size holds a mask's fill value.
+# An activation with max < -min * MASK_SHARE is taken to hold a mask's fill value.
 MASK_SHARE = 0.01
 
 
 class OverflowRisk(StepRule):
+    """`OverflowRisk` flags an fp16, bf16 or fp8 tensor that nears the largest finite value of its dtype."""
+
     name = "overflow_risk"
     severity = "warning"
     is_lasting = True
@@ -34,6 +36,8 @@ class OverflowRisk(StepRule):
     }
 
     class Args(Settings):
+        """A tensor is near overflow if `absmax >= share * finfo(dtype).max`."""
+
         share: Annotated[Number, Field(gt=0, le=1)] = 0.25
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -42,10 +46,10 @@ class OverflowRisk(StepRule):
             return NOTHING
         low, high, peak = (record.values[rows, stat] for stat in (records.MIN, records.MAX, records.ABSMAX))
         near = usable[rows] & record.present[rows, records.ABSMAX] & (peak >= self.args.share * largest)
-        # A tensor that was scaled into fp8, or filled with the dtype's end, has that very value by design.
+        # A tensor that was scaled into fp8, or filled with its dtype's limit, reaches that limit by design.
         is_by_design = (peak > largest * (1 - 1e-6)) & ~(is_activation & (largest < LARGEST["torch.float16"]))
         near &= np.isfinite(peak) & ~is_by_design & ~(is_activation & (high < -low * MASK_SHARE))
-        if record.scalar(records.LOSS_SCALE) is not None:  # a scaler keeps gradients near the end on purpose
+        if record.scalar(records.LOSS_SCALE) is not None:  # A scaler keeps gradients near the limit on purpose.
             near &= ~is_gradient
         return Flags(rows[near], np.where(high >= -low, records.MAX, records.MIN)[near], largest[near])
 

@@ -1,4 +1,7 @@
-"""The rules on attention and on routers: `logit_growth`, `entropy_collapse` and `router_collapse`."""
+"""This module defines the rules on the attention and moe signals.
+
+They are `logit_growth`, `entropy_collapse` and `router_collapse`.
+"""
 
 from typing import Annotated, ClassVar
 
@@ -17,7 +20,10 @@ SEEN, START = streaks.WIDTH, streaks.WIDTH + 1
 
 
 class SignalRule(StepRule):
-    """Flags a measure that stays beyond a limit."""
+    """A `SignalRule` flags a series whose `measure` stays beyond a limit for `args.steps` steps in a row.
+
+    A limit may depend on the series' start, which is the highest of its first `WARM_UP` values.
+    """
 
     severity = "warning"
     is_lasting = True
@@ -25,7 +31,7 @@ class SignalRule(StepRule):
     measure: ClassVar[str]
 
     def beyond(self, values: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which values are beyond their limit, and the limits. `start` is the highest of each one's first values."""
+        """Return a mask of the values that are beyond their limit, and the limits. `start` is each series' start."""
         raise NotImplementedError
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -45,6 +51,8 @@ class SignalRule(StepRule):
 
 
 class LogitGrowth(SignalRule):
+    """`LogitGrowth` flags attention whose largest logit stays too high."""
+
     name = "logit_growth"
     needs, measure = (kinds.ATTENTION,), "max_logit"
     follows = ("entropy_collapse",)
@@ -53,10 +61,12 @@ class LogitGrowth(SignalRule):
         "": "Normalise the queries and keys, or cap the logits. Check the scale of 1/sqrt(head size), lower the "
         "learning rate, or add weight decay on the projections."
     }
-    # Whatever it began with.
+    # A logit over this value is too high whatever the series' start was.
     DIVERGING = 1e4
 
     class Args(Settings):
+        """`max_logit` must exceed `max(limit, min(ratio * start, DIVERGING))` for `steps` steps in a row."""
+
         limit: Annotated[Number, Field(gt=0)] = 100.0
         ratio: Annotated[Number, Field(gt=1)] = 5.0
         steps: Positive = 5
@@ -67,6 +77,8 @@ class LogitGrowth(SignalRule):
 
 
 class EntropyCollapse(SignalRule):
+    """`EntropyCollapse` flags attention that has collapsed onto single keys."""
+
     name = "entropy_collapse"
     needs, measure = (kinds.ATTENTION,), "relative_entropy"
     follows = ("logit_growth",)
@@ -75,10 +87,12 @@ class EntropyCollapse(SignalRule):
         "{expected:.2%} was expected"
     }
     advice = LogitGrowth.advice
-    # Whatever it began with.
+    # An entropy under this value has collapsed whatever the series' start was.
     COLLAPSED = 0.01
 
     class Args(Settings):
+        """`relative_entropy` must be under `max(share * start, COLLAPSED)` for `steps` steps in a row."""
+
         share: Annotated[Number, Field(gt=0, lt=1)] = 0.1
         steps: Positive = 10
 
@@ -88,6 +102,8 @@ class EntropyCollapse(SignalRule):
 
 
 class RouterCollapse(SignalRule):
+    """`RouterCollapse` flags a router that sends nearly all tokens to the same experts."""
+
     name = "router_collapse"
     needs, measure = (kinds.MOE,), "load_spread"
     symptoms: ClassVar = {
@@ -100,6 +116,8 @@ class RouterCollapse(SignalRule):
     }
 
     class Args(Settings):
+        """`load_spread` must be under `share` for `steps` steps in a row."""
+
         share: Annotated[Number, Field(gt=0, lt=1)] = 0.1
         steps: Positive = 30
 

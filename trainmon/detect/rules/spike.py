@@ -1,4 +1,4 @@
-"""The `spike` rule: a sudden jump in the loss, a gradient or an activation. docs/rules.md gives the formula."""
+"""This module defines the `spike` rule, which finds sudden jumps. docs/rules.md gives the formula."""
 
 from typing import Annotated, ClassVar
 
@@ -12,17 +12,17 @@ from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
 WARM_UP = 20
-# A series that stays high this long has a new level, and is learnt again.
+# A series that stays high for this many steps has a new level, and is learnt again.
 LASTING = 50
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
-# One gradient alone must clear every bar this many times, on the logarithmic scale.
+# A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
-# Masks fill in -1e4 or less, give or take the score.
+# Attention masks fill in -1e4 or less, and this limit leaves room for the score that is added.
 MASK_FILL = -5e3
-# Columns of the baseline; the warm-up's values follow them. Levels are logarithms.
+# These are the baseline's columns. The warm-up's values begin at WINDOW. Levels are logarithms.
 SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
-# After the warm-up, two of its columns hold the latest values.
+# After the warm-up, the first two columns of the window hold the latest values.
 LAST, BEFORE_LAST = WINDOW, WINDOW + 1
 LOSS, ACTIVATION, WHOLE_GRADIENT, ACTIVATION_GRADIENT, UNREDUCED, REDUCED = range(6)
 _ROLE_OF_KIND = {
@@ -34,6 +34,8 @@ _ROLE_OF_KIND = {
 
 
 class Spike(StepRule):
+    """`Spike` flags a sudden jump in the loss, a gradient or an activation, relative to the series' own history."""
+
     name = "spike"
     severity = "warning"
     baseline_width = WINDOW + WARM_UP
@@ -50,6 +52,11 @@ class Spike(StepRule):
     }
 
     class Args(Settings):
+        """A spike must exceed the series' level by a factor, and by `sigmas` standard deviations of its logarithm.
+
+        The factor is `ratio` for activations, `gradient_ratio` for gradients and `loss_ratio` for the loss.
+        """
+
         ratio: Annotated[Number, Field(gt=1)] = 5.0
         gradient_ratio: Annotated[Number, Field(gt=1)] = 8.0
         loss_ratio: Annotated[Number, Field(gt=1)] = 1.5
@@ -57,7 +64,7 @@ class Spike(StepRule):
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, roles, leeway = record.layout.derive(_watched)
-        # Files without sizes have the norm only.
+        # Files without element counts have no RMS, so the norm stands in for it.
         sized = np.where(record.present[rows, records.RMS], records.RMS, records.NORM)
         stats = np.where((roles == LOSS) | (roles == WHOLE_GRADIENT), records.MEAN, sized)
         size = record.values[rows, stats]
@@ -75,7 +82,7 @@ class Spike(StepRule):
             self._warm_up(slots[~armed], level[~armed])
             rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
         least = np.log([self.args.loss_ratio, self.args.ratio, *[self.args.gradient_ratio] * 4])[np.asarray(roles, int)]
-        # How many times each value clears the highest of its bars.
+        # A margin over 1 means that the value exceeds every one of its thresholds.
         margin = (level - state[:, LEVEL]) / np.maximum(least, self.args.sigmas * state[:, SPREAD])
         margin = np.minimum(margin, (level - state[:, PEAK]) / (OVER_PEAK * least))
         flagged = margin > 1
@@ -86,7 +93,7 @@ class Spike(StepRule):
         return Flags(rows[flagged], stats[flagged], expected)
 
     def _shrinkage(self, record: StepRecord) -> float:
-        """The logarithm of how much smaller than usual this step's batch is, going by its activations."""
+        """Return `max(0, log(usual batch size / this batch size))`, estimated from the activations' element counts."""
         rows = record.layout.derive(_activation_rows)
         rows = rows[record.present[rows, records.NUMEL] & (record.values[rows, records.NUMEL] > 0)]
         if not len(rows):
@@ -104,7 +111,7 @@ class Spike(StepRule):
         table[slots, SEEN] += 1
         full = slots[table[slots, SEEN] == WARM_UP]
         if len(full):
-            # Medians, so that an outlier within the warm-up does not set the baseline.
+            # Medians keep an outlier within the warm-up from setting the baseline.
             window = table[full, WINDOW:]
             middle = np.median(window, axis=1, keepdims=True)
             spread = 1.4826 * np.median(np.abs(window - middle), axis=1, keepdims=True)
@@ -115,9 +122,12 @@ class Spike(StepRule):
 
 
 def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
-    """Among hundreds of gradients, some jump at every odd batch."""
+    """Return whether the step's high values are worth flagging.
+
+    Among hundreds of gradients, some jump at every unusual batch, so their jump must be widespread or steep.
+    """
     high, every = np.bincount(roles, margin > 1, REDUCED + 1), np.bincount(roles, minlength=REDUCED + 1)
-    # An activation's gradient that moves no weight's does no harm.
+    # An activation's gradient does no harm unless a weight's gradient jumps too.
     first = UNREDUCED if every[UNREDUCED:].any() else 0
     is_broad, is_steep = (2 * high > every)[first:].any(), margin[roles >= first].max() > ALONE
     return bool(high[: WHOLE_GRADIENT + 1].any() or is_broad or is_steep)
@@ -130,7 +140,7 @@ def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.
     state[:, LEVEL] += LEVEL_RATE * rise
     state[:, SPREAD] = np.sqrt(state[:, SPREAD] ** 2 + SPREAD_RATE * calm * (rise**2 - state[:, SPREAD] ** 2))
     faded = state[:, PEAK] + PEAK_RATE * (state[:, LEVEL] - state[:, PEAK])
-    # The peak lags by two values, so that a spike that builds up does not raise its own bar.
+    # The peak lags by two values, so that a spike that builds up does not raise its own threshold.
     state[:, PEAK] = np.where(calm, np.maximum(faded, state[:, BEFORE_LAST]), state[:, PEAK])
     state[:, BEFORE_LAST], state[:, LAST] = state[:, LAST], np.where(calm, level, state[:, LEVEL])
     state[:, STREAK] = (state[:, STREAK] + 1) * flagged
@@ -147,11 +157,11 @@ def _activation_rows(layout: Layout) -> np.ndarray:
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
-    """The rows to judge, their roles, and each one's leeway for a smaller batch."""
+    """Return the rows to check, their roles, and each row's leeway, which is the factor on the batch's shrinkage."""
     masks = [layout.mask(kind) & layout.derive(floating_rows) for kind in _ROLE_OF_KIND]
     roles = np.select(masks, list(_ROLE_OF_KIND.values()), -1)
     for name, row in layout.scalar_rows.items():
         roles[row] = LOSS if name == records.LOSS else WHOLE_GRADIENT if name in records.NORMS else -1
     rows = np.flatnonzero(roles >= 0)
-    # Under a mean loss an activation's gradient grows as the batch shrinks, and averages over it grow noisier.
+    # Under a mean loss, a smaller batch makes activation gradients larger and averages over the batch noisier.
     return rows, roles[rows], np.select([roles == ACTIVATION, roles == ACTIVATION_GRADIENT], [0.0, 1.0], 0.5)[rows]

@@ -1,15 +1,19 @@
-"""For faults that must last before they count: how long a condition has held in each series, and how it began."""
+"""This module tracks streaks for faults that must last before they count.
+
+A streak is the number of observed steps in a row for which a condition has held in a series. It is kept with the step
+at which it began and the value at that step.
+"""
 
 import numpy as np
 
 from trainmon.detect.rule import Flags
 
-# The first columns of such a rule's baseline. Its own begin at WIDTH.
+# A streak takes the first columns of a rule's baseline. The rule's own columns begin at WIDTH.
 LENGTH, SINCE, FIRST, WIDTH = range(4)
 
 
 def extend(state: np.ndarray, holds: np.ndarray, step: int, values: np.ndarray) -> None:
-    """Lengthen, in place, the streaks of the rows where it holds, and end the others."""
+    """Lengthen the streaks of the rows where `holds` is true, and end the others. `state` is changed in place."""
     begins = holds & (state[:, LENGTH] == 0)
     state[begins, SINCE], state[begins, FIRST] = step, values[begins]
     state[:, LENGTH] = (state[:, LENGTH] + 1) * holds
@@ -18,7 +22,7 @@ def extend(state: np.ndarray, holds: np.ndarray, step: int, values: np.ndarray) 
 def flags_of(
     rows: np.ndarray, state: np.ndarray, chosen: np.ndarray, stat: int, expected: np.ndarray | float, cause: str | None
 ) -> Flags:
-    """Flags the `chosen` among `rows`, each from the start of its streak."""
+    """Flag the rows that the mask `chosen` selects from `rows`, each dated from the start of its streak."""
     expected = np.broadcast_to(expected, rows.shape)[chosen]
     return Flags(
         rows[chosen], np.full(len(expected), stat), expected, cause, state[chosen, SINCE], state[chosen, FIRST]

@@ -1,4 +1,4 @@
-"""The `stuck_weights` rule: weights that have gradients and do not change."""
+"""This module defines the `stuck_weights` rule, which finds weights that have gradients but do not change."""
 
 from typing import ClassVar
 
@@ -15,13 +15,15 @@ from trainmon.schema.validation import Positive, Settings
 
 # A schedule has run down once the learning rate is under this share of its highest.
 RUN_DOWN = 0.1
-# Against the largest gradient: one that is rounding noise; and, against its own past, a run that has converged.
+# A gradient under NEGLIGIBLE * the largest is noise. If the largest is under CONVERGED * its peak, the run converged.
 NEGLIGIBLE, CONVERGED = 1e-4, 1e-3
-# For the whole model to count as stuck, it must stand still this many times the steps.
+# The whole model counts as stuck only after it has stood still for WHOLE_WAIT * `args.steps` steps.
 WHOLE_WAIT = 5
 
 
 class StuckWeights(StepRule):
+    """`StuckWeights` flags a low-precision weight whose updates are rounded away, or a model that stands still."""
+
     name = "stuck_weights"
     severity = "warning"
     needs = (kinds.PARAM_ORIGIN,)
@@ -42,10 +44,13 @@ class StuckWeights(StepRule):
     }
 
     class Args(Settings):
+        """A low-precision weight is stuck once none of its elements has changed for `steps` steps in a row."""
+
         steps: Positive = 10
 
     class Memory(RuleMemory):
-        # Each parameter group has its last and its highest learning rate here.
+        """The memory keeps each parameter group's last and highest learning rate, and the largest gradient RMS."""
+
         rates: dict[int, tuple[float, float]] = Field(default_factory=dict)
         largest_gradient: float = 0.0
 
@@ -81,7 +86,10 @@ class StuckWeights(StepRule):
         return streaks.flags_of(rows, state, flagged, records.NORM, rate[group], "frozen")
 
     def _follow_rates(self, record: StepRecord, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By group, and last for no group: the learning rate, whether it is warming up, whether it has run down."""
+        """Return each group's learning rate, whether that rate is rising, and whether it has run down.
+
+        Each array has one more entry at the end, for the rows that are in no group.
+        """
         found = []
         for number in range(count + 1):
             rate = record.scalar(f"lr_{number}") or 0.0
@@ -93,7 +101,10 @@ class StuckWeights(StepRule):
 
 
 def _stuck_rows(layout: Layout) -> tuple[np.ndarray, ...]:
-    """The updates that come with both weights and a gradient; those rows; whether the weight is narrower than fp32."""
+    """Return the rows of each update, its weight before and after the step, and its gradient.
+
+    Updates that lack any of these rows are left out. A fifth array marks the weights that are narrower than fp32.
+    """
     rows = np.flatnonzero(layout.mask(kinds.UPDATE))
     related = kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.GRAD_REDUCED
     table = np.stack([rows, *(layout.rows_like(rows, kind) for kind in related)])

@@ -1,4 +1,4 @@
-"""The `update_ratio` rule: updates that are far too large."""
+"""This module defines the `update_ratio` rule, which finds weight updates that are far too large."""
 
 from typing import Annotated, ClassVar
 
@@ -12,17 +12,19 @@ from trainmon.schema.validation import Number, Settings
 
 WARM_UP = 20
 LEAST_SIZE = 64
-# Of a weight's RMS. A smaller change is no harm, also where the weight is smaller still.
+# An update with a smaller RMS than this is harmless, even if the weight is smaller still.
 LEAST_CHANGE = 0.02
 # A weight with a smaller RMS at its first step started from zero, and so changes by its own size for a while.
 NEWBORN = 1e-3
-# For a jump of the whole model's updates: the least ratio, and how fast the peak is forgotten.
+# A jump of the whole model's updates needs a ratio over LEAST_JUMP. The peak ratio decays by PEAK_RATE per step.
 LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
-# HELD is a large ratio that waits for the next step to show whether it did harm.
+# These are the baseline's columns. HELD is a large ratio that waits for the next step to show whether it did harm.
 SEEN, IS_NEWBORN, PEAK, HELD = range(4)
 
 
 class UpdateRatio(StepRule):
+    """`UpdateRatio` flags a ratio `norm(update) / norm(weight)` that is large, or that jumps for most weights."""
+
     name = "update_ratio"
     severity = "warning"
     needs = (kinds.UPDATE,)
@@ -38,11 +40,14 @@ class UpdateRatio(StepRule):
     }
 
     class Args(Settings):
+        """An update ratio is large over `ratio`, and has jumped over `jump` times the weight's peak ratio so far."""
+
         ratio: Annotated[Number, Field(gt=0)] = 1.0
         jump: Annotated[Number, Field(gt=1)] = 5.0
 
     class Memory(RuleMemory):
-        # This pair is the last step, and its loss or else its gradient norm.
+        """`last` holds the previous observed step and its loss, or its gradient norm if no loss was logged."""
+
         last: tuple[int, float] = 0, np.nan
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
@@ -60,11 +65,11 @@ class UpdateRatio(StepRule):
 
         large = valid & (ratio > self.args.ratio) & (ratio * size > LEAST_CHANGE)
         jumped = valid & is_armed & (ratio > np.maximum(self.args.jump * state[:, PEAK], LEAST_JUMP))
-        # One weight's update jumps whenever a rare input comes.
+        # A single weight's update jumps whenever a rare input comes, so more than half of the weights must jump.
         jumped &= 2 * jumped.sum() > valid.sum()
         peak = state[:, PEAK].copy()
         state[:, PEAK] = np.maximum((1 - PEAK_RATE) * peak, np.where(valid & ~jumped, ratio, 0))
-        # Plain descent may rightly reach a far optimum in one step. Adam's steps know nothing of the distance.
+        # SGD may rightly reach a far optimum in one step, so its ratio is held. Adam's steps ignore the distance.
         held, state[:, HELD] = state[:, HELD].copy(), np.where(large & ~is_adams & ~jumped, ratio, 0)
         self.baselines.table[slots] = state
         errors = (error for name in (records.LOSS, *records.NORMS) if (error := record.scalar(name)) is not None)

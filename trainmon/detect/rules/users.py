@@ -1,4 +1,4 @@
-"""Makes a rule of a user's function."""
+"""This module adapts a user's function to the interface of a step rule."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,6 +16,8 @@ Check = Callable[["pd.DataFrame"], Any]
 
 
 class UserRule(StepRule):
+    """A `UserRule` passes each step's rows to the user's `check` as a DataFrame, and flags the rows that it selects."""
+
     needs_live = "wholly"
     is_lasting = is_mistake = True
     check: ClassVar[Check]

@@ -1,4 +1,4 @@
-"""The `vanishing` rule: weight gradients die out on their way back, or sink under Adam's eps."""
+"""This module defines the `vanishing` rule, which finds weight gradients that are too small to train a weight."""
 
 from typing import Annotated, ClassVar
 
@@ -13,14 +13,16 @@ from trainmon.schema.records import Layout, StepRecord
 from trainmon.schema.validation import Number, Positive, Settings
 
 LEAST_SIZE = 16
-# A gradient that has grown this many times is waking up, as behind a layer that starts at zero.
+# A gradient that has grown by this factor is recovering, as it does behind a layer that starts at zero.
 WAKING = 3
-# A run whose largest gradient has sunk this far, step by step, has converged.
+# A run has converged once its largest gradient, smoothed at TOP_RATE, has sunk to CONVERGED times its peak.
 CONVERGED, TOP_RATE = 1e-3, 0.1
 LEAST = streaks.WIDTH
 
 
 class Vanishing(StepRule):
+    """`Vanishing` flags weight gradients that die out during the backward, or that sink under Adam's `eps`."""
+
     name = "vanishing"
     severity = "warning"
     needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
@@ -40,11 +42,14 @@ class Vanishing(StepRule):
     }
 
     class Args(Settings):
+        """A gradient must stay under `ratio` times the step's largest, or under `eps`, for `steps` steps in a row."""
+
         ratio: Annotated[Number, Field(gt=0, lt=1)] = 1e-4
         steps: Positive = 20
 
     class Memory(RuleMemory):
-        # `top` is each step's largest gradient, smoothed, and `highest` is the most that it has been.
+        """`top` is the smoothed size of each step's largest gradient, and `highest` is the peak of `top`."""
+
         top: float = 0.0
         highest: float = 0.0
 
@@ -79,7 +84,7 @@ class Vanishing(StepRule):
         return streaks.flags_of(rows, state, flagged, records.RMS, eps, "eps")
 
     def _follow_top(self, top: float) -> bool:
-        """Whether the run had converged before this step."""
+        """Update the smoothed largest gradient, and return whether the run had converged before this step."""
         memory = self.memory
         was_converged = memory.top < CONVERGED * memory.highest
         memory.top = top if not memory.top else memory.top * np.clip(top / memory.top, 0.1, 10) ** TOP_RATE
@@ -88,12 +93,15 @@ class Vanishing(StepRule):
 
 
 def _size(record: StepRecord, rows: np.ndarray) -> np.ndarray:
-    """The RMS of a sparse gradient says little of the rows that it has."""
+    """Return `max(rms, absmax / 10)` for each row, because the RMS alone understates a sparse gradient."""
     return np.maximum(record.values[rows, records.RMS], record.values[rows, records.ABSMAX] / 10)
 
 
 def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
-    """Which gradients are small along with all that the backward reaches after them. A side branch's are not."""
+    """Mark the gradients that are within `limit`, as are all that the backward reaches after them.
+
+    Small gradients in a side branch are not marked, because larger ones follow them.
+    """
     order = np.argsort(seq)[::-1]
     is_small = np.empty(len(size), bool)
     is_small[order] = np.maximum.accumulate(size[order]) <= limit
@@ -103,7 +111,10 @@ def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """Each weight's last local gradient, and the one consumed. A bias before a normalisation has none by design."""
+    """Return the rows of each weight's last local gradient and of the gradient that the optimizer gets.
+
+    Biases are left out, because a bias before a normalisation has a zero gradient by design.
+    """
     rows = np.flatnonzero(layout.mask(kinds.GRAD_UNREDUCED))
     rows = np.unique(layout.rows_like(rows, kinds.GRAD_UNREDUCED))
     rows = rows[["bias" not in layout.series[row].name.rpartition(".")[2] for row in rows.tolist()]]
