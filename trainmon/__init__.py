@@ -1,4 +1,4 @@
-"""trainmon is a training monitor for PyTorch, which says what broke first, where, and what to try."""
+"""trainmon is a training monitor for PyTorch that says what broke first, where, and what to try."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""`TrainerMon`, the public face of a monitor. It checks arguments and passes the work on."""
+"""This module defines `TrainerMon`, the public interface, which checks arguments and passes the work to a `Session`."""
 
 import atexit
 import multiprocessing.util
@@ -29,10 +29,10 @@ _STATE_TYPES = {"format_version": int, "run_id": str, "attempt": int, "attempt_i
 
 
 class TrainerMon:
-    """Watches a training run: `TrainerMon(cfg).set_monitor(model, optimizer)`.
+    """A `TrainerMon` monitors a training run: `TrainerMon(cfg).set_monitor(model, optimizer)`.
 
-    `config_file_path` is a path, a dict, a `MonitorConfig`, a preset's name, or None for the defaults.
-    `process_group` is the pipeline group. A rank that `module_ranks` leaves out only counts steps.
+    `config_file_path` is a path, a dict, a `MonitorConfig`, a preset's name, or None for the defaults. `process_group`
+    is the pipeline group. A rank that `module_ranks` leaves out only counts steps.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class TrainerMon:
 
     @property
     def output_path(self) -> Path | None:
-        """This rank's folder; None where nothing is written."""
+        """Return this rank's output folder, or None if nothing is written."""
         return self._session.folder if self._session else None
 
     @torch.compiler.disable
@@ -100,7 +100,7 @@ class TrainerMon:
 
     @torch.compiler.disable
     def keep(self, /, **values: Any) -> None:
-        """Add to this step's bundle, should it be captured, what never passes through the model: labels, say."""
+        """Add values that never pass through the model, such as labels, to this step's bundle if it is captured."""
         if session := self._running:
             session.errors.guard("keep()", session.pre_step_check.capture.keep)(values)
 
@@ -110,17 +110,17 @@ class TrainerMon:
 
     @torch.compiler.disable
     def step(self) -> None:
-        """End the step by hand. Right after an optimizer has ended one, it does nothing."""
+        """End the step by hand. The call does nothing right after an optimizer has ended a step."""
         if session := self._running:
             session.errors.guard("the step tracker", session.steps.end_step_by_hand)()
 
     def flush(self) -> None:
-        """Return when all finished steps are judged and written."""
+        """Wait until the rules have run on all finished steps, and those steps are written."""
         if session := self._running:
             session.flush()
 
     def close(self) -> None:
-        """Record the unfinished step, flush, and remove every hook and patch. Runs at exit too."""
+        """Record the unfinished step, flush, and remove every hook and patch. This method also runs at exit."""
         if session := self._running:
             atexit.unregister(self.close)
             self._finalizer.cancel()
@@ -135,7 +135,7 @@ class TrainerMon:
 
     @property
     def incidents(self) -> list[Incident]:
-        """This rank's incidents so far, with what broke first in front."""
+        """Return this rank's incidents so far, with what broke first in front."""
         return self._session.incidents() if self._session else []
 
     def on_incident(self, callback: Callback) -> Callback:
@@ -146,7 +146,7 @@ class TrainerMon:
         return callback
 
     def latest(self) -> "pd.DataFrame":
-        """The rows of the last finished step that was observed, as `trainmon.load` gives them."""
+        """Return the rows of the last finished step that was observed, in the format of `trainmon.load`."""
         from trainmon.store.frame import record_frame
 
         session = self._session
@@ -156,7 +156,7 @@ class TrainerMon:
         return record_frame(session.worker.latest, self.config.ops, session.metadata.run_id, session.metadata.rank)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and the rules' baselines, in plain types."""
+        """Return the state for a checkpoint, in plain types: the run's ids, the step and the rules' baselines."""
         return self._session.state_dict() if self._session else dict(self._early_state or {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -181,11 +181,11 @@ class TrainerMon:
             self._config = new
 
     def generate_xy_metrics(self) -> tuple[Metrics, Metrics]:
-        """msProbe's call: (activations, their gradients) of the open step, or between steps of the last one."""
+        """Return (activations, their gradients) in msProbe's format, for the open step or the last observed one."""
         return self._metrics(kinds.ACTV, kinds.ACTV_GRAD)
 
     def generate_wgrad_metrics(self, post_grad_dict: object = None) -> tuple[Metrics, Metrics]:
-        """msProbe's call: (reduced, unreduced) weight gradients. The argument is ignored."""
+        """Return the (reduced, unreduced) weight gradients in msProbe's format. `post_grad_dict` is ignored."""
         return self._metrics(kinds.GRAD_REDUCED, kinds.GRAD_UNREDUCED)
 
     def monitor_gnorm_with_ad(
@@ -197,11 +197,11 @@ class TrainerMon:
         dp_group: Any = None,
         start_iteration: int = 0,
     ) -> "TrainerMon":
-        """msProbe's older form of `set_monitor`."""
+        """Call `set_monitor`, taking the arguments in msProbe's older order."""
         return self.set_monitor(model, optimizer, grad_acc_steps, tp_group, dp_group, start_iteration)
 
     def reload_xy(self, xy_distribution: bool = False) -> None:
-        """msProbe's call: turn activations and their gradients on or off."""
+        """Turn the collection of activations and their gradients on or off, as msProbe's method of this name does."""
         both = ["activations", "activation_gradients"]
         others = [source for source in self.config.collect if source not in both]
         self.reconfigure(collect=both + others if xy_distribution else others)

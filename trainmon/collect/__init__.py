@@ -1,1 +1,1 @@
-"""The step clock, and one collector per source of tensors."""
+"""This package tracks where steps begin and end, and holds one collector for each source of tensors."""

@@ -1,4 +1,4 @@
-"""Reads activation gradients through hooks on the tensors' own autograd edges, which leave results as they are."""
+"""This module reads activation gradients through hooks on autograd nodes, which leave the results unchanged."""
 
 import copy
 import weakref
@@ -17,23 +17,28 @@ from trainmon.schema import kinds
 
 
 class GradHookState:
-    """The gradient of one tensor at one version, and every slot that the tensor stood in."""
+    """A `GradHookState` ties the gradient of one tensor, at one version, to each slot that the tensor filled.
+
+    `(node_number, index)` is the tensor's `autograd.Edge`. For a view, `base_index` is the base's `output_nr`, and
+    `base_serves` says whether the base's gradient can stand in for the view's. `fired` is the number of the last
+    backward that brought the gradient.
+    """
 
     __slots__ = ("base_index", "base_serves", "fired", "forward", "index", "keeps", "node_number", "shape", "slots")
 
     def __init__(self, shape: torch.Size | None, forward: Forward) -> None:
         self.forward = weakref.ref(forward)
-        # Set for outputs only: an input's gradient may come from elsewhere, so it proves nothing of this forward.
+        # Only an output keeps its forward alive and makes it count: an input's gradient may come from elsewhere.
         self.keeps: Forward | None = None
-        # In the order of a backward: inner inputs, outer inputs, outer outputs, inner ones.
+        # The slots are in the order of a backward: inner inputs, outer inputs, outer outputs, inner outputs.
         self.slots: tuple[tuple[Call, str], ...] = ()
         self.shape = shape
         self.fired = -1
-        # Its `autograd.Edge`, and which output of its node the tensor's base is.
         self.node_number = self.index = self.base_index = autograd.LEAF
         self.base_serves = False
 
     def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "GradHookState":
+        """Note that the tensor fills `slot` of `call`, and return this state. An output slot keeps `forward` alive."""
         if call.hooked.is_recorded:
             self.slots = (call, slot), *self.slots
         if forward is not None and slot[0] == "o":
@@ -42,11 +47,16 @@ class GradHookState:
 
 
 class GradientReader:
+    """A `GradientReader` hooks activations and records their gradients as the backward produces them.
+
+    `on_reached` is called when a backward first arrives at an output of a forward.
+    """
+
     def __init__(self, context: CollectorContext, on_reached: Callable[[Forward, Backward], None]) -> None:
         self._steps, guard = context.steps, context.errors.guard
         self._on_reached = on_reached
         self._without_parts: object = None
-        # A gradient's arrival is what makes activations count, so it goes on when reading gradients has failed.
+        # Activations count only once a gradient arrives, so arrivals are still noted after reading has failed.
         self._record = guard("activation gradients", _record)
         self._arrive = guard("activations", self._on_gradients)
         self._arrive_at_base = guard("activations", self._on_base_gradients)
@@ -55,6 +65,7 @@ class GradientReader:
         self.receive_from_graph = guard("activations", self._on_compiled_gradient)
 
     def hook(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> GradHookState:
+        """Register a hook for the gradient of `tensor`, and return the hook's state."""
         state = GradHookState(shape, forward)
         node = tensor.grad_fn
         if node is None:
@@ -67,11 +78,11 @@ class GradientReader:
         source = None if base is None else base.grad_fn
         if base is not None and source is not None:
             state.base_index, state.base_serves = base.output_nr, autograd.node_number(source) >= call.first_node
-            if state.base_serves and call.hooked.is_linear:  # nothing else can use its product, so one hook does
+            if state.base_serves and call.hooked.is_linear:  # Only this view uses the matmul's result.
                 node, source = source, None
         node.register_prehook(MethodType(self._arrive, state))
         # A view that is later changed in place loses its node. Its base then gets the same gradient, which is
-        # surely the view's own if the base was made within this call.
+        # certain to be the view's own if the base was made within this call.
         if source is not None:
             source.register_prehook(MethodType(self._arrive_at_base, state))
         return state
@@ -79,8 +90,11 @@ class GradientReader:
     def watch_parts(
         self, states: list[GradHookState], outputs: list[torch.Tensor], forward: Forward, oldest: int
     ) -> None:
-        """Where a module's input has other uses too, also read what the module adds to its gradient."""
-        # A steady run builds the same graph at each step, and walking it is dear.
+        """Hook each module's own contribution to the gradient of an input that has other uses too.
+
+        `oldest` is the number of the first autograd node of the forward.
+        """
+        # A steady run builds the same graph at each step, and walking the graph is expensive.
         outline = autograd.next_node_number() - oldest, [max(state.node_number - oldest, -1) for state in states]
         if outline == self._without_parts:
             return
@@ -89,7 +103,7 @@ class GradientReader:
         for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
             if len(uses) < 2:
                 continue
-            # A residual sum hands its gradient on as it is, so it cannot be the cause.
+            # A residual sum passes its gradient on unchanged, so it cannot be the cause of a fault.
             parts = [(node, index, _taker(by_edge[edge], node)) for node, index in uses if not autograd.is_sum(node)]
             for node, index, taker in parts if len({taker for *_, taker in parts}) > 1 else ():
                 if taker is not None:
@@ -116,7 +130,7 @@ class GradientReader:
         self._record(forward, kinds.ACTV_GRAD, state.slots, gradient, state.shape, backward)
 
     def _on_compiled_gradient(self, tokens: list[GradHookState | None], gradient: torch.Tensor) -> None:
-        """A compiled graph makes a watch for each slot of a tensor, in the order of the forward."""
+        """Record a gradient from a compiled graph, which gives one state per slot of the tensor, in forward order."""
         states = [state for state in tokens if state is not None]
         if not states:
             return
@@ -152,7 +166,7 @@ def _record(
 
 
 def _taker(state: GradHookState, node: Any) -> tuple[Call, str] | None:
-    """The innermost call that took the tensor and made `node`."""
+    """Return the innermost call that took the tensor as an input and made `node`, together with the slot."""
     number = autograd.node_number(node)
     inputs = (entry for entry in state.slots if entry[1][0] == "i")
     return next((entry for entry in inputs if entry[0].first_node <= number < entry[0].end_node), None)

@@ -1,4 +1,4 @@
-"""Reads module inputs and outputs inside their hooks, as the forward runs."""
+"""This module reads the inputs and outputs of modules from their hooks, as the forward runs."""
 
 import threading
 import weakref
@@ -24,7 +24,7 @@ Places = Sequence[int] | None
 
 
 class _Seen:
-    """A tensor of the running forward. While it is the same live tensor, unchanged, it is not read again."""
+    """A `_Seen` caches the reading of a tensor within a forward, so that an unchanged tensor is read only once."""
 
     __slots__ = ("collectives", "hook_state", "row", "shape", "tensor", "version")
 
@@ -38,7 +38,10 @@ class _Seen:
 
 
 class _Scope:
-    """The outermost call that is running on a thread."""
+    """A `_Scope` holds the state of the outermost module call that is running on a thread.
+
+    `forward` is None if the call is not recorded. `is_replay` marks a recomputation by activation checkpointing.
+    """
 
     def __init__(self, forward: Forward | None, is_replay: bool = False) -> None:
         self.forward = forward
@@ -54,13 +57,15 @@ class _Thread(threading.local):
 
 
 class ActivationReader:
+    """An `ActivationReader` follows nested module calls, reads their tensors and hooks the tensors' gradients."""
+
     def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
         self._steps, self._errors = context.steps, context.errors
         self._signals = signals
         self._forwards = forwards
         self._gradients = GradientReader(context, forwards.reach)
         self._thread = _Thread()
-        # The modules at which a training forward has begun.
+        # A training forward has begun at each of these modules.
         self.outermost: set[ModuleKey] = set()
         self._wants_parts = "activation_gradients" in context.config.collect
 
@@ -68,7 +73,11 @@ class ActivationReader:
         self._thread.scope = None
 
     def enter(self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None) -> Any:
-        """In a compiled graph, `places` says where each gradient is, and the result is what will receive them."""
+        """Open a call of a module, and read its inputs.
+
+        A compiled graph passes `places`, one `compiler.Gradient` for each slot. The result is then the callback and the
+        states through which the graph delivers the gradients.
+        """
         scope = self._thread.scope
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
         if scope is None or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
@@ -92,6 +101,7 @@ class ActivationReader:
     def leave(
         self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None, has_raised: bool = False
     ) -> Any:
+        """Close a call of a module, and read its outputs. `places` and the result are as in `enter`."""
         scope = self._thread.scope
         if scope is None or scope.stack[-1].hooked is not hooked:
             return None
@@ -129,7 +139,7 @@ class ActivationReader:
             return None
         states: list[GradHookState | None] = [None] * len(slots)
         for index, (slot, tensor) in enumerate(slots):
-            # A compiler writes into its buffers again with no new version, so nothing is reused here.
+            # Compiled code overwrites its buffers with no new version, so no reading is reused here.
             self._read(scope, forward, call, slot, tensor, _Seen(tensor, None))
             # Only the graph's own inputs have a history at run time.
             if places[index] == Gradient.IN_GRAPH and tensor.is_leaf:
@@ -150,7 +160,7 @@ class ActivationReader:
                     one for one in callers if one.awaiting
                 ]
                 return _Scope(waiting[0], is_replay=True) if waiting else _Scope(None)
-            # A reentrant checkpoint around an outermost call: its first run had no grad, so this one stands for it.
+            # An outermost call in a reentrant checkpoint first ran without grad, so this run stands in for it.
         if not has_grad:
             self._steps.release()
             return _Scope(None)
@@ -182,5 +192,5 @@ class ActivationReader:
         if seen.hook_state is None:
             seen.hook_state = self._gradients.hook(tensor, seen.shape, forward, call)
             scope.states.append(seen.hook_state)
-        # A leaf outlives the forward, so its hook must not keep that alive.
+        # A leaf outlives the forward, so its hook must not keep the forward alive.
         seen.hook_state.standing_in(call, slot, None if seen.hook_state.node_number == autograd.LEAF else forward)

@@ -1,4 +1,4 @@
-"""A step while it is being collected. Hooks only append here; `assemble.py` makes a record of it, off their thread."""
+"""The buffers here hold a step's rows while it runs. Hooks append to them, and `RecordBuilder` makes the record."""
 
 import itertools
 from collections import Counter
@@ -13,32 +13,33 @@ from trainmon.schema.loop import LoopFacts
 from trainmon.schema.records import Labels, Series
 from trainmon.stats.table import Readings, StatTable
 
-# Kinds that exist only in a draft. They end up as scalars, unless the user has logged one of the same name.
+# These kinds exist only in buffers. They become scalars, unless the user has logged a scalar of the same name.
 OWN_SCALAR = "(own scalar)"
 NORM_PART = "(norm part)"
-# The same, where other ranks have further parts.
+# NORM_SHARE replaces NORM_PART where other ranks hold further parts of the gradients.
 NORM_SHARE = "(norm share)"
 
-# A gradient that the last step left behind. It ends up in the step's `LoopFacts`.
+# This kind marks a gradient that the last step left uncleared. Its norm goes into the step's `LoopFacts`.
 CARRIED = "(carried)"
 
-# Makes the measures of a row, by column, from the numbers that a device computed.
+# A `Finish` turns the numbers that a device computed into the measures of a row, by column name.
 Finish = Callable[[np.ndarray], Mapping[str, float]]
-# A module, by virtual stage and name.
+# A `ModuleKey` is a module's virtual stage and name.
 ModuleKey = tuple[int, str]
 
 seq_counter = itertools.count()
 
 
 def measure_key(series: Series) -> ModuleKey:
-    """What a forward counts a module's rows of measures under, apart from the module's own calls."""
+    """Return the key under which a forward counts a signal's rows for a module, apart from the module's calls."""
     return series.vpp_stage, f"{series.kind}/{series.name}"
 
 
 class RowBuffer:
-    """Entries that share a table and a micro step.
+    """A `RowBuffer` holds entries that share a `StatTable` and a micro step.
 
-    They are kept as columns: an object for each would bring on full garbage collections, which cost more than all else.
+    The entries are stored as columns: an object for each would trigger full garbage collections, which cost more than
+    all the rest.
     """
 
     def __init__(self, table: StatTable, stage: int = 0) -> None:
@@ -52,7 +53,7 @@ class RowBuffer:
         self.finishes: dict[int, Finish] = {}
         self.stage = stage
         self.micro_step = 0
-        # Calls that other forwards of the same micro step made first; entries count from their own forward's start.
+        # Entries number calls within their own forward, so the calls of the micro step's earlier forwards are added.
         self.earlier_calls: dict[ModuleKey, int] = {}
 
     def add(self, series: Series, row: int, shape: Any, dtype: Any) -> None:
@@ -63,6 +64,7 @@ class RowBuffer:
         self.dtypes.append(dtype)
 
     def add_many(self, series: Sequence[Series], readings: Readings, when: Iterable[int] = seq_counter) -> None:
+        """Add an entry for each of `series`. `when` yields the entries' sequence numbers."""
         self.series += series
         self.table_rows += readings.rows
         self.seqs += itertools.islice(when, len(series))
@@ -74,6 +76,7 @@ class RowBuffer:
         self.add(Series(kind, name), row, (), None)
 
     def add_measures(self, series: Series, numbers: torch.Tensor, finish: Finish) -> None:
+        """Add a signal's row, whose measures `finish` computes from `numbers` once these are on the host."""
         row = self.table.carry(numbers)
         self.finishes[row] = finish
         self.add(series, row, None, "")
@@ -86,19 +89,24 @@ class RowBuffer:
 
 @dataclass(eq=False)
 class StepBuffer:
+    """A `StepBuffer` holds all that has been collected for one step.
+
+    `micro_steps` counts the backward passes that have reached parameters, per virtual stage. `module_calls` counts each
+    module's calls, for each forward of the step. `unreduced_covers` is the phrase for `run.json` that says which micro
+    steps `grad_unreduced` sums.
+    """
+
     step: int
     table: StatTable
     row_buffers: list[RowBuffer] = field(default_factory=list)
-    # Backward passes that have reached parameters, per virtual stage.
     micro_steps: Counter[int] = field(default_factory=Counter)
-    # These count each module's calls, for each forward that belongs to the step.
     module_calls: list[dict[ModuleKey, int]] = field(default_factory=list)
     has_unscaled_backward: bool = False
-    # This phrase says which micro steps `grad_unreduced` sums, for `run.json`.
     unreduced_covers: str | None = None
     loop: LoopFacts | None = None
 
     def drop(self, *unwanted: str) -> None:
+        """Remove every entry of the `unwanted` kinds."""
         for rows in self.row_buffers:
             rows.keep([series.kind not in unwanted for series in rows.series])
 

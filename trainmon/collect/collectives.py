@@ -1,4 +1,4 @@
-"""Reads what goes into each collective or point-to-point call, and what has come out once training waits for it."""
+"""This module reads the inputs of collective and point-to-point calls, and their outputs once training waits."""
 
 import contextlib
 import inspect
@@ -36,18 +36,24 @@ _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
 
 @dataclass(eq=False)
 class _Call:
+    """A `_Call` is a collective whose outputs have yet to be read.
+
+    `versions` and `addresses` describe the outputs, and are set once the collective has been issued.
+    """
+
     collective: CollectiveCall
     step: int
     number: int
     labels: dict[str, Any]
-    # DDP's reducer waits in C++, by the end of the backward.
+    # DDP's reducer waits in C++, where no hook sees it, but has done so by the end of the backward.
     is_from_autograd: bool
-    # Of its outputs, once it has been issued.
     versions: list[int | None] | None = None
     addresses: frozenset[int] = frozenset()
 
 
 class CollectiveCollector(Collector):
+    """The `CollectiveCollector` records the tensors of each intercepted collective, with its group and call site."""
+
     component = "collectives"
 
     def __init__(self, context: CollectorContext) -> None:
@@ -56,7 +62,7 @@ class CollectiveCollector(Collector):
         self._wants_inputs = settings.cc_pre_hook or not settings.enable
         self._code_lines = [re.compile(pattern) for pattern in settings.cc_codeline]
         self._logged: set[tuple[str, ...]] | None = set() if settings.cc_log_only else None
-        # A communication hook may call from a thread of the backend's.
+        # A communication hook may issue a collective from one of the backend's threads.
         self._lock = threading.RLock()
         self._running: dict[CollectiveCall, _Call] = {}
         self._sequences: Counter[str] = Counter()
@@ -138,7 +144,7 @@ class CollectiveCollector(Collector):
                 self._finish_if_unchanged(call)
 
     def _read_before_reuse(self, collective: CollectiveCall) -> None:
-        """A collective changes no version, so a result that it will overwrite is read now or never."""
+        """Read or give up the results that `collective` will overwrite, since a collective changes no version."""
         targets = set(map(_address, collective.outputs))
         for call in self._issued():
             is_overwritten = not targets.isdisjoint(call.addresses)
@@ -201,13 +207,13 @@ class CollectiveCollector(Collector):
 
 
 def _address(tensor: torch.Tensor) -> int:
-    """Or, where it has none, a number that no other tensor has."""
+    """Return the tensor's data pointer or, for a tensor without one, a negative number that no other tensor has."""
     is_stored = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and tensor.numel()
     return tensor.data_ptr() if is_stored else -id(tensor)
 
 
 def _frames() -> Iterator[FrameType]:
-    """Innermost first."""
+    """Yield the frames of the call stack, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
         yield frame

@@ -29,4 +29,4 @@ class Collector(StepListener):
         self._index, self._setup, self._sharding = context.index, context.index.setup, context.sharding
 
     def detach(self) -> None:
-        """Remove every hook that the collector has put on."""
+        """Remove every hook that the collector has registered."""

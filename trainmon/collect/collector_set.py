@@ -1,4 +1,4 @@
-"""Puts onto a model the collectors that a config asks for, and takes them off again."""
+"""This module attaches to a model the collectors that a config asks for, and detaches them again."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -31,13 +31,13 @@ from trainmon.schema.errors import ConfigError
 
 
 def check_targets(model_index: ModelIndex) -> None:
-    """Raise for a pattern that matches nothing, unless other ranks may hold the rest of the model."""
+    """Raise ConfigError for a pattern that matches nothing, unless other ranks may hold the rest of the model."""
     if model_index.setup.holds_whole_model and (unmatched := model_index.unmatched()):
         raise ConfigError(f"config: {unmatched[0]}")
 
 
 class CollectorSet:
-    """The set makes the collectors that a config asks for, and has them listen to the step tracker."""
+    """A `CollectorSet` builds the collectors that a config asks for, and registers them with the step tracker."""
 
     def __init__(self, steps: StepTracker, errors: ErrorBoundary, setup: TrainingSetup) -> None:
         self._steps, self._errors, self._setup = steps, errors, setup
@@ -59,7 +59,10 @@ class CollectorSet:
             self._steps.set_listeners(self.attached)
 
     def _make_collectors(self, context: CollectorContext, folder: Path | None) -> Iterator[Collector]:
-        """Yield the collectors in the order of their rows within an event. The modules' comes early: it refreshes the index."""
+        """Yield the collectors in the order in which they get each event, which is also the order of their rows.
+
+        The `ModuleCollector` comes early, because it refreshes the model index.
+        """
         config = context.config
         for message in self.index.unmatched():
             self._errors.not_observed(f"{message} (on this rank)", "a pattern")
@@ -81,7 +84,7 @@ class CollectorSet:
             yield StructureCollector(context, folder)
 
     def rows_so_far(self) -> list[RowBuffer]:
-        """Give what the open step has collected."""
+        """Return the rows that the open step has collected so far."""
         self._forwards.number_calls()
         latest = self._forwards.latest
         waiting = [latest.rows] if latest is not None and not self._steps.has_work else []
@@ -99,5 +102,5 @@ class CollectorSet:
 
 
 def _signal(name: str) -> type[Collector]:
-    """Find a signal's collector. The table of kinds names its module, and cannot import it, since that needs torch."""
+    """Return a signal's collector class. `schema.kinds` only names the module, since it must not import torch."""
     return import_module(f"trainmon.collect.signals.{name}").COLLECTOR

@@ -13,13 +13,13 @@ from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
 
 @dataclass(eq=False)
 class Backward:
-    """A `Backward` is one backward pass, together with those that reentrant checkpointing nests in it."""
+    """A `Backward` is one backward pass, together with the passes that reentrant checkpointing nests in it."""
 
     number: int
     scale: torch.Tensor | None = None
     stages: set[int] = field(default_factory=set)
     reached_params: bool = False
-    # When the pass ends, this holds the parameters whose gradients it added to, in that order.
+    # When the pass ends, this field holds the parameters whose gradients it accumulated, in that order.
     params: Mapping[ParamInfo, object] = field(default_factory=dict)
     ends_step: bool = False
 
@@ -35,7 +35,7 @@ class StepEnd(Enum):
 
 
 class StepListener:
-    """A listener gets the events of a step in this order. All but `set_observing` come on observed steps only."""
+    """A `StepListener` gets a step's events in the order below. Only `set_observing` comes on unobserved steps too."""
 
     # An error in a listener turns off the component of this name, and no other.
     component: str
@@ -47,7 +47,7 @@ class StepListener:
         """Prepare for a step, as its first forward, backward or optimizer step begins."""
 
     def on_phase(self, phase: str, is_entering: bool) -> None:
-        """Note that a phase of `records.PHASES` begins or ends. This comes throughout the step."""
+        """Note that a phase of `records.PHASES` begins or ends. This event comes throughout the step."""
 
     def begin_backward(self) -> None:
         """Prepare for a backward pass, as its first hook runs."""
@@ -71,7 +71,7 @@ class StepListener:
         """Look at the gradients as the optimizer will use them."""
 
     def skip_update(self, optimizer: EngineOptimizer) -> None:
-        """Note that an engine's optimizer has left out its step. This comes in place of `consume_gradients`."""
+        """Note that an engine's optimizer has skipped its step. This event comes in place of `consume_gradients`."""
 
     def after_update(self, optimizer: AnyOptimizer) -> None:
         """Look at the weights and the state that the optimizer has left."""

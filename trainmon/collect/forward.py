@@ -1,4 +1,4 @@
-"""One outermost forward, whose rows count only once a backward reaches it, and the module calls within it."""
+"""This module describes an outermost forward and its module calls, whose rows count once a backward reaches it."""
 
 import weakref
 from typing import Any
@@ -22,7 +22,7 @@ _SOURCES = {
 
 
 class HookedModule:
-    """A hooked module, and the series that its slots are recorded under."""
+    """A `HookedModule` pairs a module with the series under which its slots are recorded."""
 
     def __init__(self, info: ModuleInfo, config: MonitorConfig) -> None:
         self.info = info
@@ -35,7 +35,7 @@ class HookedModule:
         self._series: dict[tuple[str, str, int], Series | None] = {}
 
     def series(self, kind: str, slot: str, call: int) -> Series | None:
-        """None where the config does not ask for it."""
+        """Return the series for a slot of a call, or None if the config does not ask for that series."""
         try:
             return self._series[kind, slot, call]
         except KeyError:
@@ -47,25 +47,28 @@ class HookedModule:
 
 
 class Call:
-    """A call of a module. The autograd nodes that it made are numbered from `first_node` up to `end_node`."""
+    """A `Call` is one call of a module. The autograd nodes that it made have numbers in `[first_node, end_node)`."""
 
     __slots__ = ("end_node", "first_node", "hooked", "index")
 
     def __init__(self, hooked: HookedModule, index: int | None, first_node: int) -> None:
         self.hooked = hooked
-        # None in a recomputation, until its gradient shows which original call it stands for.
+        # In a recomputation, the index is None until a gradient shows which original call this one repeats.
         self.index = index
         self.first_node = self.end_node = first_node
 
 
 class Forward:
-    """Kept alive by the hooks on its outputs, so one that no backward can reach goes away with its graph."""
+    """A `Forward` holds the rows of one outermost call of the model.
+
+    The hooks on its outputs keep it alive, so a forward that no backward can reach is freed with its graph.
+    """
 
     def __init__(self, stage: int, eps: float) -> None:
         self.seq = next(seq_counter)
         self.rows = RowBuffer(StatTable(eps), stage)
         self.calls: dict[ModuleKey, int] = {}
-        # Calls made without grad, whose gradients a reentrant checkpoint may bring in a recomputation.
+        # These calls' gradients may arrive through a recomputation, as under a reentrant checkpoint.
         self.awaiting: dict[HookedModule, list[int]] = {}
         self.is_counted = False
         self.has_failed = False
@@ -75,6 +78,7 @@ class Forward:
         self.remove_leaf_hooks = weakref.finalize(self, _remove, self.leaf_hooks)
 
     def gradient_series(self, kind: str, call: Call, slot: str) -> Series | None:
+        """Return the series for a slot's gradient, if it has one. Match a recomputed call to its original first."""
         if call.index is None and call.hooked in self.awaiting:
             # Gradients arrive in the reverse order of the calls.
             waiting = self.awaiting[call.hooked]

@@ -1,4 +1,4 @@
-"""Decides which forwards belong to a step, and to which of its micro steps."""
+"""This module decides which forwards belong to a step, and to which of its micro steps."""
 
 import itertools
 import sys
@@ -30,6 +30,7 @@ class ForwardTracker(Collector):
         self._setup.end_backward()
 
     def open(self, hooked: HookedModule) -> Forward:
+        """Begin a forward whose outermost module is `hooked`."""
         self._steps.begin()
         self._steps.mark(records.FORWARD, True)
         self._setup.begin_forward(hooked.info.module)
@@ -38,12 +39,12 @@ class ForwardTracker(Collector):
         return self.latest
 
     def reached_by(self, backward: Backward) -> list[Forward]:
-        """Latest first."""
+        """Return the forwards that `backward` has reached, the most recently reached first."""
         self._reached = [forward for forward in self._reached if forward.backward_number == backward.number]
         return self._reached[::-1]
 
     def reach(self, forward: Forward, backward: Backward) -> None:
-        """A backward has come to an output of `forward`."""
+        """Note that `backward` has arrived at an output of `forward`, which makes the forward count for the step."""
         buffer, stage = self._steps.buffer, forward.rows.stage
         if not forward.is_counted:
             self._count(forward)
@@ -78,7 +79,7 @@ class ForwardTracker(Collector):
                 forward.rows.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
 
     def after_update(self, optimizer: object = None) -> None:
-        """The forwards counted so far are complete; no later one shares their micro step."""
+        """Number the calls of the forwards counted so far, since no later forward can share their micro step."""
         self.number_calls()
         self._counted.clear()
         self._reached.clear()
@@ -91,7 +92,7 @@ class ForwardTracker(Collector):
             self.after_update()
 
     def _is_evidence(self, forward: Forward) -> bool:
-        """Whether the run ended on this forward because something was wrong, not because it was an evaluation."""
+        """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""
         if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
             return True
         record = RecordBuilder(0, [forward.rows, *self._steps.buffer.row_buffers], self._errors).finish()

@@ -1,4 +1,4 @@
-"""Keeps a hook on the leaf in which each weight's gradient accumulates."""
+"""This module keeps a hook on the leaf tensor in which each parameter's gradient accumulates."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,8 @@ from trainmon.engines.autograd import AccumulationHook
 
 
 class GradientHooks:
+    """`GradientHooks` registers `hook_for(param)` to run after each parameter's gradient has been accumulated."""
+
     def __init__(self, hook_for: Callable[[ParamInfo], Callable[[torch.Tensor], None]]) -> None:
         self._hook_for = hook_for
         self._hooks: dict[ParamInfo, AccumulationHook] = {}
@@ -16,12 +18,13 @@ class GradientHooks:
         self._is_active = True
 
     def follow(self, params: list[ParamInfo]) -> None:
+        """Hook exactly `params`, and replace any hook that is no longer in place."""
         for param in self._hooks.keys() - params:
             self._hooks.pop(param).remove()
         self._put_on(params)
 
     def catch_up(self) -> None:
-        """An engine may make a leaf only in the first forward."""
+        """Hook the parameters that had no leaf tensor earlier: an engine may make one only in the first forward."""
         self._put_on(self._leafless)
 
     def _put_on(self, params: list[ParamInfo]) -> None:

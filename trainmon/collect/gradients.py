@@ -1,4 +1,4 @@
-"""Reads weight gradients: before reduction, after it for `grad_norm`, and as the optimizer consumes them."""
+"""This module reads weight gradients before reduction, after it for `grad_norm`, and as the optimizer uses them."""
 
 from collections.abc import Iterable
 from itertools import repeat
@@ -23,14 +23,15 @@ from trainmon.schema import kinds, records
 from trainmon.stats.kernel import Scale
 from trainmon.stats.table import Readings, StatTable
 
-# table, row, moment, shape, dtype, placement
+# A reading is (table, row, sequence number, shape, dtype, shard spec).
 _Reading = tuple[StatTable, int, int, Any, Any, ShardSpec | None]
 
 
 class GradientCollector(Collector):
-    """Any backward may be the step's last, and clipping may follow it unannounced, so each one is read.
+    """The `GradientCollector` records the weight gradients and their total norm.
 
-    An optimizer's attempt keeps the latest reading of each of its parameters.
+    Any backward may be the step's last, and clipping may follow it unannounced, so the gradients are read after each.
+    An optimizer step keeps the latest reading of each of the optimizer's parameters.
     """
 
     component = "gradients"
@@ -106,7 +107,7 @@ class GradientCollector(Collector):
         self._unreduced.update(self._read(waiting, shards.LOCAL_GRADIENT, touched))
         if self._per_micro_step:
             self._add_sums_so_far(touched)
-        # After an earlier reduction every rank holds any rank's NaN; only what they handed to that one tells whose.
+        # After an earlier reduction every rank holds any rank's NaN; only that reduction's inputs show its origin.
         self._steps.buffer.row_buffers += self._last_reduced
         self._last_reduced = []
         self._micro_steps_reduced.append(self._setup.is_reducing())
@@ -159,12 +160,12 @@ class GradientCollector(Collector):
         if not self._is_wanted:
             return
         held = self._index.params_of(optimizer)
-        # Of a closure that runs many times, the last run stands. An engine may step one group at a time.
+        # If a closure runs many times, only its last run is kept. An engine may step one group at a time.
         key = optimizer, *held[:1]
         for rows in self._consumed.get(key, ()):
             rows.keep([])
         gradients = shards.fetch_shards(held, shards.CONSUMED_GRADIENT)
-        if in_backward():  # the optimizer steps from a gradient hook, and frees the gradient before ours runs
+        if in_backward():  # The optimizer steps from a gradient hook, and frees the gradient before our hook runs.
             self._scale = self._steps.backward().scale
             self._unreduced.update(self._read(gradients, shards.LOCAL_GRADIENT))
             self._take_as_final()
@@ -180,7 +181,7 @@ class GradientCollector(Collector):
         return param.is_target and not self._sharding.is_duplicate(spec)
 
     def skip_update(self, optimizer: EngineOptimizer) -> None:
-        """The engine has cleared the gradients by now, so the reading from before its step stands."""
+        """Record the readings from before the skipped step, since the engine has cleared the gradients by now."""
         params = [param for param in self._index.params_of(optimizer) if param in self._for_norm]
         kept = [param for param in params if self._is_recorded(param, self._for_norm[param][-1])]
         self._note(kinds.GRAD_REDUCED, self._for_norm, kept)
@@ -188,6 +189,7 @@ class GradientCollector(Collector):
         self._steps.buffer.row_buffers += settled + self._row_buffers(kinds.GRAD_REDUCED, self._for_norm, kept)
 
     def _settle(self, params: list[ParamInfo]) -> list[RowBuffer]:
+        """Mark the readings of `params` as final, and return their rows of unreduced gradients and of the norm."""
         self._settled.update(params)
         self._last_reduced = []
         if params and not self._has_norm and self._steps.is_kept:
@@ -235,7 +237,7 @@ class GradientCollector(Collector):
         return row_buffers
 
     def unconsumed(self) -> list[RowBuffer]:
-        """The readings of parameters that no optimizer has taken on this rank in this step."""
+        """Return the rows of the gradients that no optimizer has consumed on this rank in this step."""
         rest = [param for param in self._unreduced if param not in self._settled]
         return self._unreduced_rows(rest) + ([] if self._settled else self._norm_rows(rest))
 

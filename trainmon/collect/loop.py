@@ -1,4 +1,4 @@
-"""Follows what the loop does with each parameter: who holds it, whether it gets a gradient, and who clears that."""
+"""This module tracks, for each parameter, which optimizer holds it, and whether its gradient arrives and is cleared."""
 
 from collections.abc import Iterable, Mapping
 
@@ -18,7 +18,10 @@ from trainmon.schema.loop import Groups, Key, LoopFacts, LoopHistory
 
 
 class LoopCollector(Collector):
-    """A sound loop costs it a few set operations per step, and no read of a tensor."""
+    """The `LoopCollector` fills each step's `LoopFacts`, from which the rules find mistakes in the training loop.
+
+    A correct loop that sets its gradients to None costs a few set operations per step, and no read of a tensor.
+    """
 
     component = "the checks of the loop"
 
@@ -40,7 +43,7 @@ class LoopCollector(Collector):
         self._backwards = self._discards = 0
 
     def history(self) -> LoopHistory:
-        """Give what has been counted over the steps so far, by name."""
+        """Return what has been counted over the steps so far, with the parameters given by name and stage."""
         unused, uncleared = self._unused, [param.key for param in self._stale_grads.uncleared]
         streaks = [(param.key, streak) for param, streak in unused.streaks.items()]
         unheld = [(param.key, since) for param, since in self._unheld.items()]
@@ -75,7 +78,7 @@ class LoopCollector(Collector):
 
     def after_update(self, optimizer: AnyOptimizer) -> None:
         self._stepped.append(optimizer)
-        if isinstance(optimizer, Optimizer):  # an engine clears gradients itself
+        if isinstance(optimizer, Optimizer):  # An engine clears the gradients itself.
             self._steps.buffer.row_buffers += self._stale_grads.settle(self._index.params_of(optimizer))
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
@@ -114,7 +117,7 @@ class LoopCollector(Collector):
 
     def _find_unheld(self, step: int) -> dict[Key, int]:
         unheld = self._touched.keys() - self._all_held - self._held_elsewhere
-        # A frozen one gets gradients where it shares a flat parameter with others.
+        # A frozen parameter gets gradients if it shares a flat parameter with trainable ones.
         unheld = {param for param in unheld if param.parameter.requires_grad}
         if unheld - self._unheld.keys():
             for optimizer in self._other_optimizers():
@@ -125,19 +128,22 @@ class LoopCollector(Collector):
         return {param.key: since for param, since in self._unheld.items() if param.is_target}
 
     def _other_optimizers(self) -> list[Optimizer]:
-        """Those that the monitor was not given. One that shares parameters with a given one has been replaced."""
+        """Return the live optimizers that the monitor was not given.
+
+        An optimizer that shares parameters with a monitored one has been replaced, and is left out.
+        """
         others = (one for one in living_optimizers() if one not in self._optimizers)
         return [one for one in others if self._all_held.isdisjoint(self._index.params_in(_parameters(one)))]
 
     def _is_alone(self) -> bool:
-        """A backward for another optimizer leaves gradients here that are rightly thrown away."""
+        """Return whether one optimizer alone trains the model. With several, a loop rightly discards some gradients."""
         if self._has_rival is None:
             self._has_rival = any(self._index.params_in(_parameters(one)) for one in self._other_optimizers())
         return len(self._optimizers) == 1 and not self._has_rival
 
 
 def _is_cleared(param: ParamInfo) -> bool:
-    """An engine that shards gradients takes them away itself."""
+    """Return whether the loop has cleared a gradient. An engine that shards gradients removes them on its own."""
     return type(param.accessor) is ParamAccessor and param.accessor.local_gradient() is None
 
 

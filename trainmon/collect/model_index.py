@@ -1,4 +1,4 @@
-"""The modules and parameters under watch, by the user's own names, kept current as the model changes."""
+"""This module indexes the model's modules and parameters by the user's own names, and follows changes to the model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _HELD_LISTS = 256
 
 @dataclass(eq=False)
 class ModuleInfo:
-    """A module. `is_entry` marks those through which a forward is likely to begin."""
+    """A `ModuleInfo` describes one module. `is_entry` marks a module through which a forward is likely to begin."""
 
     module: nn.Module
     stage: int
@@ -45,6 +45,8 @@ class _SeriesByKind(dict[str, Series]):
 
 
 class ParamInfo:
+    """A `ParamInfo` describes one parameter. `series[kind]` is the series under which that kind is recorded for it."""
+
     __slots__ = ("accessor", "is_target", "name", "parameter", "series", "stage")
 
     def __init__(self, accessor: ParamAccessor, stage: int, name: str, is_target: bool) -> None:
@@ -61,6 +63,8 @@ class ParamInfo:
 
 
 class ModelIndex:
+    """A `ModelIndex` lists the modules and parameters of a training setup, and marks the config's targets."""
+
     def __init__(self, setup: TrainingSetup, config: MonitorConfig) -> None:
         self.setup = setup
         self._targets, self._excluded = Patterns(config.targets), Patterns(config.exclude)
@@ -71,12 +75,12 @@ class ModelIndex:
         self._build()
 
     def refresh(self) -> None:
-        """Follow replaced, added and removed modules and parameters. Cheap when there are none."""
+        """Rebuild the index if a module or parameter was replaced, added or removed. The check itself is cheap."""
         if self._contents != self._list_contents():
             self._build()
 
     def params_of(self, optimizer: AnyOptimizer) -> list[ParamInfo]:
-        """In the model's order. The list is shared: do not change it."""
+        """Return the optimizer's parameters in the model's order. The list is shared, so do not change it."""
         held = tuple(map(id, chain(*groups_of(optimizer))))
         if held not in self._held:
             if not self._by_tensor.keys() >= set(held) and optimizer in self.setup.optimizers:
@@ -88,7 +92,7 @@ class ModelIndex:
         return self._held[held]
 
     def params_in(self, tensors: Iterable[torch.Tensor]) -> list[ParamInfo]:
-        """Those that these parameters or masters stand for."""
+        """Return the indexed parameters that `tensors`, which are parameters or master weights, stand for."""
         return [param for tensor in tensors for param in self._by_tensor.get(id(tensor), ())]
 
     def params_within(self, root: nn.Module) -> list[ParamInfo]:
@@ -96,7 +100,7 @@ class ModelIndex:
         return [self._by_id[key] for key in dict.fromkeys(found) if key in self._by_id]
 
     def unmatched(self) -> list[str]:
-        """A message for each pattern of the config that matches nothing."""
+        """Return a message for each pattern of the config that matches nothing."""
         return [
             f"{key}: {pattern.text!r} matches no module or parameter"
             + suggest(pattern.text, (name for _, name in self._names if name), count=3)
@@ -129,7 +133,7 @@ class ModelIndex:
         self._by_tensor: dict[int, list[ParamInfo]] = {}
 
         def enrol(parameter: torch.Tensor | ParamAccessor, names: list[tuple[int, str]]) -> None:
-            # A parameter keeps its Weight, and with it its name, for as long as it is there.
+            # A parameter keeps its ParamInfo, and so its name, for as long as it stays in the index.
             key = id(parameter)
             param = earlier.get(key) or ParamInfo(self.setup.accessor(parameter), *names[0], self._selects(names))
             self._by_id[key] = param

@@ -1,4 +1,4 @@
-"""Keeps forward hooks on the modules that need them."""
+"""This module keeps forward hooks on the modules that need them."""
 
 import sys
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from trainmon.engines.module_hooks import ModuleHooks
 
 
 class ModuleCollector(Collector):
-    """Hooks the targets, and the entries to the model, which show where a forward begins and what its loss is."""
+    """The `ModuleCollector` hooks the targets, and the entry modules, which show a forward's start and its loss."""
 
     component = "activations"
 
@@ -32,7 +32,7 @@ class ModuleCollector(Collector):
         self._modules: list[ModuleInfo] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
         self._resting_within: set[ModuleKey] = set()
-        # One pair for all modules: what a hook has to itself is out of the CPU's cache each time that it runs.
+        # All modules share these two guards: an object per hook would be out of the CPU's cache at every call.
         self._enter, self._leave = (self._errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
 
@@ -45,7 +45,10 @@ class ModuleCollector(Collector):
             hooks.move_last()
 
     def set_observing(self, is_observing: bool) -> None:
-        """The clock must see each step begin, so only modules within one where forwards begin go without hooks."""
+        """Turn off the inner modules' hooks for unobserved steps.
+
+        Modules at which a forward may begin keep their hooks, because the step tracker must see each step begin.
+        """
         outermost = set() if is_observing else self._reader.outermost
         if outermost != self._resting_within:
             self._resting_within = set(outermost)

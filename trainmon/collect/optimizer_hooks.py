@@ -1,4 +1,4 @@
-"""Tells the clock of each optimizer step attempt, whether it runs, takes a closure or is skipped by a scaler."""
+"""This module reports each optimizer step to the step tracker, also one with a closure or one that a scaler skips."""
 
 import weakref
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from trainmon.engines.training_setup import TrainingSetup
 from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
 
-# A check gets an optimizer that is about to run, whether under a scaler, and a function that ends the step instead.
+# A check gets the optimizer that is about to run, whether a scaler is in use, and a function that ends the step.
 Check = Callable[[AnyOptimizer, bool, Callable[[], None]], None]
 
 
@@ -30,10 +30,10 @@ def _held_by(optimizer: AnyOptimizer) -> set[int]:
 
 
 class OptimizerHooks:
-    """Follows the optimizers in the list, and keeps the list current.
+    """`OptimizerHooks` hooks the optimizers in `setup.optimizers` and their scalers, and keeps that list current.
 
-    One that steps the parameters of a listed one takes its place: it was rebuilt, or is the inner one of a wrapper
-    whose own `step` is not used. If the list began empty, each one that steps the model's parameters joins it.
+    An optimizer that steps a listed optimizer's parameters takes its place: the optimizer was rebuilt, or sits inside a
+    wrapper whose own `step` is not used. If the list began empty, each optimizer of the model's parameters joins it.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class OptimizerHooks:
             self._unhook(optimizer)
 
     def _outside_graphs(self, hook: Callable[..., Any]) -> Any:
-        """A compiled `optimizer.step` must call our hooks, not trace them."""
+        """Guard `hook`, and make a compiled `optimizer.step` call it instead of tracing it."""
         return torch.compiler.disable(self._errors.guard(COMPONENT, hook))
 
     def _trainable(self) -> set[int]:
@@ -105,7 +105,7 @@ class OptimizerHooks:
             self._unhook(replaced)
         elif self._adopts and held & self._trainable():
             self._optimizers.append(optimizer)
-            # Until then another may be still to come, and only a second attempt ends the step.
+            # While a parameter has no optimizer, more may come, so a step ends only when an optimizer steps again.
             self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
             self._steps.look_ahead(len(self._optimizers) > 1 or not self._is_complete)
         else:
@@ -136,7 +136,7 @@ class OptimizerHooks:
 
     def _before_inner_step(self, wrapped: EngineOptimizer, inner: Optimizer, *_: Any) -> None:
         self._steps.dispatch(lambda listener: listener.consume_gradients(inner))
-        if wrapped.has_scaler:  # which has passed this step
+        if wrapped.has_scaler:  # The engine's scaler has let this step through.
             self._check(inner, True, self._abandon)
 
     def _abandon(self) -> None:
@@ -176,7 +176,7 @@ class OptimizerHooks:
         if self._steps.observing:
             params = self._index().params_of(wrapped)
             self._steps.dispatch(lambda listener: listener.after_late_reduction(params))
-        if not wrapped.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run
+        if not wrapped.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run.
             self._check(wrapped, False, self._abandon)
         return wrapped.loss_scale() if self._steps.observing else None
 
@@ -185,7 +185,7 @@ class OptimizerHooks:
         if was_skipped:
             self._steps.dispatch(lambda listener: listener.skip_update(wrapped))
         self._steps.dispatch(lambda listener: listener.after_update(wrapped))
-        # With no scaler to blame, what made it skip is a fault.
+        # With no scaler, a skipped step is a fault, so a loss scale of 1 is recorded for it.
         self._end(wrapped, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
 
     def _end(self, optimizer: AnyOptimizer, scale: torch.Tensor | float | None, skipped: list[Any]) -> None:
@@ -216,7 +216,7 @@ class OptimizerHooks:
         self._end_under_scaler(optimizer, has_run, *scalers.step_outcome(scaler, optimizer))
 
     def _before_scaler_update(self, scaler: GradScaler) -> None:
-        """A loop may unscale, find the gradients bad, and leave out the step itself."""
+        """Record a skipped step where the loop has unscaled the gradients and then left out the optimizer's step."""
         stepped, self._since_scaler_update = self._since_scaler_update, set()
         for optimizer in [one for one in self._optimizers if isinstance(one, Optimizer)]:
             if id(optimizer) not in stepped and scalers.is_unscaled_only(scaler, optimizer):
@@ -224,7 +224,7 @@ class OptimizerHooks:
 
     def _end_under_scaler(self, optimizer: Optimizer, has_run: bool, scale: Any, skipped: list[Any]) -> None:
         steps = self._steps
-        if not has_run:  # no hook of the optimizer's runs on a skipped step
+        if not has_run:  # None of the optimizer's hooks runs on a skipped step.
             steps.begin_optimizer_step(optimizer)
             steps.dispatch(lambda listener: listener.consume_gradients(optimizer))
             steps.dispatch(lambda listener: listener.after_update(optimizer))

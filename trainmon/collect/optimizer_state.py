@@ -1,4 +1,4 @@
-"""Reads each tensor of optimizer state after the update, under the optimizer's name for it."""
+"""This module reads the tensors of optimizer state after each update."""
 
 import re
 from collections import defaultdict
@@ -13,12 +13,14 @@ from trainmon.engines.engine import AnyOptimizer, states_of
 from trainmon.engines.shard_spec import LocalShard
 from trainmon.schema import kinds
 
-# Needed only for a 0-d parameter, whose moments look just like its counters.
+# These names matter only for a 0-d parameter, whose moments have the same shape as its counters.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _NOT_PER_ELEMENT = "it belongs to many parameters laid flat, and cannot be cut into theirs"
 
 
 class OptimizerStateCollector(Collector):
+    """The `OptimizerStateCollector` records each state tensor under its key, such as `exp_avg`, and skips counters."""
+
     component = "optimizer state"
 
     def after_update(self, optimizer: AnyOptimizer) -> None:
@@ -42,6 +44,6 @@ class OptimizerStateCollector(Collector):
 
 @lru_cache(maxsize=256)
 def _kind_of(key: object) -> str:
-    """A kind is part of a file name."""
+    """Return the kind for a key of optimizer state. The kind is safe in a file name and differs from all of `KINDS`."""
     kind = re.sub(r"\W", "_", str(key), flags=re.ASCII)[:64]
     return f"state_{kind}" if kind in kinds.KINDS or not kind else kind

@@ -1,4 +1,4 @@
-"""Reads the weights before and after each update, and the change between."""
+"""This module reads the weights before and after each update, and the change between the two."""
 
 import torch
 
@@ -13,11 +13,13 @@ from trainmon.stats.table import Samples
 
 
 class ParameterCollector(Collector):
+    """The `ParameterCollector` records the kinds `param_origin`, `param_updated` and `update`."""
+
     component = "parameters"
 
     def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
-        # The trained weights; those that this rank steps; their samples.
+        # Each value holds the trained parameters, the ones that this rank steps, and samples of the latter.
         self._before: dict[AnyOptimizer, tuple[list[ParamInfo], list[ParamInfo], Samples]] = {}
         self._read_before: set[ParamInfo] = set()
 

@@ -1,4 +1,4 @@
-"""Turns a finished draft into a StepRecord: one row per key, in the order of execution."""
+"""This module turns a step's row buffers into a `StepRecord`, with one row per series in the order of execution."""
 
 import math
 from collections import deque
@@ -21,7 +21,7 @@ _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.Z
 
 
 class RecordBuilder:
-    """Starts the copy from the devices at once; `finish` may then run on another thread."""
+    """A `RecordBuilder` starts the copy from the devices as it is made, so that `finish` can run on another thread."""
 
     def __init__(
         self, step: int, row_buffers: Sequence[RowBuffer], errors: ErrorBoundary, loop: LoopFacts | None = None
@@ -35,6 +35,7 @@ class RecordBuilder:
         self._offsets = dict(zip(tables, self._transfer.offsets, strict=False))
 
     def finish(self) -> StepRecord | None:
+        """Wait for the copy and return the record, or None if nothing was observed."""
         if not self._row_buffers:
             return None
         series: list[Series] = []
@@ -58,7 +59,7 @@ class RecordBuilder:
         order = order[self._observed(series, table_rows, measured)[order]]
         if not len(order):
             return None
-        # Some kinds only serve to tell where a gradient was spoilt, so a step in which none was keeps none.
+        # Some kinds only show where a gradient became non-finite, so they are dropped from a step in which none did.
         plan = _plan_for(series, dtypes, order)
         idle = tuple(kind for kind, own in plan.evidence.items() if np.isfinite(measured[own, : records.NANS]).all())
         for index in plan.carried:
@@ -97,7 +98,7 @@ class RecordBuilder:
         for reason, names in missed.items():
             self._errors.not_observed(reason, *names)
         if any(f"{kinds.SCALARS}/{norm}" in names for names in missed.values() for norm in _NORMS.values()):
-            observed &= [key.kind not in _NORMS for key in series]  # the norm of some gradients would mislead
+            observed &= [key.kind not in _NORMS for key in series]  # The norm of only some gradients would mislead.
         return observed
 
 
@@ -125,10 +126,13 @@ def _shifted(keys: tuple[Series, ...], micro_step: int, earlier_calls: tuple[Any
 
 
 class _Plan:
-    """Which entries make which row. Scalars, parts and lists pool their entries; elsewhere the last one stands."""
+    """A `_Plan` maps the entries of a step's buffers to the rows of its record.
+
+    Entries of one series are pooled for the kinds in `_POOLED_KINDS`. For any other kind, the last entry is kept.
+    """
 
     def __init__(self, series: list[Series], dtypes: list[Any], order: np.ndarray) -> None:
-        """`order` lists the entries that count, in the order of execution."""
+        """Plan the rows for the entries whose indices `order` lists, in the order of execution."""
         self.series, self.dtypes, self.order = series, dtypes, order
         listed = order.tolist()
         logged = {series[index] for index in listed if series[index].kind == kinds.SCALARS}
@@ -150,7 +154,7 @@ class _Plan:
         self._pooled_entries = np.array([index for row in self._pooled_rows for index in groups[row]], int)
         self._pooled_starts = np.cumsum([0, *(len(groups[row]) for row in self._pooled_rows[:-1])])
 
-        # For each kind of evidence, its own entries and those that it would explain.
+        # Each kind of evidence maps to its own entries and to the entries that it would explain.
         self.evidence = {
             kind: self.last[self._layout.mask(kind, subject)]
             for kind in self._layout.rows_by_kind
@@ -188,7 +192,7 @@ _recent_plans: deque[_Plan] = deque(maxlen=16)
 
 
 def _plan_for(series: list[Series], dtypes: list[Any], order: np.ndarray) -> _Plan:
-    """A steady run brings the very same objects at each step, so comparing them is far cheaper than hashing."""
+    """Return a cached or new plan. A steady run repeats the same objects, so comparing is far cheaper than hashing."""
     for plan in tuple(_recent_plans):
         if np.array_equal(plan.order, order) and plan.series == series and plan.dtypes == dtypes:
             plan.series = series

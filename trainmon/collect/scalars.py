@@ -1,4 +1,4 @@
-"""Records learning rates and the values given to `log`."""
+"""This module records learning rates and the values given to `TrainerMon.log`."""
 
 import numbers
 import weakref
@@ -24,16 +24,19 @@ _OWN_NAMES = (records.WALL_TIME, records.SKIPPED, records.GRAD_NORM_PART)
 
 
 class ScalarCollector(Collector):
+    """The `ScalarCollector` assigns logged values to steps, and records each parameter group's learning rate."""
+
     component = "scalars"
 
     def __init__(self, context: CollectorContext, forwards: ForwardTracker) -> None:
         super().__init__(context)
         self._forwards = forwards
-        # Logged after a forward that no backward has reached yet: it may turn out to be an evaluation.
+        # These rows follow a forward that no backward has reached yet, and that may turn out to be an evaluation.
         self._undecided: list[tuple[RowBuffer, weakref.ref[Forward]]] = []
         self._previous_names: set[str] = set()
 
     def log(self, values: Mapping[str, Any]) -> None:
+        """Add `values` to the open step or, between steps, to the step that ended last."""
         steps = self._steps
         if steps.state is StepState.BETWEEN_STEPS and steps.has_ended_a_step:
             if steps.previous_step is not None:
@@ -66,7 +69,7 @@ class ScalarCollector(Collector):
     def end_backward(self, backward: object = None) -> None:
         """Give back to the previous step what was logged after an evaluation with grad left on."""
         undecided, self._undecided = self._undecided, []
-        # As `loss`, or under a name that the previous step has, it is of a training batch that the loop skipped.
+        # A value named `loss`, or named like one in the previous step, comes from a batch that the loop skipped.
         taken = {records.LOSS, *self._previous_names}
         for rows, reference in undecided if self._steps.previous_step is not None else ():
             forward = reference()

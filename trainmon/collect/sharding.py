@@ -1,4 +1,4 @@
-"""Keeps track of how the recorded tensors are spread over the ranks, and says so in `run.json`."""
+"""This module tracks how the recorded tensors are sharded over the ranks, and describes that for `run.json`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ _OWN = ShardSpec((), 0, is_own=True)
 
 
 class ShardingTracker:
+    """A `ShardingTracker` remembers the `ShardSpec` of each parameter and kind, and recognises replicas."""
+
     def __init__(self, setup: TrainingSetup) -> None:
         self._setup = setup
         self._rank = setup.topology.rank
@@ -25,7 +27,7 @@ class ShardingTracker:
         self._described_for: object = None
 
     def note(self, kind: str, shards: Mapping[ParamInfo, Any]) -> None:
-        """Each value ends with a placement, as a `LocalShard` does."""
+        """Remember how each parameter's tensor of `kind` is sharded. Each value ends with its `ShardSpec`, or None."""
         replicated = self._setup.replicated_parameters()
         for param, shard in shards.items() if self._has_peers else ():
             spec = shard[-1]
@@ -39,10 +41,11 @@ class ShardingTracker:
                     self._specs[param, kind] = spec
 
     def is_counted_elsewhere(self, spec: ShardSpec | None) -> bool:
+        """Return whether a lower rank or another pipeline stage counts this part in the gradient norm."""
         return (spec is not None and spec.is_borrowed) or self._has_lower_replica(spec, self._setup.groups)
 
     def is_duplicate(self, spec: ShardSpec | None) -> bool:
-        """Whether a lower rank has the same, within a group that the user named."""
+        """Return whether a lower rank holds the same part, within a process group that the user named."""
         return bool(self._setup.named_groups) and self._has_lower_replica(spec, self._setup.named_groups)
 
     def _has_lower_replica(self, spec: ShardSpec | None, groups: frozenset[Ranks]) -> bool:
@@ -55,7 +58,7 @@ class ShardingTracker:
         return self._is_copy[key]
 
     def describe(self) -> tuple[Topology, dict[str, Any]]:
-        """Give the topology and the sharding for `run.json`. They are the same objects until something changes."""
+        """Return the topology and the sharding for `run.json`. Both are the same objects until something changes."""
         if self._described is None or self._described_for != (self._setup.topology, self._setup.groups):
             self._described_for = self._setup.topology, self._setup.groups
             firsts = sorted({min(group) for group in self._setup.groups if len(group) > 1})

@@ -1,4 +1,4 @@
-"""Reads this rank's pieces of many parameters, or of what belongs to them, in one call."""
+"""This module reads this rank's shards of many weights or gradients in one call."""
 
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter, methodcaller
@@ -38,6 +38,7 @@ def add_shards(
     scale: Scale = None,
     checksum: bool = False,
 ) -> None:
+    """Read `shards` into `rows` under `kind`, and note how they are sharded."""
     readings = rows.table.read_many(tensors_of(shards), scale, checksum)
     rows.add_many([param.series[kind] for param in shards], readings)
     sharding.note(kind, shards)

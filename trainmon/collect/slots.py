@@ -1,4 +1,4 @@
-"""Finds the tensors in a module's arguments or output, and names their slots."""
+"""This module finds the tensors in a module's arguments or output, and names their slots, such as `input_0`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def input_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Slots:
 
 
 def output_tensors(output: Any) -> Slots:
-    """A `loss` field comes once more at the end, as LOSS_SLOT."""
+    """Return the tensors of a module's output by slot. A `loss` field comes once more at the end, as `LOSS_SLOT`."""
     if isinstance(output, torch.Tensor):
         return [("output", output)]
     found: list[tuple[_Keys, torch.Tensor]] = []
@@ -61,7 +61,7 @@ def _items(value: Any) -> Any:
 def _named(side: str, found: list[tuple[_Keys, torch.Tensor]]) -> Slots:
     if len(found) < 2:
         return [(side, tensor) for _, tensor in found]
-    # A container that holds them all, such as a lone dict argument, tells none apart.
+    # A container that holds all the tensors, such as a lone dict argument, is left out of their names.
     shared = 0
     while all(len(path) > shared + 1 and path[shared] == found[0][0][shared] for path, _ in found):
         shared += 1

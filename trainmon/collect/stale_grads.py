@@ -1,4 +1,4 @@
-"""Finds gradients that an optimizer has used and that nothing cleared before its next step."""
+"""This module finds gradients that an optimizer has used and that nothing cleared before its next step."""
 
 import torch
 
@@ -10,19 +10,20 @@ from trainmon.stats.table import StatTable
 
 
 class StaleGradTracker:
-    """A gradient is cleared if it is None or has a new version when any backward begins.
+    """A `StaleGradTracker` follows each used gradient until the loop clears it.
 
-    Zeroing through `.data` leaves no such trace, so what remains is read each time, and its least norm tells.
+    A gradient counts as cleared if it is None or has a new version when any backward begins. Zeroing through `.data`
+    changes no version, so the remaining gradients are read at each backward, and their smallest norm decides.
     """
 
     def __init__(self) -> None:
         self.uncleared: list[ParamInfo] = []
-        # None for as long as the loop has always set gradients to None.
+        # The versions are None for as long as the loop has always set its gradients to None.
         self._versions: dict[ParamInfo, int | None] | None = None
         self._readings: dict[ParamInfo, list[tuple[StatTable, int]]] = {}
 
     def look(self, table: StatTable, passed_over: torch.Tensor | None) -> None:
-        """When a backward begins."""
+        """Read the gradients that are still uncleared as a backward begins, except that of `passed_over`."""
         there = [w for w in self.uncleared if w.parameter.grad is not None and w.parameter is not passed_over]
         if there:
             versions = self._versions = self._versions or {}
@@ -38,11 +39,11 @@ class StaleGradTracker:
             self._versions.update({param: _version(param) for param in self.uncleared})
 
     def lose_track(self) -> None:
-        """Steps that are not observed follow."""
+        """Forget the gradients' versions, because unobserved steps follow."""
         self._versions = None
 
     def settle(self, held: list[ParamInfo]) -> list[RowBuffer]:
-        """After an optimizer's step: the readings of what it has used a second time."""
+        """Return the readings of the gradients that an optimizer has just used again. `held` lists its parameters."""
         row_buffers: dict[StatTable, RowBuffer] = {}
         uncleared = set(self.uncleared)
         for param in reversed(held) if self._readings else ():

@@ -1,4 +1,4 @@
-"""This module holds the step machine, which knows where a step begins and ends. docs/architecture.md draws it."""
+"""This module holds the state machine that knows where a step begins and ends. docs/architecture.md draws it."""
 
 import contextlib
 import os
@@ -82,17 +82,17 @@ class StepTracker:
 
     @property
     def observing(self) -> bool:
-        """Tell whether hooks should read tensors now."""
+        """Return whether hooks should read tensors now."""
         return self._observing
 
     @property
     def is_kept(self) -> bool:
-        """Tell whether the open step will be delivered. One that is observed only to look ahead will not."""
+        """Return whether the open step will be delivered. A step that is observed only to look ahead will not."""
         return self._is_kept
 
     @property
     def has_work(self) -> bool:
-        """Tell whether a backward or an optimizer has run in the open step."""
+        """Return whether a backward or an optimizer has run in the open step."""
         return self._state is StepState.BACKWARD or self._state in _HAS_STEPPED
 
     @property
@@ -101,12 +101,12 @@ class StepTracker:
 
     @property
     def previous_step(self) -> int | None:
-        """Give the step that ended last, if it was kept."""
+        """Return the number of the step that ended last, or None if that step was not kept."""
         return self._previous_step
 
     @property
     def is_spent(self) -> bool:
-        """Tell whether `collect_times` steps have been observed."""
+        """Return whether `collect_times` steps have been observed."""
         return self._config.collect_times is not None and self._num_observed >= self._config.collect_times
 
     def jump_to(self, step: int) -> None:
@@ -148,6 +148,7 @@ class StepTracker:
             self._errors.guard(listener.component, event)(listener)
 
     def mark(self, phase: str, is_entering: bool) -> None:
+        """Report to the listeners that a phase of `records.PHASES` begins or ends."""
         self.dispatch(lambda listener: listener.on_phase(phase, is_entering))
 
     def begin(self) -> None:
@@ -165,7 +166,7 @@ class StepTracker:
             self._state = StepState.BACKWARD
 
     def backward(self) -> Backward:
-        """Give the running backward pass, and begin it at the first call. Only autograd's hooks may call this."""
+        """Return the running backward pass, and begin it at the first call. Call this only within a backward."""
         ending = self._running()
         if ending is None:
             self.begin()
@@ -206,7 +207,7 @@ class StepTracker:
         self.mark(records.BACKWARD, False)
 
     def begin_optimizer_step(self, optimizer: AnyOptimizer) -> None:
-        """Note that an optimizer is about to step, or to be skipped. Its second step shows that a new step has begun."""
+        """Note that an optimizer is about to step or be skipped. If it has stepped already, a new step has begun."""
         if self._state in _SUSPENDED:
             return
         if id(optimizer) in self._stepped:
@@ -218,7 +219,7 @@ class StepTracker:
         self.dispatch(lambda listener: listener.before_update(optimizer))
 
     def end_optimizer_step(self, is_last: bool) -> None:
-        """Note that an optimizer is done. The last one that the monitor was given ends the step."""
+        """Note that an optimizer is done. The step ends if `is_last` says that no other optimizer follows."""
         if self._state is StepState.OPTIMIZER:
             self._state, self._split_at = StepState.AWAITING_OPTIMIZER, None
         self.mark(records.OPTIMIZER, False)
@@ -243,7 +244,7 @@ class StepTracker:
             self._errors.not_observed("the config changed while it was under way", f"step {self._buffer.step}")
 
     def end_step(self, end: StepEnd = StepEnd.FINISHED) -> None:
-        """End the open step, unless it has had forwards alone."""
+        """End the open step, unless no backward or optimizer has run in it."""
         self.dispatch(lambda listener: listener.end_step(self._buffer, end))
         if self.has_work:
             self._advance()
@@ -257,7 +258,7 @@ class StepTracker:
         self._ended_by_itself = False
 
     def _advance(self, carried: Sequence[RowBuffer] = (), is_under_way: bool = False) -> None:
-        """Hold the open step for delivery, and open the next. `is_under_way` says that listeners are in its middle."""
+        """Hold the open step for delivery, and open the next. `is_under_way` says that the next has already begun."""
         self.release()
         self._running = lambda: None
         self._previous_step, self._has_ended_a_step, self._ended_by_itself = None, True, True
@@ -288,14 +289,14 @@ class StepTracker:
             self._held.row_buffers.append(rows)
 
     def keep_if_unobserved(self, rows: RowBuffer) -> None:
-        """Have a step that the config leaves out delivered after all, with these rows."""
+        """Add `rows` to the open step and mark it for delivery, if the config would leave that step out."""
         if not self._is_kept:
             self._is_kept = True
             self._buffer.row_buffers.append(rows)
 
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:
-        """Take nothing that runs within for training."""
+        """Ignore the forwards, backwards and optimizer steps that run within this context."""
         before, self._state, self._observing = (self._state, self._observing), StepState.DRY_RUN, False
         try:
             yield
@@ -312,7 +313,7 @@ _trackers: "weakref.WeakSet[StepTracker]" = weakref.WeakSet()
 
 @contextlib.contextmanager
 def unmonitored() -> Iterator[None]:
-    """Keep every monitor of the process from taking what runs within for training."""
+    """Make every monitor of the process ignore what runs within this context."""
     with contextlib.ExitStack() as dry_runs:
         for tracker in list(_trackers):
             dry_runs.enter_context(tracker.dry_run())

@@ -1,4 +1,4 @@
-"""`print_struct` and `stack_info`: msProbe's files on the modules of the first observed step."""
+"""This module writes msProbe's files for `print_struct` and `stack_info`."""
 
 import csv
 import io
@@ -25,6 +25,8 @@ _HIDDEN_FRAMES = (str(Path(__file__).parents[1]), str(Path(nn.modules.module.__f
 
 
 class StructureCollector(Collector):
+    """The `StructureCollector` writes each module's shapes and call stack at the first observed step, then detaches."""
+
     component = "print_struct and stack_info"
 
     def __init__(self, context: CollectorContext, folder: Path) -> None:
@@ -75,7 +77,7 @@ class StructureCollector(Collector):
 
 
 def _gradients(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A gradient has the size and dtype of its tensor."""
+    """Return stand-ins for the gradients of `values`: each tensor that requires grad, and None for the rest."""
     return tuple(value if isinstance(value, torch.Tensor) and value.requires_grad else None for value in values)
 
 

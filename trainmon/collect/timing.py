@@ -1,4 +1,4 @@
-"""Times the phases of a step. Each moment counts for the innermost phase only, so they add up to the step's time."""
+"""This module times the phases of a step."""
 
 import itertools
 import threading
@@ -21,6 +21,8 @@ _SET_UP = "set-up"
 
 
 class TimingCollector(Collector):
+    """The `TimingCollector` counts time for the innermost phase only, so the phases add up to the step's time."""
+
     component = "timing"
 
     def __init__(self, context: CollectorContext) -> None:
@@ -56,7 +58,7 @@ class TimingCollector(Collector):
                 self._open[0] = records.OTHER
             self._open.append(phase)
         elif phase in self._open:
-            del self._open[self._open.index(phase) :]  # with any that an exception left open
+            del self._open[self._open.index(phase) :]  # An exception may have left inner phases open.
         self._stamps.append((self._open[-1], self._watch.stamp()))
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:

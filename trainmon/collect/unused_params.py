@@ -1,4 +1,4 @@
-"""Counts, for each trainable parameter of an optimizer, the steps in a row at which it got no gradient."""
+"""This module counts, for each trainable parameter of an optimizer, the steps in a row without a gradient."""
 
 from collections.abc import Collection, Mapping
 
@@ -10,17 +10,22 @@ from trainmon.schema.loop import Key, MissingGradStreak
 
 _CHOICES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
-# A list or dict of modules, and the key of one within it.
+# A branch is a container of modules or parameters, and the key of one item in it.
 _Branch = tuple[ModuleKey, str]
 
 
 class UnusedParamTracker:
+    """An `UnusedParamTracker` keeps a `MissingGradStreak` for each parameter that goes without a gradient.
+
+    `fed` holds the parameters that have had a gradient. `switching` holds the containers in which an item has gone
+    without gradients and then had some.
+    """
+
     def __init__(self, model_index: ModelIndex) -> None:
         self._index = model_index
         self._params: list[ParamInfo] = []
         self.streaks: dict[ParamInfo, MissingGradStreak] = {}
         self.fed: set[ParamInfo] = set()
-        # The lists and dicts in which a module has gone without gradients and then had some.
         self.switching: set[ModuleKey] = set()
 
     def follow(
@@ -30,7 +35,11 @@ class UnusedParamTracker:
         touched: Mapping[ParamInfo, object],
         calls: Collection[Mapping[ModuleKey, int]],
     ) -> dict[Key, MissingGradStreak]:
-        """`held` is what the optimizers that stepped hold."""
+        """Update the streaks for a step, and return the streaks that the step begins or extends.
+
+        `held` holds the parameters of the optimizers that stepped, and `touched` the parameters that got a gradient.
+        `calls` counts each forward's module calls.
+        """
         dry = {param for param in held - touched.keys() if param.parameter.requires_grad and _has_none(param)}
         if not (dry or self.streaks):
             self.fed = self.fed if held <= self.fed else self.fed | touched.keys()
@@ -46,10 +55,10 @@ class UnusedParamTracker:
         for param in (param for param in reversed(self._params) if param in dry and param.is_target):
             module = param.stage, param.name.rpartition(".")[0]
             since, steps, count, *_ = self.streaks.get(param, (step, 0, 0))
-            # A forward counts only once a backward reaches it, so with none it is taken to have run.
+            # A forward counts only once a backward reaches it, so with no backward the module is taken to have run.
             count += not touched or any(module in called for called in calls)
             passed_over = [branch[0] for branch in self._branches[param] if branch not in taken]
-            # One that runs and gets nothing has been cut off, unless its list is known to switch.
+            # A module that runs and gets no gradient is cut off, unless its container is known to switch.
             is_alternative = any(not count or container in self.switching for container in passed_over)
             facts = module in self._leaves, param in self.fed, is_alternative
             found[param.key] = self.streaks[param] = MissingGradStreak(since, steps + 1, count, *facts)
@@ -70,5 +79,8 @@ class UnusedParamTracker:
 
 
 def _has_none(param: ParamInfo) -> bool:
-    """A loop or a fused layer may fill a gradient in by hand. One that `zero_grad` left at zero is not told from it."""
+    """Return whether a parameter has no gradient at all: a loop or a fused layer may set one that no hook sees.
+
+    A gradient that `zero_grad` left at zero looks the same as one set by hand, and so counts as present.
+    """
     return param.accessor.local_gradient() is None

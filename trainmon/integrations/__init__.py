@@ -1,1 +1,1 @@
-"""Callbacks for trainers. Each imports its own trainer, so nothing here is imported with `trainmon`."""
+"""This package holds callbacks for trainers. Each imports its trainer, so `import trainmon` loads none of them."""

@@ -1,6 +1,7 @@
 """This module carries each rank's monitor state through a trainer's checkpoint.
 
-One rank writes the checkpoint, and its state does not fit the others' tensors, so each rank also keeps its own in its folder.
+One rank writes the checkpoint, and its state does not fit the other ranks' tensors, so each rank also saves its own
+state in its folder.
 """
 
 import contextlib
@@ -28,15 +29,15 @@ def unpack(data: bytes) -> dict[str, Any]:
 
 
 def lineage_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Keep of a state only which run it belongs to."""
+    """Return a state that keeps only the run, attempt and step of `state`, and nothing that the rules learnt."""
     return {**{key: state[key] for key in ("format_version", *Lineage._fields, "step")}, "rules": {}} if state else {}
 
 
 def save_rank_state(monitor: TrainerMon) -> dict[str, Any]:
-    """Give the monitor's state for a checkpoint. In a job of several ranks, also write it to this rank's folder."""
+    """Return the monitor's state for a checkpoint. In a job of several ranks, also write it to this rank's folder."""
     state = monitor.state_dict()
     if monitor.output_path is not None and state["world_size"] > 1:
-        # A resume that misses the file says so.
+        # A failed write is ignored here, since `resume` warns of a missing file.
         with contextlib.suppress(OSError):
             replace_file(monitor.output_path / f"state_{state['step']}.json.gz", pack(state))
     return state

@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[TrainmonCallback()])` for Lightning."""
+"""This module provides the callback for Lightning: `Trainer(callbacks=[TrainmonCallback()])`."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ __all__ = ["TrainmonCallback"]
 
 
 def _callback_class() -> Any:
-    """Lightning comes under two names, and a trainer takes only its own package's callbacks."""
+    """Return the `Callback` of the Lightning package in use, since a trainer takes only its own package's callbacks."""
     is_older_name = "lightning" not in sys.modules and (
         "pytorch_lightning" in sys.modules or importlib.util.find_spec("lightning") is None
     )
@@ -23,7 +23,7 @@ def _callback_class() -> Any:
 
 
 class TrainmonCallback(_callback_class()):  # type: ignore[misc]
-    """`config` is what `TrainerMon` takes; `monitor` is that monitor."""
+    """This callback monitors a Lightning `Trainer`. Its `monitor` is the `TrainerMon` that is made from `config`."""
 
     def __init__(self, config: ConfigSource = None) -> None:
         self.monitor = TrainerMon(config)
@@ -37,7 +37,7 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
         self._loaded = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        # A step that drives the optimizers itself cannot run again without the trainer.
+        # Under manual optimization, `training_step` cannot be replayed without the trainer.
         if "capture" in self.monitor.config.alert.action and pl_module.automatic_optimization:
             takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
             with trainer.precision_plugin.train_step_context():
@@ -46,7 +46,7 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is not None:
-            self.monitor.log(loss=loss * trainer.accumulate_grad_batches)  # Lightning has divided it
+            self.monitor.log(loss=loss * trainer.accumulate_grad_batches)  # Lightning has divided the loss.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.monitor.close()

@@ -1,4 +1,4 @@
-"""`Trainer(..., callbacks=[TrainmonCallback()])` for Hugging Face transformers."""
+"""This module provides the callback for Hugging Face transformers: `Trainer(..., callbacks=[TrainmonCallback()])`."""
 
 import base64
 import copy
@@ -20,7 +20,7 @@ _STATE_KEY = "trainmon"
 
 
 class TrainmonCallback(TrainerCallback):
-    """`config` is what `TrainerMon` takes; `monitor` is that monitor."""
+    """This callback monitors a transformers `Trainer`. Its `monitor` is the `TrainerMon` that is made from `config`."""
 
     def __init__(self, config: ConfigSource = None) -> None:
         self.monitor = TrainerMon(config)
@@ -28,7 +28,7 @@ class TrainmonCallback(TrainerCallback):
         self._losses: list[torch.Tensor] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._end()  # of a `train` that raised
+        self._end()  # An earlier `train()` that raised has left its patches and hooks in place.
         saved = state.stateful_callbacks.get(_STATE_KEY) or {}
         resume(
             self.monitor, unpack(base64.b64decode(saved["packed"])) if "packed" in saved else saved, state.global_step
@@ -37,11 +37,11 @@ class TrainmonCallback(TrainerCallback):
         # The trainer saves this table with each checkpoint, and loads it on a resume.
         state.stateful_callbacks[_STATE_KEY] = lineage_of(self.monitor.state_dict())
         self._patches.wrap(TrainerState, "save_to_json", self._save_to_json)
-        # No callback is told a step's loss. It is the sum of what the trainer hands to the backward.
+        # No callback gets a step's loss, so it is summed from what the trainer passes to `backward`.
         self._patches.wrap(Accelerator, "backward", self._backward)
 
     def _save_to_json(self, method: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-        """Save the trainer's state with the monitor's in it, as one line, since people read that file."""
+        """Save the trainer's state with the monitor's in it, packed into one line so that the file stays readable."""
         packed = base64.b64encode(pack(own := self.monitor.state_dict())).decode()
         saved = copy.copy(state)
         saved.stateful_callbacks = {**state.stateful_callbacks, _STATE_KEY: {**lineage_of(own), "packed": packed}}

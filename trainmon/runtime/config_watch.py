@@ -1,4 +1,4 @@
-"""Notices edits to the config file of a live run, and takes part in msProbe's `dynamic_on` cycle."""
+"""This module notices edits to the config file of a live run, and takes part in msProbe's `dynamic_on` cycle."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ _SWITCHED_ON = re.compile(rb"""(\bdynamic_on["']?\s*:\s*)(?:true|True|TRUE|yes|o
 
 
 def is_dynamic() -> bool:
+    """Return whether the environment variable `DYNAMIC_MONITOR` turns on msProbe's dynamic mode."""
     return os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
 
 
@@ -23,13 +24,15 @@ def is_switched_off(config: MonitorConfig) -> bool:
 
 
 def watch_of(source: ConfigSource) -> "ConfigWatch | None":
-    """Made before the file is read, so that no edit falls in between."""
+    """Return a `ConfigWatch` if `source` is a file. Call this before reading the file, so that no edit is missed."""
     if isinstance(source, str | os.PathLike) and not is_preset(os.fspath(source)):
         return ConfigWatch(Path(source).expanduser().absolute())
     return None
 
 
 class ConfigWatch:
+    """A `ConfigWatch` detects edits to a config file by polling the file's times, size and inode."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._state = self._stat()
@@ -42,7 +45,7 @@ class ConfigWatch:
         return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
 
     def poll(self) -> MonitorConfig | None:
-        """The config, if the file has changed since the last call. ConfigError, once, for a bad edit."""
+        """Return the config if the file has changed since the last call. Raise ConfigError, once, for a bad edit."""
         state = self._stat()
         if state == self._state:
             return None
@@ -52,7 +55,7 @@ class ConfigWatch:
     def switch_off(self) -> None:
         """Set `dynamic_on` to false in the file, so that setting it to true again starts the next round."""
         try:
-            if self._stat() == self._state:  # else the user has edited it, and that edit stands
+            if self._stat() == self._state:  # An edit that the user has made since the last poll is kept.
                 target = self._path.resolve()
                 data, mode = target.read_bytes(), target.stat().st_mode
                 replace_file(target, _SWITCHED_ON.sub(rb"\1false", data))

@@ -1,4 +1,4 @@
-"""Begins an attempt of a run: its id, its folder, what it continues, and the facts for `run.json`."""
+"""This module begins an attempt of a run: it makes the attempt's id, folder and metadata, and finds what it resumes."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ logger = logging.getLogger("trainmon")
 
 
 class Lineage(NamedTuple):
-    """The attempt that a new one continues."""
+    """A `Lineage` identifies the attempt that a new attempt continues."""
 
     run_id: str
     attempt: int
@@ -53,6 +53,7 @@ def begin_attempt(config: MonitorConfig, topology: Topology, first_step: int) ->
 
 
 def continuing(metadata: RunMetadata, lineage: Lineage) -> RunMetadata:
+    """Return a copy of `metadata` that describes the attempt after the one that `lineage` names."""
     return replace(metadata, run_id=lineage.run_id, attempt=lineage.attempt + 1, resumed_from=lineage.attempt_id)
 
 
@@ -61,7 +62,7 @@ def make_folder(output: Path, metadata: RunMetadata) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        # A full disk is no bad config: the writer keeps trying.
+        # A full disk is not a config error, and the writer keeps trying.
         if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(f"output_dir: cannot make a folder in {output}: {reason}") from None
@@ -69,7 +70,7 @@ def make_folder(output: Path, metadata: RunMetadata) -> Path:
 
 
 def _find_lineage(config: MonitorConfig, metadata: RunMetadata) -> Lineage | None:
-    """The stored attempt that `append_output`, or `run_name` with a `start_iteration`, asks to continue."""
+    """Return the stored attempt that `append_output`, or `run_name` with a `start_iteration`, asks to continue."""
     stamps = config.msprobe.append_output
     if not (stamps or (config.run_name and metadata.first_step)):
         return None
@@ -77,7 +78,7 @@ def _find_lineage(config: MonitorConfig, metadata: RunMetadata) -> Lineage | Non
     with contextlib.suppress(OSError):
         runs = find_runs(config.output_dir.expanduser(), [])
     for run in reversed(runs):
-        # Faster ranks of this very launch may have made their folders already.
+        # Faster ranks of this same attempt may have made their folders already.
         earlier = [attempt for attempt in run.attempts if attempt.lead.id != metadata.attempt_id]
         if stamps:
             is_meant = any(names.stamp_within(f.stamp, stamps[0], stamps[-1]) for a in earlier for f in a.folders)

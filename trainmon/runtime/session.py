@@ -1,4 +1,4 @@
-"""One monitor at work on one rank: connects the collectors to the worker, from `set_monitor` to `close`."""
+"""This module runs one monitor on one rank, from `set_monitor` to `close`."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -53,7 +53,7 @@ class Session:
         self._pending: ModelIndex | None = None
         self._steps_since_spent, self._is_closing = 0, False
         self._earlier_episodes: list[Episode] = []
-        # Whatever can refuse the set-up comes before the first hook or thread.
+        # Every check that can raise comes before the first hook or thread, so that a failure leaves nothing behind.
         self._metadata = launch.begin_attempt(config, setup.topology, first_step)
         self.folder: Path | None = None
         index = self._check(config)
@@ -161,7 +161,7 @@ class Session:
                 self.errors.guard(f"on_incident callback {number}", callback)(incident)
 
     def drain(self) -> None:
-        """Wait until every finished step has been judged."""
+        """Wait until the rules have run on every finished step."""
         self.steps.release()
         self.worker.drain()
 
@@ -175,7 +175,7 @@ class Session:
         self._run_callbacks()
 
     def current_record(self) -> StepRecord | None:
-        """Give the open step as far as it has come; between steps, give the last finished one."""
+        """Return the open step's record so far. Between steps, or in an unobserved step, return the latest record."""
         if self.steps.state is not StepState.BETWEEN_STEPS and self.steps.observing:
             return RecordBuilder(self.steps.buffer.step, self.collectors.rows_so_far(), self.errors).finish()
         self.drain()

@@ -1,4 +1,4 @@
-"""How a run is set up, as far as that bears on its numbers. Only listed things are taken, so no secret is."""
+"""This module describes the setup that bears on a run's numbers. It takes only listed items, so it stores no secret."""
 
 import os
 import platform
@@ -30,6 +30,7 @@ _GIT_SECONDS = 2
 
 
 def describe_setup(model_index: ModelIndex) -> dict[str, Any]:
+    """Return the `setup` entry of `run.json`: packages, commit, devices, flags, optimizers, modules and parameters."""
     named = partial(staged_name, model_index.setup.roots)
     modules = [info for info in model_index.modules if not info.is_wrapper]
     imported = {name: vars(sys.modules[name]).get("__version__") for name in PACKAGES if sys.modules.get(name)}
@@ -49,7 +50,7 @@ def describe_setup(model_index: ModelIndex) -> dict[str, Any]:
 
 @cache
 def _repository() -> dict[str, Any]:
-    """That of the training script, or with none, of the working folder."""
+    """Return the git commit and dirty flag for the training script or, with no script, for the working folder."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     command = [
         "git",
@@ -81,7 +82,7 @@ def _name_of(device: torch.device) -> str:
 
 def _flags() -> dict[str, Any]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    # Where torch has `fp32_precision`, reading `allow_tf32` raises in a program that has set that.
+    # Where torch has `fp32_precision`, reading `allow_tf32` raises once the program has set `fp32_precision`.
     tf32 = {"matmul": matmul, "cudnn": getattr(cudnn, "conv", cudnn)}
     return {
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -111,7 +112,7 @@ def _hyperparameters(optimizer: AnyOptimizer) -> dict[str, Any]:
 
 
 def _kind_of(module: nn.Module) -> str:
-    """With its settings, if it is torch's own: another class may put anything into those."""
+    """Return a module's class name, with `extra_repr()` for torch's own classes only: others may put anything there."""
     kind = next(base for base in type(module).__mro__ if not base.__name__.startswith("FSDP"))
     return f"{kind.__name__}({module.extra_repr()})" if kind.__module__.startswith("torch.nn.") else kind.__name__
 
@@ -120,7 +121,7 @@ def _form_of(param: ParamInfo) -> str:
     parameter = param.parameter
     if nn.parameter.is_lazy(parameter):
         return "lazy"
-    # A rank may hold no element of it.
+    # A rank may hold no element of the parameter, so the full shape comes from the shard spec.
     spec = param.accessor.owned if isinstance(param.accessor, SlicedAccessor) else param.accessor.spec
     shape = parameter.shape if spec is None else spec.shape
     return f"{list(shape)} {parameter.dtype}{'' if parameter.requires_grad else ', frozen'}"

@@ -1,4 +1,4 @@
-"""The thread that makes records of finished steps, judges them and writes them."""
+"""This module holds the background thread that processes finished steps."""
 
 import logging
 import queue
@@ -23,13 +23,13 @@ from trainmon.sinks.sink import Sink, SinkContext
 
 logger = logging.getLogger("trainmon")
 
-# This thread only computes, and always gets on, so training may safely wait for room in its queue.
+# The worker only computes and always makes progress, so training may safely wait for room in its queue.
 QUEUE_STEPS = 8
 FLUSH_SECONDS = 5.0
 
 
 class Worker:
-    """The worker builds each finished step's record, runs the rules on it and hands it to the sinks, on its own thread."""
+    """A `Worker` thread builds each finished step's record, runs the rules on it and hands it to the sinks."""
 
     def __init__(self, metadata: RunMetadata, errors: ErrorBoundary) -> None:
         self.runner = RuleRunner(metadata.rank, metadata.topology.pp_stage, errors.report)
@@ -52,12 +52,13 @@ class Worker:
         self._queue.put(lambda: self._configure(config, metadata, folder))
 
     def drain(self) -> None:
-        """Wait until all that was submitted has been judged. The worker is then idle until the next `submit`."""
+        """Wait until all submitted steps have been processed. The rules then stay idle until the next `submit`."""
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._queue.join()
         self.raise_strict_error()
 
     def raise_strict_error(self) -> None:
+        """Raise on the calling thread the first error that a task has raised, which happens only in strict mode."""
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -68,7 +69,7 @@ class Worker:
             self.drain()
 
     def close(self) -> None:
-        # The folder's sink is closed last, since readers take its `closed` to mean that all is written.
+        # The folder's sink is closed last, since readers take its `closed` to mean that everything is written.
         self._queue.put(lambda: self._to_sinks("closing", lambda sink: sink.close()))
         self._queue.put(None)
         self._thread.join()
@@ -93,7 +94,7 @@ class Worker:
     def _run_task(self, task: Callable[[], Any]) -> None:
         try:
             task()
-        except Exception as error:  # only in strict mode: the training thread raises it
+        except Exception as error:  # A task raises only in strict mode, and the training thread raises it again.
             self._error = self._error or error
 
     def _to_sinks(self, activity: str, call: Callable[[Sink], None]) -> None:
@@ -114,7 +115,7 @@ class Worker:
         self._context.metadata, self.runner.pp_stage = metadata, metadata.topology.pp_stage
         try:
             record = make_record()
-        except Exception as error:  # the next step may well be fine
+        except Exception as error:  # The next step may well be fine.
             self._errors.report("the record of some steps", error)
             return
         if record is None:
@@ -138,7 +139,7 @@ class Worker:
         return findings
 
     def _announce(self, fresh: list[Episode], step: int) -> None:
-        """An episode that joins an open incident is no news."""
+        """Log and queue each incident that a `fresh` episode begins, but not an open incident that it only joins."""
         for group in group_episodes(
             episode for episode in self.runner.episodes if max(episode.open_until, episode.last_step + 1) >= step
         ):

@@ -1,1 +1,1 @@
-"""The signals for large models: measures that need more than one pass over a tensor."""
+"""This package holds the signals: opt-in measures for large models that need more than one pass over a tensor."""

@@ -1,4 +1,4 @@
-"""Measures how Adam's moments stand to the gradient, and the updates that they give."""
+"""This module measures how Adam's moments relate to the gradient, and the updates that the moments give."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,19 +20,22 @@ from trainmon.stats.views import Unobservable
 
 
 class _Moments(NamedTuple):
+    """`_Moments` holds Adam's state for one parameter. `steps` is a number, or a tensor that may be on the device."""
+
     first: torch.Tensor
     second: torch.Tensor
-    # A number, or a tensor that may be on the device.
     steps: Any
     group: dict[str, Any]
 
 
 class AdamSignal(Collector):
+    """The `AdamSignal` records the kinds `adam`, `adam_update` and `adam_ratio` for each target with Adam's state."""
+
     component = kinds.ADAM
 
     def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
-        # Sums over the gradient and the moments from before the update.
+        # These sums compare the gradient with the moments from before the update.
         self._before: dict[ParamInfo, torch.Tensor] = {}
         self._fed: set[ParamInfo] = set()
         self._has_rows = False
@@ -58,7 +61,10 @@ class AdamSignal(Collector):
                 self._has_rows = True
 
     def _moments(self, optimizer: AnyOptimizer, second_key: str) -> Iterator[tuple[ParamInfo, _Moments]]:
-        """Of the parameters that have a gradient in this step. `second_key` is for the moment where there are two."""
+        """Yield each target that has a gradient in this step, with its moments.
+
+        The second moment is `state[second_key]` where that exists, as under AMSGrad, and `exp_avg_sq` otherwise.
+        """
         states = states_of(optimizer)
         groups = {id(master): group for group in optimizer.param_groups for master in group["params"]}
         for param in self._index.params_of(optimizer):
@@ -83,7 +89,7 @@ class AdamSignal(Collector):
 
 
 def _may_have_skipped(optimizer: AnyOptimizer) -> bool:
-    """An Adam whose first steps were skipped has no moments yet."""
+    """Return whether `optimizer` may be an Adam that has no moments yet, because its first steps were skipped."""
     return not states_of(optimizer) and any("betas" in group for group in optimizer.param_groups)
 
 
@@ -93,14 +99,17 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 
 
 def _correction(beta: Any, steps: Any) -> Any:
-    """1 - beta ** steps, which float32 would round badly."""
+    """Return `1 - beta ** steps`, computed so that float32 does not round it badly."""
     if isinstance(steps, torch.Tensor) and steps.device.type != "cpu":
         return -torch.expm1(steps * (beta.log() if isinstance(beta, torch.Tensor) else np.log(beta) if beta else -1e30))
     return 1 - float(beta) ** float(steps)
 
 
 def _compare(gradient: torch.Tensor, scale: torch.Tensor | None, moments: _Moments) -> torch.Tensor:
-    """Sums of sign agreement, and of the squared gradient over the second moment that the update will leave."""
+    """Return `[sum(sign(g) * sign(m)), sum(g**2 / max(v, eps**2))]` for the unscaled gradient g.
+
+    m is the first moment before the update, and v is the bias-corrected second moment that the update will leave.
+    """
     beta, eps, sums = moments.group["betas"][1], moments.group["eps"], []
     correction = _correction(beta, moments.steps + 1)
     for given, first, second in _chunks(gradient, moments.first, moments.second):
@@ -111,7 +120,10 @@ def _compare(gradient: torch.Tensor, scale: torch.Tensor | None, moments: _Momen
 
 
 def _survey(moments: _Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The count of all elements and of those under eps; the histograms of the update and of the ratio."""
+    """Return `[numel, count(sqrt(v) < eps)]` and the histograms of `m / (sqrt(v) + eps)` and of `m / sqrt(v)`.
+
+    m and v are the bias-corrected moments.
+    """
     betas, eps = moments.group["betas"], moments.group["eps"]
     counts, updates, ratios = [], [], []
     for first, second in _chunks(moments.first, moments.second):
@@ -124,9 +136,9 @@ def _survey(moments: _Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor
 
 
 def _histogram(values: torch.Tensor) -> torch.Tensor:
-    """Min, max and the bins of one chunk, in which float32 counts exactly. A NaN is in no bin."""
+    """Return the min, max and bin counts of a chunk small enough for float32 to count exactly. A NaN is in no bin."""
     inner = ((values + 1) * (kinds.BINS / 2)).floor().clamp(0, kinds.BINS - 1) + 1
-    # Adam's first update is 1 but for rounding.
+    # Adam's first update has magnitude 1, up to rounding.
     places = torch.where(values.abs() <= 1 + 1e-5, inner, (values > 0) * (kinds.BINS + 1.0)).long()
     counts = places.new_zeros(len(kinds.BIN_COLUMNS)).scatter_add_(0, places, (~values.isnan()).long())
     return torch.cat([torch.stack([values.min(), values.max()]), counts.to(values.dtype)])

@@ -1,4 +1,4 @@
-"""Measures attention on a sample of heads and queries, from the very logits, mask and scale that the model uses."""
+"""This module measures attention on a sample of heads and queries, with the model's own logits, mask and scale."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,12 +17,14 @@ from trainmon.schema import kinds
 from trainmon.utils.patterns import Pattern
 
 HEADS, QUERIES = 32, 64
-# Masks fill in -inf, the dtype's least value, -1e9 or -1e4.
+# A logit at or below this value counts as masked: masks fill in -inf, the dtype's minimum, -1e9 or -1e4.
 MASKED = -5e3
 _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
 class AttentionSignal(ForwardSignal):
+    """The `AttentionSignal` records the largest logit, the entropy and the top probability of each attention call."""
+
     component = kind = kinds.ATTENTION
     absence = "no scaled_dot_product_attention, and no softmax in a module named like attention, ran"
 
@@ -49,7 +51,7 @@ class AttentionSignal(ForwardSignal):
         self._calls.leave()
 
     def _caller(self) -> tuple[ModuleInfo | None, list[ModuleInfo]]:
-        """The innermost running module, if it is wanted; and all that are running."""
+        """Return the innermost running module, or None if it is not selected, and the list of all running modules."""
         running = [self._by_module[module] for module in running_modules() if module in self._by_module]
         if not running:
             return None, running
@@ -75,7 +77,10 @@ class AttentionSignal(ForwardSignal):
             self.add(info, lambda: _measure(_sampled(_first_sequence(scores))), _finish)
 
     def _on_named_call(self, info: ModuleInfo, args: Any, output: Any) -> None:
-        """A kernel from elsewhere hides its mask and scale, so msProbe's are assumed: causal, and the usual scale."""
+        """Measure a module that `attention_hook` names from its first two arguments, the query and the key.
+
+        A third-party kernel hides its mask and scale, so msProbe's are assumed: a causal mask and `1 / sqrt(head_dim)`.
+        """
         tensors = [arg for arg in args[:2] if isinstance(arg, torch.Tensor) and arg.ndim == 4]
         if info not in self._seen_into and len(tensors) == 2:
             order = (1, 2, 0, 3) if self._config.msprobe.sa_order == "s,b,h,d" else (0, 2, 1, 3)
@@ -94,7 +99,7 @@ def _is_named_like_attention(info: ModuleInfo) -> bool:
 
 
 def _first_sequence(tensor: torch.Tensor) -> torch.Tensor:
-    """As (heads, queries, ...). Where batch and heads are one axis, it stands for the heads."""
+    """Return the batch's first sequence as (heads, queries, ...). A merged axis of batch and heads counts as heads."""
     tensor = plain(tensor)
     while tensor.ndim > 3:
         tensor = tensor[0]
@@ -102,7 +107,7 @@ def _first_sequence(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _spaced(count: int, most: int, device: torch.device) -> torch.Tensor:
-    """Evenly spaced, up to the last."""
+    """Return up to `most` evenly spaced indices below `count`, of which the last is `count - 1`."""
     taken = min(count, most)
     return (torch.arange(1, taken + 1, device=device) * count) // taken - 1
 
@@ -128,7 +133,10 @@ def _logits(query: torch.Tensor, key: torch.Tensor, mask: Any, is_causal: bool, 
 
 
 def _measure(logits: torch.Tensor) -> torch.Tensor | None:
-    """Sums over the queries that see a key: their count, the largest logit, entropy, its most, the top probability."""
+    """Return `[count, max logit, sum(entropy), sum(log(keys)), sum(top probability)]`, or None for empty logits.
+
+    The count and the sums run over the queries that see a key, and `keys` is the number of keys that a query sees.
+    """
     if not logits.numel():
         return None
     logits = widened(logits)

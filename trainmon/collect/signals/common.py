@@ -1,4 +1,4 @@
-"""What the probes share."""
+"""This module holds the helpers that the signals share, and the base of the signals that measure a forward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,12 +23,12 @@ from trainmon.utils.patterns import Patterns
 
 
 def named_by(config: MonitorConfig, *features: Any) -> Patterns:
-    """The modules that msProbe's `l2_targets` gives. With none, `targets` chooses."""
+    """Return the patterns that msProbe's `l2_targets` gives for `features`. If there are none, `targets` applies."""
     return Patterns(name for feature in features for name in config.msprobe.l2_targets.get(feature, ()))
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, as an ordinary dense tensor."""
+    """Return this rank's part of `tensor` as a detached dense tensor, or raise Unobservable."""
     tensor = local_of(tensor)
     refuse_capture(tensor.device)
     if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_meta or tensor.is_complex():
@@ -39,14 +39,17 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` as float32, unless it is float64."""
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
 class ForwardSignal(Collector):
-    """Adds rows to the running training forward. It does not see into compiled code."""
+    """A `ForwardSignal` adds rows to the running training forward. It does not see into compiled code.
+
+    A subclass sets `kind`, and `absence`, the phrase that says why a step may have no row.
+    """
 
     kind: str
-    # Why a step may have no row.
     absence: str
 
     def __init__(self, context: CollectorContext) -> None:
@@ -67,11 +70,11 @@ class ForwardSignal(Collector):
         self._forward = None
 
     def follow(self, modules: Sequence[ModuleInfo]) -> None:
-        """The model's modules are these now."""
+        """Choose and hook the modules to measure. This method runs again whenever the model's modules change."""
         raise NotImplementedError
 
     def hook(self, info: ModuleInfo, on_call: Callable[[ModuleInfo, Any, Any], None]) -> None:
-        """`on_call` gets the member, its arguments and its output."""
+        """Call `on_call(info, args, output)` after each eager call of the module within an observed forward."""
         guarded = self._errors.guard(self.component, on_call)
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
@@ -82,6 +85,7 @@ class ForwardSignal(Collector):
         self._hooks.append(ModuleHooks(info.module, _nothing, after))
 
     def add(self, info: ModuleInfo, measure: Callable[[], torch.Tensor | None], finish: Finish) -> None:
+        """Add a row for the module to the running forward. `measure` runs now, and `finish` later on the host."""
         forward = self._forward
         try:
             with unintercepted():

@@ -1,4 +1,4 @@
-"""Measures the routers of mixtures of experts: how sure, how evenly loaded, and how alike in their rows."""
+"""This module measures mixture-of-experts routers: their entropy, their load, and how alike their weight's rows are."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ TELLING_LOAD = 4
 
 
 class MoeSignal(ForwardSignal):
+    """The `MoeSignal` finds routers by their names or through `l2_targets`, and records a row for each router call."""
+
     component = kind = kinds.MOE
     absence = "no router, a module named so or a gate beside experts, ran"
 
@@ -70,7 +72,10 @@ class MoeSignal(ForwardSignal):
 
 
 def _measure(scores: torch.Tensor, chosen: Any, top_k: int, weight: torch.Tensor | None) -> torch.Tensor | None:
-    """The tokens, their mean entropy, the similarity, and each expert's load."""
+    """Return `[tokens, mean entropy, mean cosine similarity of the weight's rows, *load per expert]`.
+
+    The result is None if there are no tokens or fewer than two experts.
+    """
     experts = scores.shape[-1]
     scores = widened(plain(scores)).reshape(-1, experts)
     if not len(scores) or experts < 2:
@@ -79,7 +84,7 @@ def _measure(scores: torch.Tensor, chosen: Any, top_k: int, weight: torch.Tensor
     are_shares = (scores.min() >= 0) & (scores.sum(-1).max() <= 1.02)
     shares = torch.where(are_shares, scores / scores.sum(-1, keepdim=True).clamp(min=1e-30), scores.softmax(-1))
     chosen = None if chosen is None else plain(chosen)
-    if chosen is not None and chosen.numel() == scores.numel() and top_k < experts:  # a flag for each expert
+    if chosen is not None and chosen.numel() == scores.numel() and top_k < experts:  # Each expert has a flag.
         load = chosen.reshape(-1, experts).sum(0)
     else:
         if chosen is None or chosen.numel() % len(scores) or chosen.numel() > scores.numel():

@@ -1,4 +1,4 @@
-"""Measures each weight matrix's spectral norm and stable rank, by Lanczos steps that the host finishes."""
+"""This module measures the spectral norm and stable rank of weight matrices, by Lanczos iteration."""
 
 from functools import partial
 
@@ -12,13 +12,15 @@ from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds
 
-# By Kuczynski and Wozniakowski's bound for a random start, these miss 1% in under 1 of 4,000 matrices of side 10,000.
+# By Kuczynski and Wozniakowski's bound for a random start, under 1 in 4,000 matrices of side 10,000 is off by 1%.
 LANCZOS_STEPS = 48
 # Matrices of one shape are stacked up to this many elements, which saves launches.
 STACK_SIZE = 1 << 24
 
 
 class SpectrumSignal(Collector):
+    """The `SpectrumSignal` runs the Lanczos steps on the device before each update, and the eigensolver on the host."""
+
     component = kinds.SPECTRUM
 
     def __init__(self, context: CollectorContext) -> None:
@@ -42,7 +44,7 @@ class SpectrumSignal(Collector):
                         rows.add_measures(param.series[kinds.SPECTRUM], numbers, finish)
 
     def _matrix_of(self, param: ParamInfo) -> torch.Tensor | None:
-        """As a stack: of one, or of a matrix for each expert."""
+        """Return the weight as a batch of one matrix, or of one for each expert. Return None if it is not measured."""
         is_wanted = self._named.matches(param.name, param.stage) if self._named else param.is_target
         shard = param.accessor.weight() if is_wanted and not torch.nn.parameter.is_lazy(param.parameter) else None
         if shard is None or len(shard[0].shape if shard[1] is None else shard[1].shape) < 2:
@@ -60,12 +62,16 @@ class SpectrumSignal(Collector):
 
 
 def _tridiagonalise(matrices: torch.Tensor) -> torch.Tensor:
-    """Per matrix: a unit, the squared Frobenius norm in it, and the two diagonals that stand for its Gram matrix."""
+    """Return `[unit, norm(A)**2, alpha_1, beta_1, alpha_2, ...]` for each matrix W.
+
+    `unit = max(abs(W))`, `A = W / unit`, and the norm is Frobenius'. The alphas and betas are the diagonal and the
+    off-diagonal of the Lanczos matrix that approximates A's Gram matrix.
+    """
     matrices = widened(matrices if matrices.shape[1] >= matrices.shape[2] else matrices.mT)
     tiny, side = torch.finfo(matrices.dtype).tiny, matrices.shape[2]
     unit = torch.maximum(matrices.amax((1, 2), True), -matrices.amin((1, 2), True)).clamp(min=tiny)
     matrices /= unit
-    # A fixed start that looks random, so that no generator is drawn from.
+    # The start vector is fixed and only looks random, so that no generator's state changes.
     start = (torch.arange(1, side + 1, device=matrices.device, dtype=matrices.dtype).sin() * 43758.5453).frac()
     vector = (start / start.norm()).expand(len(matrices), 1, side)
     earlier, beta, numbers = vector, torch.zeros_like(unit), [unit, matrices.norm(dim=(1, 2), keepdim=True).square()]
