@@ -25,6 +25,7 @@ def resident_mib() -> float:
 
 
 def soak(steps: int, folder: Path) -> bool:
+    """Train for `steps` steps, and return whether all were recorded and no memory, handle or activation leaked."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 4))
     optimizer, truth = torch.optim.AdamW(model.parameters()), torch.randn(16, 4)

@@ -1,3 +1,5 @@
+"""This module lets `python -m trainmon` run the `trainmon` command."""
+
 import sys
 
 from trainmon.cli import main

@@ -1,1 +1,1 @@
-"""The benchmark behind docs/performance.md. `scripts/benchmark.sh` runs it."""
+"""This package measures the figures in docs/performance.md. `scripts/benchmark.sh` runs it."""

@@ -1,4 +1,4 @@
-"""Whole commands, from the start of the process to its end."""
+"""These sections of the benchmark time whole commands, from the start of the process to its exit."""
 
 import json
 import statistics
@@ -23,6 +23,7 @@ def _row(name: str, usage: Usage, target: str = "") -> tuple[str, ...]:
 
 
 def csv2tb(rounds: int) -> None:
+    """Time the conversion of the same CSV files by `trainmon csv2tb` and by msProbe."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         generate(folder / "small", ranks=2, steps=300, series=600)
@@ -36,6 +37,7 @@ def csv2tb(rounds: int) -> None:
 
 
 def large_run(rounds: int) -> None:
+    """Time a rescan and a conversion of a run with 10 million rows."""
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder), ranks=8, steps=2100, series=600)
         rescan = measure_command(*_TRAINMON, "anomaly-analyse", folder, "--rescan")
@@ -46,6 +48,7 @@ def large_run(rounds: int) -> None:
 
 
 def many_ranks(rounds: int) -> None:
+    """Time the analysis of a run with 1,024 ranks, and check that it finds the one corrupted weight."""
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder), ranks=1024, steps=50, series=200, flipped_at=30)
         usage = measure_command(*_TRAINMON, "anomaly-analyse", folder)
@@ -57,6 +60,8 @@ def many_ranks(rounds: int) -> None:
 
 
 def start_up(rounds: int) -> None:
+    """Time `trainmon --help`, and the first read of a tensor with and without a cached CPU kernel."""
+
     def median(*command: str, repeats: int = 1) -> Usage:
         return Usage(*map(statistics.median, zip(*(measure_command(*command) for _ in range(repeats)), strict=True)))
 

@@ -1,6 +1,7 @@
-"""A process that trains two equal models, one plainly and one under a monitor, a block of steps at each request.
+"""This process trains two equal models, one unmonitored and one monitored, for a block of steps per request.
 
-Usage: `python contender.py SPEC`. Each line of input is `[is_monitored, steps]`; each answer is a line too.
+Run it as `python contender.py SPEC`, where SPEC is `[tool, config, workload]` in JSON. Each line of input is
+`[is_monitored, steps]`, and each line of output is `[cpu, wall]` in seconds per step.
 """
 
 import csv
@@ -31,11 +32,11 @@ def attach_msprobe(training: Training, config: dict[str, Any]) -> Flush:
     Path("config.json").write_text(json.dumps({"targets": {}, **config}))
     monitor = TrainerMon("config.json", params_have_main_grad=False)
     monitor.set_monitor(training.model, grad_acc_steps=1, optimizer=training.optimizer)
-    return lambda: None  # it writes within the step
+    return lambda: None  # msProbe writes within the step, so there is nothing to flush.
 
 
 def attach_by_hand(training: Training, config: dict[str, Any]) -> Flush:
-    """What people write for themselves: the same statistics, each through `.item()`, and no rules."""
+    """Attach the hooks that people write for themselves: the same statistics, each through `.item()`, and no rules."""
     file = Path("by_hand.csv").open("w")  # noqa: SIM115
     write = csv.writer(file).writerow
 
@@ -77,8 +78,9 @@ TOOLS = {"trainmon": attach_trainmon, "msProbe": attach_msprobe, "by hand": atta
 
 
 def serve(tool: str, config: dict[str, Any], workload: Workload) -> None:
+    """Train a block of steps for each line of standard input, and print the block's times."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # the peer logs to standard output
+    os.dup2(2, 1)  # msProbe logs to standard output, which would corrupt the answers.
     torch.set_num_threads(1)
     trainings = Training(workload), Training(workload)
     flush = TOOLS[tool](trainings[True], config)

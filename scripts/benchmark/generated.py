@@ -1,4 +1,4 @@
-"""Output folders of any size, made of noise and written by trainmon's own CSV writer."""
+"""This module generates output folders of any size from noise, through trainmon's own CSV writer."""
 
 import json
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _layout(size: int) -> Layout:
 
 
 def _record(step: int, layout: Layout, rank: int) -> StepRecord:
-    """A healthy step of data-parallel training: what has been reduced is the same on all ranks."""
+    """Return a healthy step of data-parallel training, in which reduced gradients and weights agree across ranks."""
     shared, own = (np.random.default_rng(seed).normal(0, 0.05, len(layout)) for seed in (step, [step, rank + 1]))
     size = np.exp(np.where(layout.mask(*_KINDS[:3]), own, shared))
     values = np.zeros((len(layout), len(records.STATS)))
@@ -46,9 +46,10 @@ def _record(step: int, layout: Layout, rank: int) -> StepRecord:
 def generate(
     output: Path, ranks: int, steps: int, series: int, flipped_at: int | None = None, nan_at: int | None = None
 ) -> None:
-    """From step `flipped_at` on, the last rank's last weight differs from the others' in its checksum.
+    """Write a run of `ranks` x `steps` x `series` rows under `output`.
 
-    With `nan_at`, the first rank has a NaN at that step, and all have stored findings as a live run leaves them.
+    From step `flipped_at` on, the checksum of the last rank's last weight differs from the other ranks'. With `nan_at`,
+    rank 0 has a NaN at that step, and every rank gets the journal that a live run would leave.
     """
     config, layout = MonitorConfig(), _layout(series)
     first = launch.begin_attempt(config, Topology(0, ranks, 0, [0]), 0)

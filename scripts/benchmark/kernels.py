@@ -1,4 +1,4 @@
-"""The statistics kernels against the least that the hardware can do with the same memory."""
+"""These sections of the benchmark compare the statistics kernels with a plain sum or copy of the same memory."""
 
 import random
 import statistics
@@ -14,7 +14,7 @@ from trainmon.stats.table import StatTable
 
 
 def _medians(actions: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Each action is timed right after a run of its own, so that all find their tensor equally cached."""
+    """Return each action's median time. An untimed call precedes each timed call, so that caches are equally warm."""
     times: dict[str, list[float]] = {name: [] for name in actions}
     shuffler = random.Random(0)
     for _ in range(repeats):
@@ -27,6 +27,7 @@ def _medians(actions: Mapping[str, Callable[[], object]], repeats: int) -> dict[
 
 
 def cpu_kernel(rounds: int) -> None:
+    """Time the CPU kernel against `torch.sum`, and its bf16 and fp16 versions against fp32."""
     torch.set_num_threads(1)
     table, rows = StatTable(1e-8), []
     for millions in (1, 4, 16, 64):
@@ -42,6 +43,7 @@ def cpu_kernel(rounds: int) -> None:
 
 
 def gpu_kernel(rounds: int) -> None:
+    """Compare the GPU kernel's memory bandwidth with that of `Tensor.copy_`."""
     rows = []
     for dtype in (torch.float32, torch.bfloat16):
         source = torch.randn(1 << 30, device="cuda", dtype=dtype)

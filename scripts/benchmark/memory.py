@@ -1,4 +1,4 @@
-"""The memory that monitoring everything adds, and whether it grows. Needs Linux with glibc."""
+"""This section of the benchmark measures the memory that full monitoring adds, and its growth. It needs glibc Linux."""
 
 import ctypes
 import json
@@ -15,7 +15,7 @@ from benchmark.support import ENVIRONMENT, print_table, verdict
 from benchmark.workloads import DEEP, WIDE, Training, Workload
 from trainmon import TrainerMon
 
-# With a fixed threshold glibc gives each freed tensor back, so that resident memory follows what is in use.
+# With a fixed threshold, glibc unmaps each large freed tensor, so resident memory follows the memory in use.
 _EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 _TINY = DEEP._replace(layers=1)
 
@@ -25,7 +25,7 @@ def _status_mib(field: str) -> float:
 
 
 def _train(workload: Workload, is_monitored: bool, marks: list[int]) -> list[tuple[float, float]]:
-    """Peak and resident MiB after each number of steps in `marks`."""
+    """Train, and return the peak and the resident memory in MiB after each number of steps in `marks`."""
     training, found = Training(workload), []
     monitor = TrainerMon(EVERYTHING)
     if is_monitored:
@@ -35,7 +35,7 @@ def _train(workload: Workload, is_monitored: bool, marks: list[int]) -> list[tup
             training.step()
             if step in marks:
                 monitor.flush()
-                ctypes.CDLL(None).malloc_trim(0)  # free pages amid the heap come and go by some MiB
+                ctypes.CDLL(None).malloc_trim(0)  # Free pages within the heap would add some MiB of noise.
                 found.append((_status_mib("VmHWM"), _status_mib("VmRSS")))
     return found
 
@@ -60,7 +60,7 @@ def memory(rounds: int) -> None:
 if __name__ == "__main__":
     workload, is_monitored, marks = json.loads(sys.argv[1])
     torch.set_num_threads(1)
-    _train(_TINY, True, [3])  # loads all code
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _train(_TINY, True, [3])  # A short training loads all code, which should not count.
+    Path("/proc/self/clear_refs").write_text("5")  # Writing 5 resets the peak, VmHWM.
     loaded = _status_mib("VmRSS")
     print(json.dumps([[mib - loaded for mib in pair] for pair in _train(Workload(*workload), is_monitored, marks)]))

@@ -1,4 +1,4 @@
-"""The time that monitors add to a training step."""
+"""These sections of the benchmark measure the time that a monitor adds to a training step."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ GRADIENTS: dict[str, Any] = {
 }
 EVERYTHING = {**GRADIENTS, "xy_distribution": True, "mv_distribution": True, "param_distribution": True}
 SCOPES = {"gradients": GRADIENTS, "everything": EVERYTHING}
-# Hooks are on, but the one observed step falls into the warm-up.
+# With this config the monitor is attached, but its only observed step falls into the warm-up.
 UNOBSERVED = {"step_interval": 10**9}
 
 
@@ -42,14 +42,17 @@ def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: 
 
 
 def deep(rounds: int) -> None:
+    """Compare the tools' overhead on a GPT with many small tensors."""
     _beside_peer("Deep", DEEP, 5, 9, rounds, {"gradients": 15, "everything": 30})
 
 
 def wide(rounds: int) -> None:
+    """Compare the tools' overhead on a GPT with few large tensors."""
     _beside_peer("Wide", WIDE, 1, 4, rounds, {"gradients": 5, "everything": 20})
 
 
 def unobserved(rounds: int) -> None:
+    """Measure trainmon's overhead on a step that it does not observe."""
     contender = Contender("trainmon", UNOBSERVED, DEEP, 2, 20)
     race([contender], rounds)
     row = contender.describe(CPU), contender.describe(WALL), verdict(contender.share(CPU) < 0.02, "2%")
@@ -57,7 +60,8 @@ def unobserved(rounds: int) -> None:
 
 
 def scaling(rounds: int) -> None:
-    # Both factors are divided by this one, whose blocks are the shortest and so the noisiest.
+    """Measure how trainmon's overhead grows with the number of tensors and with the number of steps."""
+    # The base gets the most pairs: both factors are divided by its time, and its short blocks are the noisiest.
     base = Contender("trainmon", EVERYTHING, DEEP, 5, 8)
     tensors = Contender("trainmon", EVERYTHING, DEEP._replace(layers=10 * DEEP.layers), base.steps)
     steps = Contender("trainmon", EVERYTHING, DEEP, 10 * base.steps)
@@ -71,11 +75,11 @@ def scaling(rounds: int) -> None:
 
 
 def billion(rounds: int) -> None:
-    """On a GPU the device's time counts, so this goes by the wall clock."""
+    """Measure trainmon's overhead on a GPT of 1B parameters, in wall time because CPU time omits the GPU's work."""
     field = {scope: Contender("trainmon", config, BILLION, 10) for scope, config in SCOPES.items()}
     rows = []
     for (scope, contender), target in zip(field.items(), (0.01, 0.1), strict=True):
-        race([contender], max(3, rounds // 3))  # one at a time, for the GPU's memory
+        race([contender], max(3, rounds // 3))  # Contenders race singly to fit the GPU's memory.
         met = verdict(contender.share(WALL) < target, f"{target:.0%}")
         rows.append((scope, f"{1e3 * contender.plain_step(WALL):.1f}", contender.describe(WALL), met))
     print_table("A GPT of 1B parameters in bf16", ("Records", "Plain step, ms", "Added wall time", "Target"), rows)

@@ -1,4 +1,4 @@
-"""Times contenders against their plain twins, in shuffled, interleaved blocks of steps."""
+"""This module times monitored against unmonitored training, in shuffled and interleaved blocks of steps."""
 
 import contextlib
 import json
@@ -23,28 +23,34 @@ CPU, WALL = 0, 1
 
 @dataclass(eq=False)
 class Contender:
+    """A `Contender` is a monitoring tool with a config and a workload, and holds the times measured for them.
+
+    Each round runs `pairs` pairs of an unmonitored and a monitored block, each of `steps` steps. `plain` and
+    `monitored` hold the seconds per step of each block as `[cpu, wall]`; the methods take `CPU` or `WALL` to choose.
+    """
+
     tool: str
     config: dict[str, Any]
     workload: Workload
     steps: int
-    # Pairs of a plain and a monitored block in each round.
     pairs: int = 1
-    # Seconds per step of each block, as (CPU, wall).
     plain: list[list[float]] = field(default_factory=list)
     monitored: list[list[float]] = field(default_factory=list)
 
     def added(self, clock: int) -> float:
-        """The median over pairs of the seconds added to a step."""
+        """Return the seconds that monitoring adds to a step, as the median over all pairs of blocks."""
         return float(np.median(np.subtract(self.monitored, self.plain)[:, clock]))
 
     def plain_step(self, clock: int) -> float:
+        """Return the median seconds of an unmonitored step."""
         return float(np.median(self.plain, axis=0)[clock])
 
     def share(self, clock: int) -> float:
+        """Return the added time divided by the time of an unmonitored step."""
         return self.added(clock) / self.plain_step(clock)
 
     def describe(self, clock: int) -> str:
-        """The added time as a share of the plain step: median, and quartiles."""
+        """Format the median and the quartiles of the added time, as percentages of an unmonitored step."""
         shares = np.subtract(self.monitored, self.plain)[:, clock] / self.plain_step(clock)
         low, middle, high = np.percentile(shares, [25, 50, 75])
         return f"{middle:+,.1%} ({low:,.1%} to {high:,.1%})"
@@ -58,7 +64,7 @@ class _Process:
         spec = json.dumps([contender.tool, contender.config, contender.workload])
         self._process: Any = stack.enter_context(
             subprocess.Popen(
-                # As a script: under `python -m` the peer's activation hooks take three times as long.
+                # The file runs as a script, since msProbe's activation hooks take three times as long with `python -m`.
                 [python, SCRIPTS / "benchmark" / "contender.py", spec],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -78,7 +84,11 @@ class _Process:
 
 
 def race(contenders: Sequence[Contender], rounds: int) -> None:
-    """One process runs at a time. A block and its plain twin are adjacent, so that drift of the machine cancels."""
+    """Time the contenders for `rounds` rounds, and store the times in them.
+
+    Only one process trains at a time. The two blocks of a pair are adjacent, so that drift in the machine's speed
+    cancels.
+    """
     shuffler, turns = random.Random(0), [contender for contender in contenders for _ in range(contender.pairs)]
     with contextlib.ExitStack() as stack:
         processes = {contender: _Process(contender, stack) for contender in contenders}

@@ -1,4 +1,4 @@
-"""What the benchmark's sections share: processes, the peer's environment, and the printing of tables."""
+"""The benchmark's sections share these helpers, which measure processes, install msProbe and print tables."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ sys.exit(done.stderr[-3000:] if done.returncode else 0)
 
 
 def peer_python() -> str:
-    """The Python of an environment that holds the peer, made at first need."""
+    """Return the interpreter of a virtual environment with msProbe, and create the environment on first use."""
     folder = SCRIPTS.parent / ".venv-peer"
     python, mark = str(folder / "bin" / "python"), folder / "installed"
     if not mark.exists():
@@ -35,14 +35,16 @@ def peer_python() -> str:
 
 
 class Usage(NamedTuple):
+    """A `Usage` holds a command's wall and CPU time in seconds, and the peak resident memory of its largest process."""
+
     wall: float
     cpu: float
     peak_mib: float
 
 
 def measure_command(*command: str | Path, cwd: Path | None = None) -> Usage:
-    """Run a command to its end. The peak is that of its largest process."""
-    # Through a small process: a child of this one would count the memory that it had before `exec`.
+    """Run a command to its end, and return the time and memory that it used."""
+    # A small process starts the command, because a child's peak includes the memory that it had before `exec`.
     printed = subprocess.check_output([sys.executable, "-S", "-c", _MEASURE, *command], cwd=cwd, env=ENVIRONMENT)
     return Usage(*map(float, printed.split()))
 

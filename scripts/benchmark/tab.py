@@ -1,4 +1,4 @@
-"""The TensorBoard tab's routes, under a real TensorBoard."""
+"""This section of the benchmark times the routes of the TensorBoard tab under a real TensorBoard."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def _tensorboard(folder: str) -> Iterator[_Server]:
 
 
 def _views(server: _Server, incident: str) -> list[float]:
-    """Each heat map is of a statistic that has not been asked for before."""
+    """Return the seconds that each of the tab's views takes. No heat map repeats a statistic, so none is cached."""
     views: list[tuple[str, dict[str, Any]]] = [("timeline", {}), ("chain", {"incident": incident})]
     views.append(("series", {"kind": "actv", "op": "rms", "name": "blocks.3.mlp.output", "rank": 0}))
     for scale, op in {"value": "max", "log": "min", "history": "norm", "peers": "mean"}.items():

@@ -1,4 +1,4 @@
-"""The trainings that are measured. This runs in the peer's environment too, so it imports torch alone."""
+"""This module defines the timed trainings. It does not import trainmon, since msProbe's environment also runs it."""
 
 import itertools
 from typing import NamedTuple
@@ -11,6 +11,8 @@ VOCABULARY = 256
 
 
 class Workload(NamedTuple):
+    """A `Workload` gives the size, device and dtype of a GPT and the shape of its batches."""
+
     layers: int
     width: int
     heads: int
@@ -26,6 +28,8 @@ BILLION = Workload(layers=20, width=2048, heads=16, batch=8, length=2048, device
 
 
 class Block(nn.Module):
+    """A `Block` is a pre-norm transformer layer with causal attention."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -41,6 +45,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """A `GPT` is a decoder-only transformer of the size that a `Workload` gives."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         width = workload.width
@@ -56,7 +62,7 @@ class GPT(nn.Module):
 
 
 class Training:
-    """Every instance does the very same arithmetic, step for step."""
+    """A `Training` trains a GPT on random tokens. The seed is fixed, so equal workloads do identical arithmetic."""
 
     def __init__(self, workload: Workload) -> None:
         torch.manual_seed(0)

@@ -1,1 +1,1 @@
-"""Scores the default rules, and two others, on real small trainings: `scripts/score.sh`."""
+"""This package scores the default rules, and two other monitors', on small trainings. `scripts/score.sh` runs it."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Answer(NamedTuple):
-    """The first incident should be of one of `rules`, at a name that the glob `place` matches."""
+    """An `Answer` expects the first incident to come from one of `rules`, at a name that matches the glob `place`."""
 
     rules: tuple[str, ...]
     place: str

@@ -1,4 +1,7 @@
-"""Trainings with nothing wrong, each with something that could pass for a fault."""
+"""These trainings have nothing wrong, but each has a trait that a rule could mistake for a fault.
+
+The docstring of each class in `HEALTHY` is printed as its label in the table of scores.
+"""
 
 import random
 from pydoc_data.topics import topics
@@ -140,6 +143,8 @@ class FineTuning(Training):
 
 
 class LowRank(nn.Module):
+    """A `LowRank` adds a LoRA adapter of rank 8, whose output starts at zero, to a linear layer."""
+
     def __init__(self, base: nn.Linear) -> None:
         super().__init__()
         self.base, self.down = base, nn.Linear(base.in_features, 8, bias=False)

@@ -1,4 +1,4 @@
-"""Two other monitors' rules, restated on the rows of a run. Each gives the rows that it flags, the first first."""
+"""This module restates two other monitors' rules. Each takes a run's rows and returns the flagged rows in order."""
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ WINDOW = 128
 
 
 def msprobe(rows: pd.DataFrame) -> pd.DataFrame:
-    """Not finite, or a norm or mean over 1.5 times the moving average of its magnitude."""
+    """Flag the rows with a NaN or an infinity, or whose norm or |mean| exceeds 1.5 x its own moving average."""
     rows = rows[rows.kind.isin(MSPROBES_KINDS)].sort_values(["step", "seq"])
     flagged = (rows.nans > 0) | (rows.infs > 0)
     series = rows.groupby(["kind", "name", "micro_step", "call"], dropna=False).ngroup()
@@ -21,7 +21,7 @@ def msprobe(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def six_sigma(rows: pd.DataFrame) -> pd.DataFrame:
-    """A loss or gradient norm that is not within 6 deviations above the mean of the last 128, once there are 64."""
+    """Flag a loss or gradient norm that is non-finite, or above mean + 6 * std of the previous 64 to 128 values."""
     rows = rows[(rows.kind == "scalars") & rows.name.isin(["loss", "grad_norm"])].sort_values(["step", "name"])
 
     def is_outlier(values: pd.Series) -> pd.Series:

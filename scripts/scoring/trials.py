@@ -1,4 +1,4 @@
-"""Runs one training under the default rules, and says what they and the peers' made of it."""
+"""This module runs one training, and collects what the default rules and the other monitors' rules found in it."""
 
 import logging
 import tempfile
@@ -15,19 +15,23 @@ from scoring.peers import PEERS
 from trainmon.analysis.report import analyse
 from trainmon.demo.faults import FAULTS, LATER
 
-# For a sudden fault.
+# A fault that begins at step `LATER` must be reported within this many steps.
 MOST_DELAY = 3
 
 
 @dataclass
 class Trial:
+    """A `Trial` holds the outcome of one training with one seed.
+
+    `told` is the step at whose end the monitor first had an incident. `alarms` maps each rule of `PEERS` to the step
+    and name of each of its alarms.
+    """
+
     name: str
     seed: int
     incidents: list[trainmon.Incident]
-    # The step at whose end the user was first told of anything.
     told: int | None
     is_same_in_rescan: bool
-    # By peer, the step and name of each alarm.
     alarms: dict[str, list[tuple[int, str]]]
 
     def is_in_time(self, step: int | None) -> bool:
@@ -39,6 +43,7 @@ class Trial:
 
     @property
     def is_right(self) -> bool:
+        """Return whether the first incident has the expected rule and place, and was reported in time."""
         return bool(
             self.incidents
             and self.incidents[0].rule in ANSWERS[self.name].rules
@@ -48,7 +53,11 @@ class Trial:
         )
 
     def verdict_on(self, peer: str) -> str:
-        """A peer need not name the rule. An alarm counts if it is in time, wherever it is and whatever came before."""
+        """Grade another monitor's rule, which need not name the type of fault.
+
+        The grade is "right" if the first alarm is in time and in place, "alarm" if any alarm is in time, and otherwise
+        "silent".
+        """
         if any(self.is_in_time(step) and self.is_in_place(name) for step, name in self.alarms[peer][:1]):
             return "right"
         return "alarm" if any(self.is_in_time(step) for step, _ in self.alarms[peer]) else "silent"
@@ -60,6 +69,7 @@ def prepare_process() -> None:
 
 
 def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
+    """Run the faulty or healthy training `name` under the default rules, then apply `PEERS` to its rows."""
     training = (FAULTS[name].training if name in FAULTS else HEALTHY[name])(seed)
     training.steps = steps or (training.steps if name in FAULTS else STEPS)
     told: list[int] = []
@@ -73,7 +83,7 @@ def run_trial(name: str, seed: int, steps: int | None = None) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
         incidents = training.run({"output_dir": folder, "format": "csv"}, watched_steps()).incidents
         rescanned, rows = analyse(folder, rescan=True).incidents, trainmon.load(folder)
-    # The peers are spared the infinities of a healthy run's skipped steps.
+    # Steps that a healthy run's GradScaler skipped are dropped, so their infinities do not count against the peers.
     rows = rows[~rows.step.isin(rows.step[(rows.name == "skipped") & (rows.value > 0)]) | (name in FAULTS)]
     alarms = {peer: list(rule(rows)[["step", "name"]].itertuples(False, None)) for peer, rule in PEERS.items()}
     is_same = [_outline(one) for one in rescanned] == [_outline(one) for one in incidents]

@@ -1,1 +1,1 @@
-"""trainmon's tab in TensorBoard."""
+"""This package is the TensorBoard plugin that provides trainmon's tab."""

@@ -1,20 +1,20 @@
-"""How far values are from what their own history, or the other ranks, would suggest."""
+"""This module measures how far values deviate from their own history, or from the values of the other ranks."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 BAND_WINDOW, BAND_LEAST, BAND_SPREADS = 30, 5, 4
-# In doublings. A value that falls to zero has no finite ratio.
+# Scores are clipped to this many doublings, because a value that falls to zero has no finite log ratio.
 MOST = 20
 
 
 def _magnitudes(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """NaN for what is missing or not finite, which sorts last."""
+    """Return the absolute values, with NaN where a value is missing or non-finite, so that such values sort last."""
     return np.where(present & np.isfinite(values), np.abs(values), np.float32(np.nan))
 
 
 def quantile(ordered: np.ndarray, share: float) -> np.ndarray:
-    """Along the last axis, of the numbers before the NaNs."""
+    """Return the quantile `share` along the last axis of the sorted array `ordered`, ignoring its trailing NaNs."""
     count = (~np.isnan(ordered)).sum(-1, keepdims=True)
     return np.take_along_axis(ordered, (share * np.maximum(count - 1, 0) + 0.5).astype(int), -1)[..., 0]
 
@@ -25,7 +25,10 @@ def _doublings(sizes: np.ndarray, usual: np.ndarray) -> np.ndarray:
 
 
 def from_history(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Against a median of medians of threes over the 27 steps before, which is far cheaper than their true median."""
+    """Return log2(|value| / usual) for a rank x layer x step array, where `usual` comes from the previous 27 steps.
+
+    `usual` is the magnitudes' median of three, nested three deep, which is far cheaper than their true median.
+    """
     sizes = usual = _magnitudes(values, present)
     if (is_gap := np.isnan(sizes)).any():
         steps = np.arange(sizes.shape[-1], dtype=np.int32)
@@ -39,7 +42,7 @@ def from_history(values: np.ndarray, present: np.ndarray) -> np.ndarray:
 
 
 def from_peers(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Against the median of the other ranks; NaN where there is no other."""
+    """Return log2(|value| / median of the other ranks' magnitudes), or NaN where no other rank has a finite value."""
     sizes = _magnitudes(values, present)
     ordered, others = np.sort(sizes, axis=0), (~np.isnan(sizes)).sum(0, keepdims=True) - 1
     middle = np.maximum(others - 1, 0) // 2
@@ -48,12 +51,15 @@ def from_peers(values: np.ndarray, present: np.ndarray) -> np.ndarray:
 
 
 def band(values: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """For the places `at` in a series, the low and high ends of what the values before each suggest. NaN is a gap."""
+    """Return the low and high ends of the range that earlier values predict, at the indices `at` of a series.
+
+    Non-finite values count as gaps. The ends are NaN until `BAND_LEAST` finite values have come before.
+    """
     known = np.flatnonzero(np.isfinite(values))
     is_positive, count = bool((values[known] > 0).all()), np.searchsorted(known, at)
     history = np.concatenate([np.full(BAND_WINDOW, np.nan), np.log(values[known]) if is_positive else values[known]])
     windows = sliding_window_view(history, BAND_WINDOW)[count]
-    # For normal noise, the median change from one value to the next is 0.95 deviations, whatever the trend.
+    # For normal noise, median(|x[i] - x[i - 1]|) = 0.95 * std, and a slow trend hardly changes that median.
     reach = BAND_SPREADS * quantile(np.sort(np.abs(np.diff(windows))), 0.5) / 0.95
     ends = quantile(np.sort(windows[:, -BAND_LEAST:]), 0.5) + np.array([[-1], [1]]) * reach
     with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""Pools a cube onto two of its axes. Each cell shows the worst value that falls into it, and says which that is."""
+"""This module pools a cube onto two of its axes. Each cell shows its worst value, and records where that value is."""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +13,16 @@ MISSING, FINITE, INFINITE, NOT_A_NUMBER, NOT_COMPARABLE = range(5)
 
 
 class View(NamedTuple):
+    """A `View` holds the parameters of a heat map: its axes, scale, filters and largest size in cells.
+
+    `layers` slices the layers that remain after `search` has filtered them.
+    """
+
     x: str
     y: str
     scale: str
     span: Span
     search: str
-    # Places among the layers that the search leaves.
     layers: slice
     rank: int | None
     width: int
@@ -26,7 +30,10 @@ class View(NamedTuple):
 
 
 def heat_map(cube: Cube, view: View) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """The axes; and by row and column the score, the value, the worst one's place in the axes, and the state."""
+    """Return the axes with the cells' edges, and four arrays that list the cells row by row.
+
+    The arrays hold the score, the value, the flat rank x layer x step index and the state of each cell's worst value.
+    """
     words = view.search.lower().split()
     rows = [row for row, label in enumerate(cube.labels) if all(word in label.lower() for word in words)][view.layers]
     cube = cube if len(rows) == len(cube.labels) else cube.of_layers(rows)
@@ -44,7 +51,7 @@ def heat_map(cube: Cube, view: View) -> tuple[dict[str, Any], list[np.ndarray]]:
         scores = deviations.from_peers(cube.values[..., steps], cube.present[..., steps])[ranks]
     is_finite = np.isfinite(values)
     worth = (badness(np.where(is_finite, np.nan_to_num(scores), values)).astype(np.int64) + 1) * present
-    # With its place in the low bits, the largest key says both how bad a cell is and where that is.
+    # Each key has its value's index in the low bits, so one max() finds both the worst value and its position.
     keys = worth << 31 | np.arange(values.size).reshape(values.shape)
     y, x = AXES.index(view.y), AXES.index(view.x)
     keys = keys.max(axis=3 - x - y)

@@ -1,4 +1,4 @@
-"""Work in the background, with its progress."""
+"""This module runs the tab's slow work in background threads, and tracks its progress."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ logger = logging.getLogger("trainmon")
 
 
 class Job:
-    """It runs once at a time. `version` counts the runs that have ended."""
+    """A `Job` runs one task at a time in a background thread. `version` counts the tasks that have ended."""
 
     def __init__(self) -> None:
         self.done = self.total = self.version = 0
@@ -20,7 +20,7 @@ class Job:
         self._lock = threading.Lock()
 
     def start(self, work: Callable[[], object]) -> bool:
-        """False if it is running already."""
+        """Start `work` in a new thread and return True, or return False if the job is already running."""
         with self._lock:
             if self.is_running:
                 return False
@@ -29,6 +29,7 @@ class Job:
         return True
 
     def advance(self, total: int | None = None) -> None:
+        """Count one more unit of work as done, and update the total if it is given."""
         with self._lock:
             self.done, self.total = self.done + 1, self.total if total is None else total
 

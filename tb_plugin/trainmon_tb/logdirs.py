@@ -1,4 +1,4 @@
-"""Finds the output folders under TensorBoard's log folders, by their names alone."""
+"""This module finds the output folders under TensorBoard's log folders, from folder names alone."""
 
 import os
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from pathlib import Path
 
 from trainmon.schema.names import RANK_FOLDER
 
-# How far below a log folder an output folder may be.
+# An output folder may lie at most this many levels below a log folder.
 DEPTH = 3
 
 
 def roots_of(logdir: str, spec: str) -> list[Path]:
-    """`spec` is that of `--logdir_spec`: paths between commas, each perhaps with `name:` in front."""
+    """Return the log folders of `--logdir`, or else of `--logdir_spec`, which lists `[name:]path` between commas."""
 
     def path_of(part: str) -> str:
         is_named = ":" in part and part[0] != "/" and "://" not in part and not os.path.splitdrive(part)[0]
@@ -22,7 +22,7 @@ def roots_of(logdir: str, spec: str) -> list[Path]:
 
 
 def output_folders(root: Path, depth: int = DEPTH) -> Iterator[Path]:
-    """The folders that hold rank folders; or the root, if it is one."""
+    """Yield the folders at or below `root` that hold rank folders, or only `root` if it is itself a rank folder."""
     try:
         with os.scandir(root) as entries:
             children = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
@@ -40,7 +40,7 @@ def output_folders(root: Path, depth: int = DEPTH) -> Iterator[Path]:
 
 
 def leads_out(folder: Path, roots: list[Path]) -> bool:
-    """Whether the folder, or anything in it, is a link to somewhere outside the log folders."""
+    """Return whether `folder`, or a symlink directly in it, resolves to a path outside all of `roots`."""
     links = [folder]
     if folder.is_dir():
         with os.scandir(folder) as entries:

@@ -1,4 +1,4 @@
-"""The TRAINMON tab. An import error here would stop TensorBoard, so all of trainmon is imported on first use."""
+"""TensorBoard loads this module. An import error here would stop TensorBoard, so trainmon is imported on first use."""
 
 import threading
 from importlib import resources
@@ -13,6 +13,8 @@ _TYPES = {"js": "text/javascript", "css": "text/css"}
 
 
 class TrainmonPlugin(base_plugin.TBPlugin):
+    """A `TrainmonPlugin` registers the tab's static files and data routes with TensorBoard."""
+
     plugin_name = "trainmon"
 
     def __init__(self, context: Any) -> None:
@@ -22,7 +24,7 @@ class TrainmonPlugin(base_plugin.TBPlugin):
         self._lock = threading.Lock()
 
     def is_active(self) -> bool:
-        """Called at every reload, so it looks at names only."""
+        """Return whether any output folder exists. TensorBoard asks at every reload, so only names are read."""
         try:
             from trainmon_tb.logdirs import output_folders, roots_of
 
@@ -54,7 +56,7 @@ class TrainmonPlugin(base_plugin.TBPlugin):
 
 
 def _files(folder: Any, prefix: str = "static") -> list[tuple[str, Any]]:
-    """Each has a route of its own, so no request ever names a path."""
+    """List the files under `folder` with their URL paths. Each gets its own route, so no request can choose a path."""
     found = []
     for entry in folder.iterdir() if folder.is_dir() else ():
         path = f"{prefix}/{entry.name}"

@@ -1,4 +1,4 @@
-"""The runs under the log folders, each with what has been worked out about it so far."""
+"""This module finds the runs under the log folders, and keeps each run's cached state between requests."""
 
 import hashlib
 import threading
@@ -10,6 +10,8 @@ from trainmon_tb.run_state import RunState
 
 
 class RunRegistry:
+    """A `RunRegistry` holds a `RunState` for each run under `roots`. `notes` says what the last scan skipped."""
+
     def __init__(self, roots: list[Path]) -> None:
         self.roots = roots
         self.notes: list[str] = []
@@ -17,7 +19,7 @@ class RunRegistry:
         self._lock = threading.Lock()
 
     def look(self) -> list[RunState]:
-        """Look at the folders again. The newest run is first."""
+        """Scan the log folders again, and return the state of each run, newest first."""
         with self._lock:
             notes = [f"{root}: no such folder" for root in self.roots if not root.is_dir()]
             found: dict[str, RunState] = {}
@@ -29,7 +31,7 @@ class RunRegistry:
                     continue
                 for run in runs:
                     key = run.id
-                    if key in found:  # a copy
+                    if key in found:  # A copied run has the same id as its original.
                         key += "-" + hashlib.sha256(bytes(folder)).hexdigest()[:6]
                     known = self._states.get(key)
                     found[key] = known if known and known.folder == folder else RunState(key, folder, run, self.roots)
@@ -45,7 +47,10 @@ class RunRegistry:
         return outside is None
 
     def choose(self, wanted: str | None, is_fresh: bool = False) -> RunState:
-        """Find a run by its key, or else as the command line does. With no name, take the newest that has begun."""
+        """Find a run by its key, or else as the command line does. With no name, take the newest that has begun.
+
+        The folders are scanned again if `is_fresh` is set, or if no known run matches.
+        """
         states = self.look() if is_fresh or not self._states else list(self._states.values())
         if not states:
             raise InputError(self.notes[0] if self.notes else "the log folder holds no monitor output")

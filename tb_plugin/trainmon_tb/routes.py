@@ -1,4 +1,4 @@
-"""Checks each request's parameters, and hands them to the plain functions that answer it."""
+"""This module validates each request's parameters, and passes them to the plain functions that compute the answer."""
 
 import json
 import math
@@ -22,16 +22,21 @@ _MOST_BODY_BYTES = 1 << 16
 
 
 class Refusal(TrainmonError):
+    """A `Refusal` rejects a request with a specific HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Routes:
+    """`Routes` answers the tab's requests, with one method for each route."""
+
     def __init__(self, roots: list[Path]) -> None:
         self._registry = RunRegistry(roots)
 
     def answer(self, name: str, request: Request) -> Any:
+        """Call the method for the route `name`, and turn its result or its error into an HTTP response."""
         try:
             if request.method not in (("GET", "HEAD", "POST") if name == "convert" else ("GET", "HEAD")):
                 raise Refusal(405, f"{request.method} is not allowed here")
@@ -53,15 +58,15 @@ class Routes:
         return {"runs": runs, "logdirs": list(map(str, self._registry.roots)), "notes": self._registry.notes}
 
     def incidents(self, request: Request) -> Any:
-        """What `trainmon anomaly-analyse --json` prints."""
+        """Return the report that `trainmon anomaly-analyse --json` prints."""
         top, roots = _number(request, "k", TOP, least=1), self._registry.roots
-        if len(roots) == 1 and not any(output_folders(roots[0])):  # msProbe's findings may be there alone
+        if len(roots) == 1 and not any(output_folders(roots[0])):  # The folder may hold only msProbe's findings.
             return analyse(roots[0], request.args.get("run")).to_dict(top)
         state = self._state(request, True)
         return analyse(state.folder, state.run.id).to_dict(top)
 
     def report(self, request: Request) -> Any:
-        """The incidents so far, and how far the work in the background has come. It starts on what is new."""
+        """Start the background jobs on any new data, and return their progress with the incidents so far."""
         state = self._state(request, True)
         state.refresh()
         return state.summary()
@@ -74,7 +79,7 @@ class Routes:
         return series.series(self._state(request).cubes, kind, op, name, _rank(request), _span(request))
 
     def heatmap(self, request: Request) -> bytes:
-        """The length of a JSON header, that, and the arrays of `heat_map`."""
+        """Return the length of a JSON header as a uint32, then the header, then the arrays of `heat_map`."""
         x, y = _choice(request, "x", heatmap.AXES, "step"), _choice(request, "y", heatmap.AXES, "layer")
         if x == y:
             raise InputError(f"x and y: both are {x!r}")
@@ -89,6 +94,7 @@ class Routes:
         return b"".join([struct.pack("<I", len(header)), header, *(array.tobytes() for array in arrays)])
 
     def chain(self, request: Request) -> Any:
+        """Return the requested incident's tensors in execution order, from the last good tensors to the bad."""
         state, wanted = self._state(request), _text(request, "incident")
         incident = next((one for one in state.report().incidents if one.id == wanted), None)
         if incident is None:
@@ -96,11 +102,12 @@ class Routes:
         return state.chain(incident)
 
     def facts(self, request: Request) -> Any:
+        """Return the run's folder and label, and the metadata of each of its attempts."""
         state = self._state(request)
         return {"folder": str(state.folder), "label": state.run.label, "attempts": state.describe_attempts()}
 
     def convert(self, request: Request) -> Any:
-        """POST starts a conversion; GET says how the last one is doing."""
+        """Return the progress or result of the run's latest conversion. A POST first starts a new conversion."""
         if request.method == "POST":
             _require_same_origin(request)
             run, kinds = _order(request)
@@ -117,7 +124,10 @@ class Routes:
 
 
 def _require_same_origin(request: Request) -> None:
-    """TensorBoard checks nothing, so any page could post here. Behind a proxy, only the first header tells."""
+    """Refuse a request from another site. TensorBoard checks no origins, so any page could otherwise post here.
+
+    `Sec-Fetch-Site` takes precedence over `Origin`, which need not match the host behind a proxy.
+    """
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin", "")
     try:
         is_own = site == "same-origin" if site else urlsplit(origin).netloc == request.host

@@ -1,4 +1,4 @@
-"""One run on the page: its index, its incidents and its conversion, each kept up to date in the background."""
+"""This module holds the state that the tab keeps for one run between requests."""
 
 import threading
 from collections.abc import Collection
@@ -24,19 +24,19 @@ class RunState(RunReader):
         self.converted: Any = None
         self._report: Report | None = None
         self._is_judged = False
-        # Each job has here the files' fingerprint from when it last began.
+        # A job starts again only when the files' fingerprint differs from the fingerprint at its last start.
         self._begun_at: dict[Job, object] = {}
         self._lock = threading.Lock()
 
     def report(self) -> Report:
-        """Give the latest report. Until the run has been judged, it rests on the stored findings alone."""
+        """Return the latest report. Until the rules have run in the background, it has only the stored findings."""
         with self._lock:
             if self._report is None:
                 self._report = analyse(self.folder, self.run.id, stored_only=True)
             return self._report
 
     def refresh(self) -> None:
-        """Start the jobs on what is new in the files."""
+        """Start indexing and analysis in the background, if the run's files have changed since they last started."""
         self.report()  # The first answer should not compete with the jobs' threads.
         update, fingerprint = partial(self.index.update, self.run, self.indexing.advance), self.fingerprint()
         for job, work in ((self.indexing, update), (self.judging, self._judge)):
@@ -49,7 +49,8 @@ class RunState(RunReader):
         self._is_judged = True
 
     def summary(self) -> dict[str, Any]:
-        # The jobs are read first, so that one that is said to be over has left its results.
+        """Return the report, the jobs' progress and the available statistics, as the `report` route sends them."""
+        # The jobs' states are read before the report, so that a job shown as finished has its results in the report.
         jobs = {"indexing": self.indexing.state(), "judging": self.judging.state()}
         is_judged, report = self._is_judged, self.report()
         return {
@@ -64,6 +65,7 @@ class RunState(RunReader):
         }
 
     def start_conversion(self, kinds: Collection[str] | None) -> bool:
+        """Start converting the run to TensorBoard events. Return False if a conversion is already running."""
         convert = self.conversion(kinds)
 
         def work() -> None:

@@ -1,4 +1,4 @@
-"""Lines for charts. Thinning keeps each stretch's lowest and highest point, so a one-step spike stays."""
+"""This module builds the charts' lines. Downsampling keeps each bucket's extremes, so a one-step spike survives."""
 
 from typing import Any
 
@@ -8,12 +8,15 @@ from trainmon.reading import Cube, Cubes, InputError, Span, badness, suggest
 from trainmon_tb import deviations
 
 STRETCHES = 500
-# With more ranks than this beside the chosen one, their lowest, median and highest stand for them.
+# When there are more other ranks than this, a chart shows only their minimum, median and maximum.
 MOST_OTHERS = 7
 
 
 def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span: Span) -> dict[str, Any]:
-    """With no rank, the worst of all ranks at each step."""
+    """Return the line of one statistic on `rank`, with the other ranks' lines.
+
+    If `rank` is None, the line follows the worst value of all ranks at each step.
+    """
     cube = cubes.get(kind, op, span, label)
     if label not in cube.labels:
         raise InputError(f"name: {kind} has no {label!r}{suggest(label, cubes.layers(kind)[1])}")
@@ -34,7 +37,7 @@ def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span:
 
 
 def timeline(cubes: Cubes, span: Span) -> dict[str, Any]:
-    """Give the lines of the loss and the gradient norm, with None for one that the run lacks."""
+    """Return the lines of the loss and the gradient norm, with None in place of a line that the run lacks."""
     norm, made_from = cubes.gradient_norm(span)
     found: dict[str, Any] = {
         name: cube and _line(cube, *_worst(cube.values[:, 0], cube.present[:, 0]), {}, span)

@@ -1,1 +1,1 @@
-"""What `alert.action` does about a bad step, and the replay of a captured one."""
+"""This package carries out `alert.action` on a non-finite step, and replays a captured step."""

@@ -1,4 +1,4 @@
-"""What a forward depends on beside its arguments and weights: torch's random generators, and autocast."""
+"""This module saves and restores the global state that a forward depends on: the RNG states and autocast."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from torch import nn
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the model's first parameter, or the CPU if the model has no parameters."""
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
@@ -26,18 +27,20 @@ def _set_generators(states: Mapping[str, torch.Tensor], device: torch.device) ->
 
 
 def autocast_of(model: nn.Module) -> torch.dtype | None:
+    """Return the current autocast dtype for the model's device, or None if autocast is off."""
     kind = device_of(model).type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def surroundings_of(model: nn.Module) -> dict[str, Any]:
+    """Return the current RNG states and autocast dtype, in the form that a captured call stores."""
     return {"rng": _generators(device_of(model)), "autocast": autocast_of(model)}
 
 
 @contextlib.contextmanager
 def generators_as(call: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
-    """The caller's are put back afterwards."""
+    """Set the RNG states to those of the captured `call`, and restore the caller's states on exit."""
     device = device_of(model)
     own = _generators(device)
     _set_generators(call["rng"], device)
@@ -48,4 +51,5 @@ def generators_as(call: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
 
 
 def autocast_as(call: Mapping[str, Any], model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Return a context manager that sets autocast as it was during the captured `call`."""
     return torch.autocast(device_of(model).type, call["autocast"], enabled=call["autocast"] is not None)

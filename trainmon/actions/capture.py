@@ -1,4 +1,4 @@
-"""Keeps what a step was given, until it is known whether the step was bad, and saves that as a bundle."""
+"""This module captures a non-finite step as a bundle, a file from which `replay` can rerun the step."""
 
 import dataclasses
 import logging
@@ -26,12 +26,14 @@ from trainmon.utils.files import replacing
 logger = logging.getLogger("trainmon")
 
 BUNDLE_VERSION = 1
-# The one key of a dict that stands for a named tuple or a dataclass.
+# A bundle stores a named tuple or a dataclass as a dict with this single key.
 FIELDS = "(fields)"
 _MOST_DEPTH = 8
 
 
 class Capture:
+    """A `Capture` copies the inputs of the open step's forwards, so that `save` can write them if the step is bad."""
+
     def __init__(self, setup: TrainingSetup, steps: StepTracker, errors: ErrorBoundary) -> None:
         self._setup, self._steps, self._errors = setup, steps, errors
         self._hooks: list[ModuleHooks] = []
@@ -50,7 +52,7 @@ class Capture:
             self._begin(self._steps.buffer.step)
 
     def set_active(self, is_active: bool, max_mb: int = 0) -> None:
-        """Put the hooks on or take them off. A bundle's batch, and its weights, may each take `max_mb`."""
+        """Register or remove the hooks. A bundle's inputs and its weights may each take up to `max_mb` MiB."""
         self._max_bytes = max_mb * 2**20
         if is_active and not self._hooks:
             self._hooks = [self._hook(number, root) for number, (*_, root) in enumerate(self._setup.roots)]
@@ -71,11 +73,14 @@ class Capture:
 
         compiler.never_compile(before.__code__)
         hooks = ModuleHooks(root, before, lambda *_: None)
-        hooks.move_first()  # the user's own hooks will run again in a replay
+        hooks.move_first()  # A replay reruns the user's pre-hooks, so it needs the inputs from before them.
         return hooks
 
     def _hooks_within_autocast(self) -> list[ModuleHooks]:
-        """Accelerate turns autocast on inside the model's `forward`, where only the modules within see it."""
+        """Hook the leaf modules to read the autocast dtype, if any module's `forward` is wrapped.
+
+        Accelerate enables autocast inside the model's `forward`, where a hook on the model itself cannot see it.
+        """
 
         def before(module: nn.Module, *_: Any) -> None:
             if not torch.compiler.is_compiling() and self._is_autocast_unknown:
@@ -94,7 +99,7 @@ class Capture:
     def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
         self._follow_step()
         modules = own_modules(self._setup.roots)
-        if not self._calls:  # a forward changes running statistics
+        if not self._calls:  # Buffers are copied before the first forward changes running statistics.
             own = ((tensor_name(name, key), one) for name, m in modules for key, one in m.named_buffers(recurse=False))
             self._buffers = {name: self._copy(buffer) for name, buffer in own}
         evaluating = [name for name, module in modules if not module.training]
@@ -104,12 +109,13 @@ class Capture:
         self._is_autocast_unknown = surroundings["autocast"] is None
 
     def on_training_step(self, args: tuple[Any, ...]) -> None:
-        """A trainer is about to call the model's `training_step`, which may never call its `forward`."""
+        """Capture the arguments of the model's `training_step`, which may never call the model's `forward`."""
         self._has_training_steps = True
         if self._hooks:
             self._on_call(0, args, {})
 
     def keep(self, values: Mapping[str, Any]) -> None:
+        """Add copies of `values`, such as labels, to the current step's bundle while capturing is active."""
         if self._hooks:
             self._follow_step()
             for name, value in values.items():
@@ -121,7 +127,10 @@ class Capture:
         return is_within
 
     def _copy(self, value: Any, depth: int = 0) -> Any:
-        """In the types that `weights_only` loads. What has none becomes None, with a note."""
+        """Copy `value` into types that `torch.load(weights_only=True)` accepts.
+
+        A value of another type, or a tensor over the size limit, becomes None and leaves a note.
+        """
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             value = torch.from_numpy(np.array(value)) if value.ndim else value.item()
         if isinstance(value, torch.Tensor):
@@ -143,7 +152,10 @@ class Capture:
         return None
 
     def _weights(self, model_index: ModelIndex, may_gather: bool) -> dict[str, torch.Tensor]:
-        """All ranks decide alike, since gathering is a collective."""
+        """Return CPU copies of the full parameters by name, or leave a note and return an empty dict.
+
+        All ranks must reach the same decision here, because gathering a DTensor is a collective.
+        """
         has_shards = any(weight.accessor.is_split for weight in model_index.params)
         if has_shards and not (
             may_gather and all(is_dtensor(w.parameter) for w in model_index.params if w.accessor.is_split)
@@ -161,6 +173,7 @@ class Capture:
         }
 
     def save(self, path: Path, incident: Incident, model_index: ModelIndex, may_gather: bool) -> Path:
+        """Write the current step's bundle to `path`. Set `may_gather` only if every rank makes this call."""
         self._follow_step()
         if not self._calls:
             self._notes["there is no batch: the loop must call the very module that the monitor was given"] = None

@@ -1,4 +1,4 @@
-"""Looks at each step before the optimizer runs, and acts on one that is not finite."""
+"""This module checks each step for non-finite values before the optimizer runs, and acts on a step that has any."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -30,9 +30,9 @@ from trainmon.stats.table import StatTable
 
 
 class PreStepCheck:
-    """The check carries out `alert.action`, on the training thread, just before an optimizer would run.
+    """A `PreStepCheck` carries out `alert.action`, on the training thread, just before an optimizer would run.
 
-    `judged_state` gives the state of the worker's rules, and `flush` writes all finished steps.
+    `judged_state` returns the worker's state for the named rule, and `flush` writes all finished steps.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class PreStepCheck:
     def configure(self, config: MonitorConfig, output_dir: Path, attempt_id: str) -> None:
         self._config, self._actions = config, set(config.alert.action) - {"log"}
         self._bundle_prefix = output_dir / "captures" / attempt_id
-        # Ranks may see a changed config at different steps, so only the first one decides whether they confer.
+        # Ranks may see a changed config at different steps, so only the first config decides who joins the all-reduce.
         self._sync = self._sync or AnomalySync(attempt_id, is_member=bool(self._actions))
         self._follow_quota()
 
@@ -63,13 +63,13 @@ class PreStepCheck:
         self.capture.set_active(self._may_capture, self._config.alert.capture_mb)
 
     def check(self, optimizer: AnyOptimizer, is_scaled: bool, abandon_step: Callable[[], None]) -> None:
-        """Act if the step is not finite on any rank. The gradients are now as the optimizer will use them."""
+        """Act if the step is non-finite on any rank. Call this once the gradients are ready for the optimizer."""
         step, guard = self._steps.buffer.step, self._errors.guard
         if self._steps.state is StepState.CLOSED or not (self._actions or self._sync.is_member):
             return
         if will_skip(optimizer) or step == self._last_bad_step:
             return
-        # A rank whose own look fails must still answer the others.
+        # A rank whose own check raises an error must still join the all-reduce, or the other ranks would hang.
         gradients, own = guard("alert.action", self._look)(optimizer, is_scaled) or (None, [])
         everyone = self._sync.gather_if_any(own)
         if not everyone:
@@ -87,8 +87,11 @@ class PreStepCheck:
             raise TrainingAnomaly(incident, bundle)
 
     def _look(self, optimizer: AnyOptimizer, is_scaled: bool) -> tuple[RowBuffer, list[Episode]]:
-        """Judge the open step. The gradients are read here too, since the config may leave them unobserved."""
-        # All optimizers' gradients are read before any runs. A scaler has passed this one's, and judges the others' itself.
+        """Return the gradients' statistics and the open step's non-finite episodes.
+
+        The gradients are read here because the config may leave them unobserved.
+        """
+        # All optimizers' gradients are read before any optimizer runs, unless a GradScaler checks them itself.
         held = () if is_scaled else map(self._collectors.index.params_of, self._setup.optimizers)
         fetch = shards.REDUCED_GRADIENT if isinstance(optimizer, EngineOptimizer) else shards.CONSUMED_GRADIENT
         found = shards.fetch_shards((param for params in held for param in params), fetch)
@@ -101,7 +104,7 @@ class PreStepCheck:
             record = record.take(np.flatnonzero(record.layout.derive(phases) <= Phase.LOSS))
         if record is None or not np.any(record.non_finite()):
             return gradients, []
-        # The worker's runner gets this step only when it has ended, so a second one, which knows the same masks, judges it.
+        # The worker sees a step only after it ends, so a temporary runner that knows the same masks checks it now.
         runner = RuleRunner(self._setup.topology.rank, self._setup.topology.pp_stage)
         runner.configure([NonFinite({})], self._config.alert.build_mutes())
         runner.load_state_dict({"rules": self._judged_state(NonFinite.name)})

@@ -1,4 +1,4 @@
-"""Reruns a captured step operator by operator, to find the one that made it bad."""
+"""This module reruns a captured step operator by operator, to find the operator that made a non-finite value."""
 
 import contextlib
 import inspect
@@ -31,7 +31,7 @@ _GIVEN = {"batch": "came in with the batch", "weights": "was in the weights befo
 
 @dataclass
 class Replay:
-    """What a replay found. docs/actions.md describes each field."""
+    """A `Replay` says where a captured step's non-finite value came from. docs/actions.md describes each field."""
 
     step: int
     phase: str | None = None
@@ -73,7 +73,10 @@ class Replay:
 
 
 def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., torch.Tensor] | None = None) -> Replay:
-    """Rerun the step on `model`, with the captured weights. `loss_fn` gets an output and what was kept."""
+    """Rerun the step in `bundle` on `model`, with the captured weights, and return where it became non-finite.
+
+    `loss_fn` receives the model's output and the values that were passed to `TrainerMon.keep`.
+    """
     if not isinstance(bundle, str | os.PathLike):
         raise InputError(f"replay needs a bundle's path, not {bundle!r}; is `capture` on, and within alert.captures?")
     path, roots = Path(bundle), find_roots(model)
@@ -107,7 +110,7 @@ def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., to
 
 
 def _taking(loss_fn: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
-    """It gets the kept values by name; or else as many as it needs, in the order of keeping."""
+    """Adapt `loss_fn` to take the kept values: by name if it can, or else as many as it needs, in the order kept."""
     signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
     with contextlib.suppress(TypeError):
         signature.bind(None, **dict.fromkeys(names))
@@ -120,7 +123,10 @@ def _taking(loss_fn: Callable[..., Any], names: list[str]) -> Callable[..., Any]
 
 
 def _rebuilt(value: Any) -> Any:
-    """A named tuple or dataclass comes back as a named tuple: its own class would be code from the file."""
+    """Rebuild each captured named tuple or dataclass as a generic named tuple.
+
+    Restoring the original class would let the file choose code to run.
+    """
     if isinstance(value, dict):
         items = {key: _rebuilt(item) for key, item in value.get(FIELDS, value).items()}
         return namedtuple("Fields", items, rename=True)(*items.values()) if FIELDS in value else items
@@ -146,7 +152,10 @@ def _load(path: Path) -> dict[str, Any]:
 def _as_captured(
     path: Path, weights: Mapping[str, Any], modules: list[tuple[str, nn.Module]], notes: list[str]
 ) -> Iterator[dict[str, Any]]:
-    """Gives the model's tensors by name. It may still be in training, so it is put back afterwards."""
+    """Swap the captured weights into the model, and yield its parameters and buffers by name.
+
+    The model may still be in training, so its tensors, gradients and modes are restored on exit.
+    """
     own = {
         tensor_name(name, key): tensor
         for name, module in modules
@@ -162,7 +171,7 @@ def _as_captured(
     modes = [(module, module.training, dict(module.named_buffers(recurse=False))) for _, module in modules]
     try:
         for tensor, data, _ in tensors:
-            # A forward may change a buffer.
+            # A buffer that the bundle lacks is cloned, because a forward may change it in place.
             stand_in = restored.get(id(tensor), data if isinstance(tensor, nn.Parameter) else data.clone())
             tensor.grad, tensor.data = None, stand_in.to(data.device)
         yield own
@@ -206,7 +215,7 @@ def _own_loss(output: Any) -> Any:
 
 @contextlib.contextmanager
 def _timing(modules: list[tuple[str, nn.Module]], tracer: Tracer, result: Replay) -> Iterator[None]:
-    """Tells the tracer which module runs, and fills in the trace."""
+    """Hook the modules to keep `tracer.modules` current, and write their call tree with times to `result.trace`."""
     lines: list[str] = []
     begun: list[tuple[int, float]] = []
 

@@ -1,4 +1,4 @@
-"""Follows non-finite values from operator to operator, so that a harmless one is not taken for the cause."""
+"""This module follows non-finite values from operator to operator, so that a harmless value is not blamed."""
 
 import math
 import time
@@ -14,25 +14,30 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trainmon.engines import autograd
 from trainmon.engines.dispatch import is_mutating, storage_id, stored_values
 
-# Of so many operators that make a non-finite value, the inputs are kept.
+# To bound memory, inputs are kept for only this many of the operators that make a non-finite value.
 MOST_KEPT = 32
 _TORCH, _OWN = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
 
 @dataclass
 class CallSite:
+    """A `CallSite` holds the name of the module in which an operator ran, and the user's frames of the call stack."""
+
     module: str | None
     stack: list[traceback.FrameSummary]
 
 
 @dataclass
 class Origin:
-    """Where a non-finite value came from. `phase` is `forward`, `backward`, `batch` or `weights`."""
+    """An `Origin` is the operator, input or weight that a non-finite value came from.
+
+    `phase` is `forward`, `backward`, `batch` or `weights`. `number` orders the origins in time. `is_meant` marks a
+    value that looks deliberate, such as a mask's fill value or uninitialized memory.
+    """
 
     number: int
     phase: str
     name: str
-    # A mask's fill value, or memory that is yet to be written.
     is_meant: bool
     site: CallSite = field(default_factory=lambda: CallSite(None, []))
     node: str | None = None
@@ -53,17 +58,22 @@ def _has_nan(tensor: Any) -> bool:
 
 
 def _users_frames() -> list[traceback.FrameSummary]:
-    """Those within the replay, less torch's and our own."""
+    """Return the stack frames inside the replay, outermost first, without those of torch and of this package."""
     frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
     inner = frames[: next((n for n, f in enumerate(frames) if f.filename.startswith(_OWN) and f.name == "_rerun"), 0)]
     return [frame for frame in reversed(inner) if not frame.filename.startswith((_TORCH, _OWN))]
 
 
 class Tracer(TorchDispatchMode):
+    """A `Tracer` is a dispatch mode that records the `Origin` of each storage that holds a non-finite value.
+
+    `modules` names the running modules, innermost last. `own_seconds` is the time spent on the tracer's own checks,
+    which the replay subtracts from the modules' times.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.modules: list[str] = []
-        # What the checks have taken, to leave out of the modules' times.
         self.own_seconds = 0.0
         self._origins: dict[int, Origin] = {}
         self._count = 0
@@ -71,6 +81,7 @@ class Tracer(TorchDispatchMode):
         self._sites: dict[int, CallSite] = {}
 
     def note_given(self, phase: str, name: str, tensor: torch.Tensor) -> None:
+        """Register a tensor of the `batch` or the `weights`, which is its own origin if it is already non-finite."""
         if phase == "weights":
             self._names[id(tensor)] = name
         if has_non_finite(tensor):
@@ -78,17 +89,17 @@ class Tracer(TorchDispatchMode):
             self._origins[storage_id(tensor)] = Origin(-1, phase, name, is_mask, inputs=([tensor.detach().clone()], {}))
 
     def origin_of(self, tensors: list[Any]) -> Origin | None:
-        """The earliest of those that are not finite; one that was meant only where there is no other."""
+        """Return the earliest origin of the non-finite `tensors`. A deliberate value counts only as a last resort."""
         found = [self._origins.get(storage_id(tensor)) for tensor in tensors if has_non_finite(tensor)]
         return min(filter(None, found), key=lambda origin: (origin.is_meant, origin.number), default=None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         start, given = time.perf_counter(), (args, kwargs or {})
         inherited = self.origin_of(tree_leaves(given))
-        # It may overwrite the very inputs that would show why.
+        # An in-place operator may overwrite the inputs that would explain its result.
         inputs = _cloned(given) if is_mutating(func) else given
         site = CallSite(self.modules[-1] if self.modules else None, _users_frames())
-        if torch.is_grad_enabled() or not autograd.in_backward():  # a checkpoint makes nodes within the backward
+        if torch.is_grad_enabled() or not autograd.in_backward():  # Checkpointing creates nodes in the backward too.
             self._sites.setdefault(autograd.next_node_number() - 1, site)
         middle = time.perf_counter()
         result = func(*given[0], **given[1])

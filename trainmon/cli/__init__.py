@@ -1,4 +1,4 @@
-"""The `trainmon` command. A subcommand's code is imported only when it runs, so `--help` is instant."""
+"""This package is the `trainmon` command. A subcommand is imported only when it runs, so `--help` is instant."""
 
 import io
 import os
@@ -15,14 +15,15 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names and paths may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and paths may not fit the terminal's encoding.
     arguments = build_parser().parse_args(argv)
     try:
         status = import_module(f"trainmon.cli.{arguments.module}").run(arguments)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # A reader such as `head` may close the pipe early, which is not an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (TrainmonError, OSError) as error:

@@ -1,4 +1,4 @@
-"""`trainmon anomaly-analyse`."""
+"""`trainmon anomaly-analyse` prints a run's ranked incidents, and writes them to a file in msProbe's format."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""This module defines the subcommands and options of the `trainmon` command."""
 
 import argparse
 import re
@@ -38,7 +38,7 @@ def _size(text: str) -> int:
 
 
 def _steps(text: str) -> list[range]:
-    """`3`, `3,5`, `10-20`, or msProbe's `[3, 5]`."""
+    """Parse a list of steps such as `3`, `3,5`, `10-20`, or msProbe's `[3, 5]`."""
     spans = []
     for part in re.findall(r"[^\s,]+", text.strip().removeprefix("[").removesuffix("]")):
         ends = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)

@@ -1,4 +1,4 @@
-"""`trainmon compare`."""
+"""`trainmon compare` prints where two runs or two checkpoints differ, and exits with 1 if they do."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`trainmon csv2tb`."""
+"""`trainmon csv2tb` converts the CSV files of an output folder into TensorBoard events."""
 
 from argparse import Namespace
 

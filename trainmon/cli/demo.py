@@ -1,4 +1,4 @@
-"""`trainmon demo`."""
+"""`trainmon demo` trains a small model with a chosen fault, and prints the incidents that the monitor found."""
 
 import logging
 from argparse import Namespace
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     training = _CHOICES[name]()
     start = f"From step {FAULTS[name].start}" if name in FAULTS else "No fault"
     print(f"Training for {training.steps} steps. {start}: {training.__doc__}\n", flush=True)
-    # The report below says all that the live messages would.
+    # The live log messages are silenced, because the report below would repeat them.
     logger, level = logging.getLogger("trainmon"), logging.getLogger("trainmon").level
     logger.setLevel(logging.CRITICAL)
     try:

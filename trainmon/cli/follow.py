@@ -1,4 +1,4 @@
-"""`trainmon anomaly-analyse --follow`."""
+"""`trainmon anomaly-analyse --follow` prints a live run's incidents as they appear."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ POLL_SECONDS = 2.0
 
 
 def follow(look: Callable[[], Report], as_json: bool, is_enough: Callable[[Report], bool]) -> Report:
-    """Prints each incident once, and returns when all ranks have closed or `is_enough`."""
+    """Poll `look` and print each incident once. Return the report when the run closes or `is_enough` accepts it."""
     printed: set[str] = set()
     seen: set[str] = set()
     trouble = ""
@@ -25,7 +25,7 @@ def follow(look: Callable[[], Report], as_json: bool, is_enough: Callable[[Repor
             if trouble != (trouble := str(error)):
                 print(f"waiting: {trouble}", file=sys.stderr, flush=True)
         else:
-            # A rank that writes a moment later may yet turn out to be the origin.
+            # An incident must appear in two polls, since a rank that writes a moment later may be the true origin.
             is_settled = report.is_closed or {incident.id for incident in report.incidents} <= seen
             for incident in report.incidents:
                 if incident.id not in printed and (report.is_closed or incident.id in seen):

@@ -1,4 +1,4 @@
-"""Text for the terminal."""
+"""This module formats reports, tables and notes for the terminal."""
 
 import shlex
 import shutil
@@ -19,11 +19,12 @@ LINKS_SHOWN = 4
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 rank" or "1,024 ranks"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def command_line(program: str, *arguments: object) -> str:
-    """A command to paste, which also works where this environment is not activated."""
+    """Return a shell command to paste, which works even if this Python environment is not activated."""
     own = Path(sys.executable).with_name(program)
     return shlex.join(
         [str(own) if own.exists() and shutil.which(program) != str(own) else program, *map(str, arguments)]
@@ -38,7 +39,7 @@ def print_notes(notes: list[str]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Nothing if there are no rows."""
+    """Print `rows` in aligned columns under `header`, or print nothing if there are no rows."""
     lines = [
         [f"{cell:.3g}" if isinstance(cell, float) else printable(str(cell)) for cell in row] for row in (header, *rows)
     ]
@@ -48,6 +49,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 def print_report(report: "Report", top: int) -> None:
+    """Print a summary of the run, followed by its first `top` incidents."""
     steps = report.steps
     span = f", steps {steps['first']} to {steps['last']}" if steps else ""
     rules = f", rules {', '.join(sorted(report.rules))}" if report.rules else ""
@@ -89,7 +91,7 @@ def _link(link: dict[str, Any], incident: "Incident") -> str:
 
 
 def _print(text: str, label: str = "") -> None:
-    """Wrapped on a terminal only, so that piped lines can be searched."""
+    """Print `text` after `label`. Wrap it only on a terminal, so that piped output can be searched line by line."""
     text = printable(text)
     if sys.stdout.isatty():
         width = min(110, shutil.get_terminal_size().columns)

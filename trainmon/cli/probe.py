@@ -1,4 +1,4 @@
-"""`trainmon probe`."""
+"""`trainmon probe` tests the links between this machine's accelerators or, under torchrun, between the ranks."""
 
 import dataclasses
 import json
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
         _print(results, status, _SUMMARIES[status] if results else absence, arguments.json)
     if any(result.verdict == checks.NO_ANSWER for result in results):
         sys.stdout.flush()
-        os._exit(status)  # a transfer that hangs would hold up the interpreter's own exit
+        os._exit(status)  # A hung transfer would block the interpreter's normal exit.
     if dist.is_initialized():
         dist.destroy_process_group()
     return status

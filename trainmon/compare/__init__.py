@@ -1,1 +1,1 @@
-"""`trainmon compare`: two runs, or two checkpoints."""
+"""This package compares two runs or two checkpoints, for `trainmon compare`."""

@@ -1,4 +1,4 @@
-"""Compares two checkpoints tensor by tensor. Files are mapped, and no code in them runs."""
+"""This module compares two checkpoints tensor by tensor. It memory-maps them where it can, and runs no code in them."""
 
 import math
 import pickle
@@ -18,14 +18,14 @@ from trainmon.utils.progress import file_progress
 
 CHUNK = 1 << 22
 _MOST_DEPTH = 16
-# Where a trainer's checkpoint keeps the model's own state dict.
+# A trainer's checkpoint keeps the model's state dict under one of these prefixes.
 _HOLDERS = ("model.", "state_dict.", "model_state_dict.", "module.")
 
 Tensors = dict[str, Callable[[], torch.Tensor]]
 
 
 def compare_checkpoints(paths: list[Path], rename: Renaming, rtol: float) -> dict[str, Any]:
-    """What `trainmon compare --json` prints."""
+    """Compare two checkpoint files, and return the result that `trainmon compare --json` prints."""
     first, second = map(_open, paths)
     notes = []
     if not {rename(name) for name in first} & second.keys():
@@ -94,7 +94,7 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
         return {"verdict": "no values", "differs": one.is_meta != other.is_meta, **forms}
     sums, non_finite, largest, unlike = torch.zeros(4, dtype=torch.float64), [0, 0], 0.0, 0
     chunks = list(zip(_flat(one).split(CHUNK), _flat(other).split(CHUNK), strict=True))
-    # Only float64 has values whose squares leave its range.
+    # Values are divided by `unit`, because squaring a float64 value can overflow or underflow. Narrower dtypes cannot.
     wide = (part for parts in chunks for part in parts if part.dtype is torch.float64 and len(part))
     unit = max((part.nan_to_num(0, 0, 0).abs().max().item() for part in wide), default=1.0) or 1.0
     for parts in chunks:
@@ -103,8 +103,8 @@ def _compare(one: torch.Tensor, other: torch.Tensor, rtol: float) -> dict[str, A
         is_finite = a.isfinite() & b.isfinite()
         unlike += int((~is_finite & (a != b) & ~(a.isnan() & b.isnan())).sum())
         if not (one.is_floating_point() or one.is_complex()) and one.dtype == other.dtype:
-            unlike += int((parts[0] != parts[1]).sum())  # counters and indexes have no tolerance
-            if one.dtype is torch.int64 and len(a):  # float64 loses the low digits of large ones
+            unlike += int((parts[0] != parts[1]).sum())  # Counters and indices must match exactly.
+            if one.dtype is torch.int64 and len(a):  # Converting to float64 loses the low digits of large integers.
                 largest = max(largest, (parts[0] - parts[1]).double().abs().max().item())
         a, b = a.where(is_finite, 0) / unit, b.where(is_finite, 0) / unit
         sums += torch.stack([a @ a, b @ b, a @ b, (a - b) @ (a - b)])

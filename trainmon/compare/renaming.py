@@ -1,4 +1,4 @@
-"""Maps the first side's names onto the second's."""
+"""This module applies the `--map` rules, which translate the names in run or checkpoint A into the names in B."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,11 @@ from trainmon.schema.errors import InputError
 
 
 class Renaming:
-    """A rule is `OLD=NEW`, for a name with its children, or `re:PATTERN=REPLACEMENT`. All apply in turn."""
+    """A `Renaming` rewrites a name by applying each of its rules in turn.
+
+    The rule `OLD=NEW` renames a module together with its children, and `re:PATTERN=REPLACEMENT` substitutes a regular
+    expression.
+    """
 
     def __init__(self, rules: Sequence[str] = ()) -> None:
         self._rules = []
@@ -34,4 +38,5 @@ class Renaming:
         return name
 
     def notes(self) -> list[str]:
+        """Return a note for each rule that has matched no name so far."""
         return [f"--map {rule!r} matches no name of A's" for rule in self._unused.values()]

@@ -1,4 +1,4 @@
-"""Finds the first tensor, in the order of execution, whose statistics part between two runs."""
+"""This module finds the first tensor, in execution order, whose statistics diverge between two runs."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ from trainmon.utils.progress import file_progress
 
 WINDOW = 100
 GROWTH_LINES = 12
-# Against the largest of its kind in the step. A smaller gradient may be rounding noise alone.
+# A gradient under NOISE * the step's largest RMS of its kind may be only rounding noise, so that is the least scale.
 NOISE = 1e-3
 _KEY = ["step", "kind", "name", "micro_step", "call", "owner", "stage"]
 _SIZES = ("value", "norm", "rms", "std", "absmax")
@@ -34,7 +34,7 @@ _MSPROBES_ROUNDING = 1e-6
 
 
 def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, rtol: float) -> dict[str, Any]:
-    """What `trainmon compare --json` prints."""
+    """Compare the runs in two output folders, and return the result that `trainmon compare --json` prints."""
     notes: list[str] = []
     runs = [
         choose_run(require_runs(output_folder(path), notes), name) for path, name in zip(paths, wanted, strict=True)
@@ -89,7 +89,7 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
 
 
 def _span_of(run: Run) -> tuple[int, int]:
-    """By its first rank's first and last files."""
+    """Return the run's first and last step, as found in the first and last CSV files of its first rank."""
     folders = [attempt.lead for attempt in run.attempts if attempt.lead.csv_files]
     if not folders:
         raise InputError(f"run {run.label}: its first rank has no CSV files, so it cannot be compared")
@@ -98,7 +98,7 @@ def _span_of(run: Run) -> tuple[int, int]:
 
 
 def _windows(runs: list[Run]) -> Iterator[range]:
-    """Stretches of steps in which both have files."""
+    """Yield ranges of `WINDOW` steps that cover all the steps for which both runs have files."""
     spans = [sorted({file[:2] for f in run.folders for file in f.csv_files}) for run in runs]
     if not all(spans):
         raise InputError(f"{'B' if spans[0] else 'A'} has no CSV files, so it cannot be compared")
@@ -116,18 +116,22 @@ def _rows(run: Run, steps: range, rename: Renaming, by_rank: bool, notes: list[s
     rows = rows[~rows["partial"]] if "partial" in rows else rows
     keys = {key: rows[key].fillna(0).astype(int) if key in rows else 0 for key in ("micro_step", "call", "pp_stage")}
     rows = rows.assign(**keys, name=rows.name.map({name: rename(name) for name in rows.name.unique()}))
-    # Merged rows have no rank of their own, and stages count only where both runs have the same.
+    # Merged rows have no rank of their own, and pipeline stages are matched only if both runs have the same ranks.
     rows = rows.assign(owner=rows["rank"] * (by_rank & (rows.kind.isin(_PER_RANK) | (rows.pp_stage > 0))))
     return rows.assign(stage=rows.vpp_stage * by_rank).drop_duplicates(_KEY)
 
 
 class _Tally:
+    """A `_Tally` accumulates the gaps between two runs, one window of steps at a time.
+
+    `seen` holds the kinds that either run has, and `kinds` holds the kinds that were compared.
+    """
+
     def __init__(self, rtol: float, atol: float) -> None:
         self._rtol, self._atol = rtol, atol
         self.first: dict[str, Any] | None = None
         self.steps: list[dict[str, Any]] = []
         self.weights: tuple[set[str], set[str]] = set(), set()
-        # The kinds that either run has, and those that were compared.
         self.seen: set[str] = set()
         self.kinds: set[str] = set()
         self.lacks_steps = False
@@ -143,7 +147,7 @@ class _Tally:
         if len(first) and len(second) and first.micro_step.max() != second.micro_step.max():
             first = first[
                 ~first.kind.isin(kinds.where(lambda kind: kind.is_per_call))
-            ]  # their batches are cut differently
+            ]  # The runs split their batches differently, so their per-call rows do not correspond.
         pairs = first.merge(second, on=_KEY, suffixes=("", "_b")) if len(first) and len(second) else first[:0]
         ops = [op for op in (*_SIZES, *_PLACES, *_COUNTS) if op in pairs and f"{op}_b" in pairs]
         if not set(ops) - {"value", *_COUNTS}:
@@ -161,7 +165,10 @@ class _Tally:
                 self.first = _described(_earliest(rows, parted))
 
     def _gap(self, pairs: pd.DataFrame, op: str) -> np.ndarray:
-        """Relative to the tensor's size, so that a mean near zero does not count for much."""
+        """Return max(|a - b| - atol, 0) / scale for the statistic `op` of each pair of rows.
+
+        The scale takes the tensor's RMS into account, so that a mean near zero does not produce a large gap.
+        """
         one, other = (pairs[name].to_numpy(float, na_value=np.nan) for name in (op, f"{op}_b"))
         scale = np.fmax(np.abs(one), np.abs(other))
         with np.errstate(all="ignore"):
@@ -173,7 +180,7 @@ class _Tally:
                 scale = np.fmax(scale, np.maximum(rms.to_numpy(), floor) * (count if op == "norm" else 1))
             gap = np.maximum(np.abs(one - other) - self._atol, 0) / scale
         is_same = (one == other) | (np.isnan(one) & np.isnan(other))
-        # A merge of shards may lack a statistic; a NaN shows in the norm and the counts.
+        # A NaN may only mean that merged shards lack the statistic. A real NaN shows in the norm and the counts.
         is_unknown = (np.isnan(one) | np.isnan(other)) & (op not in ("norm", "value"))
         return np.where(is_same | is_unknown, 0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
 
@@ -198,14 +205,17 @@ def _described(row: pd.Series) -> dict[str, Any]:
 
 
 def _thinned(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Close together at first."""
+    """Return at most `GROWTH_LINES` of `steps`, spaced geometrically so that the earliest are closest together."""
     if len(steps) <= GROWTH_LINES:
         return steps
     return [steps[place - 1] for place in np.unique(np.geomspace(1, len(steps), GROWTH_LINES).round().astype(int))]
 
 
 def _setup_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Only in the sections that both have. A package that one run had not imported has no known version there."""
+    """List the settings that differ, within the sections that both runs recorded.
+
+    A package that only one run imported is skipped, because its version in the other run is unknown.
+    """
     sections = {key.partition(".")[0] for key in first} & {key.partition(".")[0] for key in second}
     keys = (key for key in {**first, **second} if key.partition(".")[0] in sections)
     keys = (key for key in keys if not key.startswith("packages.") or (key in first and key in second))

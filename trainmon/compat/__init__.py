@@ -1,1 +1,1 @@
-"""Everything that exists only for the users of msProbe's monitor."""
+"""This package provides functions that exist only for users who come from msProbe's monitor."""

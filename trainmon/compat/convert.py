@@ -1,4 +1,4 @@
-"""msProbe's name and arguments for `trainmon csv2tb`."""
+"""This module offers `trainmon csv2tb` as a function with msProbe's name and arguments."""
 
 import logging
 import os

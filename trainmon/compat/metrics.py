@@ -1,4 +1,4 @@
-"""A step's rows as the dicts that msProbe's `generate_*_metrics` calls return."""
+"""This module converts a step's rows into the dicts that msProbe's `generate_*_metrics` methods return."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,10 @@ Metrics = dict[str, dict[str, Any]]
 
 
 def metrics_of(record: StepRecord | None, kind: str, ops: Sequence[str], rank: int) -> Metrics:
-    """Keys like `0:fc1.input:0/rank0/actv`; of a module called twice in a micro step, the last row stands."""
+    """Return the statistics `ops` of the rows of `kind`, under keys such as `0:fc1.input:0/rank0/actv`.
+
+    If a module was called twice in a micro step, its last row wins.
+    """
     metrics: Metrics = {}
     if record is None:
         return metrics

@@ -1,1 +1,1 @@
-"""Small real trainings, healthy and with faults: for `trainmon demo`, and for scoring the rules."""
+"""This package holds small trainings, healthy and faulty, for `trainmon demo` and for scoring the rules."""

@@ -1,4 +1,4 @@
-"""Data that needs no download: Python's own manual, and drawings of shapes."""
+"""This module provides training data that needs no download: Python's own manual, and drawings of shapes."""
 
 from functools import cache
 from pydoc_data.topics import topics
@@ -18,14 +18,14 @@ def _manual_bytes() -> torch.Tensor:
 
 
 def windows(count: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stretches of the manual's bytes, and for each byte the next."""
+    """Return `count` random sequences of `length` bytes from Python's manual, and their next-byte targets."""
     text = _manual_bytes()
     found = text[torch.randint(len(text) - length, (count, 1)) + torch.arange(length + 1)]
     return found[:, :-1], found[:, 1:]
 
 
 def drawings(count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Noisy pictures of a disc, a ring, a cross or a square, and which it is."""
+    """Return `count` noisy pictures of a disc, a ring, a cross or a square, and their class labels."""
     labels, radius = torch.randint(SHAPES, (count,)), 2.5 + 1.5 * torch.rand(count, 1, 1)
     centres = SIDE / 2 - 1.5 + 2 * torch.rand(2, count, 1, 1)
     x, y = (torch.arange(SIDE) - centres[0]).abs(), (torch.arange(SIDE)[:, None] - centres[1]).abs()

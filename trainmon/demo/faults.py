@@ -1,4 +1,4 @@
-"""Trainings with one thing wrong, as it goes wrong in practice. A fault's docstring says what."""
+"""Each training here has one realistic fault. `trainmon demo` prints the class's docstring to describe the fault."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -11,12 +11,12 @@ from torch.nn import functional
 from trainmon.demo import data, models
 from trainmon.demo.trainings import Convolutions, Experts, HalfPrecision, Language, Shapes, Training
 
-# The step at which a fault strikes that is not there from the start.
+# A fault that interrupts a healthy training begins at this step.
 LATER = 80
 
 
 class Fault(NamedTuple):
-    """A fault is a training with one thing wrong, from the step `start` on."""
+    """A `Fault` pairs a faulty training with `start`, the step at which its fault begins."""
 
     training: type[Training]
     start: int
@@ -26,6 +26,8 @@ FAULTS: dict[str, Fault] = {}
 
 
 def fault(name: str, start: int = 0) -> Callable[[Any], Any]:
+    """Return a class decorator that registers a training in `FAULTS` under `name`."""
+
     def add(training: type[Training]) -> type[Training]:
         FAULTS[name] = Fault(training, start)
         return training

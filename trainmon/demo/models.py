@@ -1,4 +1,4 @@
-"""The models. A fault swaps one of their parts for a wrong one."""
+"""This module defines the demo's models. Some faults replace a layer or its `forward` with a faulty version."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,6 +13,8 @@ VOCABULARY, WIDTH, HEADS, LAYERS, CONTEXT = 256, 64, 4, 3, 64
 
 
 class RootMeanSquareNorm(nn.Module):
+    """This layer computes RMSNorm: weight * x / sqrt(mean(x^2) + 1e-6)."""
+
     def __init__(self) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(WIDTH))
@@ -22,6 +24,8 @@ class RootMeanSquareNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """This layer computes causal multi-head self-attention. `scale` overrides the default of 1 / sqrt(head size)."""
+
     scale: float | None = None
 
     def __init__(self) -> None:
@@ -40,7 +44,7 @@ def feed_forward(width: int = 4 * WIDTH) -> nn.Module:
 
 
 class Mixture(nn.Module):
-    """Each token goes to one of eight experts. `balance` is the loss that evens their load out."""
+    """A `Mixture` routes each token to one of eight experts. Each forward sets `balance`, the load-balancing loss."""
 
     top_k = 1
 
@@ -62,6 +66,8 @@ class Mixture(nn.Module):
 
 
 class Block(nn.Module):
+    """A `Block` is a pre-norm transformer layer, with attention followed by `mlp`."""
+
     def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
         self.attention_norm = RootMeanSquareNorm()
@@ -75,6 +81,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A `Transformer` is a small decoder-only model that predicts the next byte."""
+
     def __init__(self, make_mlp: Callable[[], nn.Module] = feed_forward) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)

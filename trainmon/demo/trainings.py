@@ -1,4 +1,4 @@
-"""A training loop cut into lines that a subclass can get wrong, and the sound trainings that the faults start from."""
+"""This module defines the demo's training loop, and the healthy trainings from which the faulty trainings derive."""
 
 import math
 from collections.abc import Iterable
@@ -14,13 +14,17 @@ from trainmon.monitor import TrainerMon
 
 
 class Training:
+    """A `Training` is a training loop split into small methods, so that a subclass can get one of them wrong.
+
+    `signals` names the opt-in measures to collect in addition to the default sources.
+    """
+
     monitor: TrainerMon
     steps = 120
     rate = 1e-3
     warm_up = 0
     has_decay = False
     clip: float | None = None
-    # Sources to collect beside the default ones.
     signals: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, seed: int = 0) -> None:
@@ -30,9 +34,11 @@ class Training:
         self.optimizer: Any = self.make_optimizer()
 
     def build(self) -> Any:
+        """Create and return the model."""
         raise NotImplementedError
 
     def batch(self) -> Any:
+        """Return the inputs and the targets of the next batch."""
         raise NotImplementedError
 
     def make_optimizer(self) -> Any:
@@ -67,7 +73,7 @@ class Training:
         return loss
 
     def run(self, config: dict[str, Any], steps: Iterable[int] | None = None) -> TrainerMon:
-        """Train with a monitor on, and give it closed."""
+        """Train under a monitor with `config`, and return the monitor after it has closed."""
         config = {"collect": [*DEFAULT_SOURCES, *self.signals], **config}
         with TrainerMon(config).set_monitor(self.model, self.optimizer) as self.monitor:
             for step in range(self.steps) if steps is None else steps:
@@ -89,7 +95,7 @@ class Language(Training):
 
 
 class Experts(Language):
-    """That transformer with a mixture of experts in each block."""
+    """This training gives the byte-level transformer a mixture of experts in each block."""
 
     balance_weight = 0.01
     signals = ("moe",)
@@ -103,7 +109,7 @@ class Experts(Language):
 
 
 class Shapes(Training):
-    """A perceptron that tells drawn shapes apart."""
+    """This training teaches a multilayer perceptron to classify drawn shapes."""
 
     def build(self) -> Any:
         return models.perceptron()
@@ -113,7 +119,7 @@ class Shapes(Training):
 
 
 class Convolutions(Shapes):
-    """A conv net with BatchNorm and ReLU on the shapes, with SGD."""
+    """This training classifies drawn shapes with a conv net that has BatchNorm and ReLU, and uses SGD."""
 
     rate = 0.05
 
@@ -125,7 +131,7 @@ class Convolutions(Shapes):
 
 
 class HalfPrecision(Shapes):
-    """The perceptron in fp16, with a loss scaler that probes its limit often."""
+    """This training runs the perceptron under fp16 autocast, with a `GradScaler` that raises its scale often."""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__(seed)

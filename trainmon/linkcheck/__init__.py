@@ -1,1 +1,1 @@
-"""`trainmon probe`: whether links between devices and ranks move data intact."""
+"""This package tests whether the links between devices or ranks move data intact, for `trainmon probe`."""

@@ -1,4 +1,4 @@
-"""What a transfer should deliver, and what to make of what it did."""
+"""This module makes the test data for a transfer, runs the transfer with a time limit, and classifies what arrived."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -18,15 +18,18 @@ NEVER_WRITTEN, PARTLY_WRITTEN, WRITTEN_WRONG, NO_ANSWER = (
 
 @dataclass
 class Result:
-    """Of one link or collective, over all sizes and repeats. The first failure stands."""
+    """A `Result` holds the verdict on one link or collective over all sizes and repeats.
+
+    `bandwidth` is that of the fastest transfer, in bytes per second.
+    """
 
     what: str
     verdict: str = UNTESTED
     detail: str = ""
-    # Bytes per second, of the fastest transfer.
     bandwidth: float = 0.0
 
     def add(self, verdict: str, detail: str = "", bandwidth: float = 0.0) -> None:
+        """Record one transfer. The first failure is final, and a later success does not hide an untested transfer."""
         self.bandwidth = max(self.bandwidth, bandwidth)
         if not self.has_failed and (verdict != INTACT or not self.detail):
             self.verdict, self.detail = verdict, detail
@@ -37,20 +40,23 @@ class Result:
 
 
 def exit_status(results: Iterable[Result]) -> int:
+    """Return 1 if any link failed, 0 if every link was tested and intact, and 2 if some or all went untested."""
     verdicts = {result.verdict for result in results}
     return 1 if verdicts - {INTACT, UNTESTED} else 0 if verdicts == {INTACT} else 2
 
 
 def pattern(count: int, seed: int) -> torch.Tensor:
-    """Words that use all their bits, and that no earlier transfer has left anywhere."""
+    """Return `count` random int32 words. Use a new `seed` for each transfer, so that stale data cannot pass."""
     return torch.randint(-(2**31), 2**31, (count,), generator=torch.Generator().manual_seed(seed)).int()
 
 
 def marked(count: int) -> torch.Tensor:
+    """Return a destination buffer filled with `MARKER`, in which unwritten words can be recognized."""
     return torch.full((count,), MARKER, dtype=torch.int32)
 
 
 def judge(before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> tuple[str, str]:
+    """Return the verdict and its detail, given a destination's contents before and after a transfer."""
     wrong = after != expected
     if not wrong.any():
         return INTACT, ""
@@ -66,7 +72,7 @@ def judge(before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> 
 
 
 def within(seconds: float, action: Callable[[], object]) -> None:
-    """Raises TimeoutError, and leaves the action to itself, if it takes longer."""
+    """Run `action` in a daemon thread. If it takes longer than `seconds`, leave it running and raise `TimeoutError`."""
     errors: list[Exception] = []
 
     def attempt() -> None:
@@ -85,6 +91,7 @@ def within(seconds: float, action: Callable[[], object]) -> None:
 
 
 def finish(device: torch.device) -> None:
+    """Wait for all work that is queued on `device`."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

@@ -1,4 +1,4 @@
-"""Copies between every ordered pair of this machine's accelerators."""
+"""This module tests copies between every ordered pair of this machine's accelerators."""
 
 import itertools
 import shutil
@@ -13,7 +13,7 @@ from trainmon.linkcheck.checks import Result
 
 _TOPOLOGY_TOOLS = (("nvidia-smi", "topo", "-m"), ("rocm-smi", "--showtopo"), ("npu-smi", "info", "-t", "topo"))
 
-# Gets the destination and the source.
+# A copy function takes the destination first and the source second, as `Tensor.copy_` does.
 Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
 
@@ -25,7 +25,7 @@ def accelerators() -> list[torch.device]:
 def probe_devices(
     devices: Sequence[torch.device], sizes: Sequence[int], repeats: int, limit: float, copy: Copy = torch.Tensor.copy_
 ) -> list[Result]:
-    """`sizes` are in bytes."""
+    """Test each ordered pair of `devices` with copies of `sizes` bytes, allowing `limit` seconds for each copy."""
     results, seeds = [], itertools.count()
     for source, target in itertools.permutations(devices, 2):
         results.append(result := Result(f"{source} to {target}"))
@@ -35,7 +35,7 @@ def probe_devices(
             except TimeoutError as error:
                 result.add(checks.NO_ANSWER, str(error))
                 break
-            except RuntimeError as error:  # no memory, most likely
+            except RuntimeError as error:  # The device is most likely out of memory, which says nothing about the link.
                 result.add(checks.UNTESTED, checks.first_line(error))
     return results
 
@@ -61,7 +61,7 @@ def _transfer(
 
 
 def topology() -> str:
-    """What the first tool that is present says; empty with none."""
+    """Return the link topology as printed by the first vendor tool that works, or an empty string if none does."""
     for command in (command for command in _TOPOLOGY_TOOLS if shutil.which(command[0])):
         try:
             return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout

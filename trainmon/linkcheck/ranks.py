@@ -1,6 +1,6 @@
-"""Sends between every pair of ranks, and runs each collective against its known answer.
+"""This module tests sends between every pair of ranks, and checks each collective against its known result.
 
-The ranks keep in step, and pool their results, through the rendezvous store: the links are what is in doubt.
+The ranks synchronize and pool their results through the rendezvous store, because the links themselves are in doubt.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ from trainmon.linkcheck import checks
 from trainmon.linkcheck.checks import Result
 
 _launches = itertools.count()
-# Each rank's words are the pattern plus its own multiple of this, so that their sum is known.
+# Each rank sends pattern + rank * _STRIDE, so the ranks' words differ and their sum is known.
 _STRIDE = 0x01234567
 
 
 class Trial(NamedTuple):
-    """One rank's part: `action(received, sent)` should turn `before` into `expected`."""
+    """A `Trial` is one rank's side of a transfer: `action(received, sent)` should turn `before` into `expected`."""
 
     sent: torch.Tensor
     before: torch.Tensor
@@ -51,7 +51,7 @@ def _words(base: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 def _collective(name: str, base: torch.Tensor) -> Trial:
-    """`base` divides among the ranks."""
+    """Return this rank's trial of the collective `name`. The length of `base` must be a multiple of the world size."""
     rank, size = dist.get_rank(), dist.get_world_size()
     own, marker, mine = _words(base, rank), checks.marked(len(base)), base.chunk(size)[rank]
     total = (base.long() * size + _STRIDE * size * (size - 1) // 2).int()
@@ -84,10 +84,10 @@ class _Meeting:
         self._numbers = itertools.count()
 
     def all_say(self, word: Any) -> list[Any]:
-        """Every rank's word; None for one that stays silent."""
+        """Exchange `word` through the store, and return each rank's value, with None for a rank that times out."""
         keys = [f"{number}/{rank}" for number in [next(self._numbers)] for rank in range(dist.get_world_size())]
         self._store.set(keys[dist.get_rank()], json.dumps(word))
-        # A peer may be sitting out its own time limit first.
+        # Another rank may first have to wait for its own transfer to time out.
         deadline = time.monotonic() + 2 * self._limit + 5
         while not (are_there := self._store.check(keys)) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -95,7 +95,10 @@ class _Meeting:
 
 
 def probe_ranks(device: torch.device, sizes: Sequence[int], repeats: int, limit: float) -> list[Result]:
-    """Call it on every rank; each gets all results. After a transfer with no answer the rest is not tested."""
+    """Test all links and collectives. Every rank must call this function, and every rank gets all the results.
+
+    After a transfer that gets no answer, the remaining transfers are not tested.
+    """
     meeting, size = _Meeting(default_store(), limit), dist.get_world_size()
     results, seeds, is_broken = [], itertools.count(), size < 2
     for what, make in _schedule() if size > 1 else ():
@@ -112,13 +115,13 @@ def probe_ranks(device: torch.device, sizes: Sequence[int], repeats: int, limit:
         ):
             where = f"on rank {rank}: " * bool(detail and not what.startswith("rank"))
             pooled.setdefault(what, Result(what)).add(verdict, where + detail, bandwidth)
-    with contextlib.suppress(RuntimeError):  # the store may live in a rank that has left
+    with contextlib.suppress(RuntimeError):  # The rank that hosts the store may have exited.
         meeting.all_say(True)
     return sorted(pooled.values(), key=lambda result: not result.what.startswith("rank"))
 
 
 def _attempt(trial: Trial, device: torch.device, limit: float, meeting: _Meeting, result: Result) -> bool:
-    """Whether some rank's link is now beyond use."""
+    """Run `trial` and add its verdict to `result`. Return True if any rank gave no answer, which ends the test."""
     try:
         tensors = trial.before.to(device, copy=True), trial.sent.to(device, copy=True)
     except RuntimeError as error:
@@ -130,7 +133,7 @@ def _attempt(trial: Trial, device: torch.device, limit: float, meeting: _Meeting
         return None in ready
 
     def transfer() -> None:
-        if device.type != "cpu":  # each thread has a current device of its own
+        if device.type != "cpu":  # Each thread has its own current device.
             torch.accelerator.set_device_index(device.index)
         trial.action(*tensors)
         checks.finish(device)
