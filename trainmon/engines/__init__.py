@@ -1,1 +1,1 @@
-"""What trainmon must know of torch and its training engines: the only home of private APIs and patches."""
+"""This package adapts torch and its training engines, and is the only home of private APIs and patches."""

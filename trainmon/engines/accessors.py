@@ -1,4 +1,4 @@
-"""Where a rank keeps one parameter's weight, gradients and optimizer state. Each method may find none."""
+"""Accessors find a parameter's weight, gradients and optimizer state on this rank, wherever its engine keeps them."""
 
 from enum import Enum
 
@@ -9,7 +9,7 @@ from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
 
 
 class Readable(Enum):
-    """When a parameter's local gradient is complete, and no reduction has touched it yet."""
+    """A `Readable` names the time at which a parameter's local gradient is complete and not yet reduced."""
 
     IN_HOOK = 0
     AFTER_BACKWARD = 1
@@ -17,11 +17,14 @@ class Readable(Enum):
 
 
 class ParamAccessor:
-    """A parameter as plain PyTorch keeps it. `master` is the tensor that a torch optimizer steps in its place."""
+    """A `ParamAccessor` finds the tensors of a parameter as plain PyTorch keeps them.
 
-    # Whether other ranks have other elements of its reduced gradient, or other experts under its name.
+    A method returns None if this rank does not have the tensor. `master` is the tensor that a torch optimizer steps for
+    the parameter. `is_split` is true if other ranks hold other elements of the reduced gradient, or other experts under
+    the same name. `needs_first_hook` is true if the engine removes the gradient in a hook of its own.
+    """
+
     is_split = False
-    # Whether the engine takes the gradient away in a hook of its own.
     needs_first_hook = False
     may_have_main_grad = False
 
@@ -32,11 +35,11 @@ class ParamAccessor:
         self.is_split = spec is not None and (spec.is_own or bool(spec.part))
 
     def readable(self) -> Readable:
-        """With a reducer about."""
+        """Return when to read the local gradient in a distributed job, where a reduction may overwrite it."""
         return Readable.IN_HOOK if self._main_grad() is None else Readable.AFTER_BACKWARD
 
     def leaf(self) -> torch.Tensor | None:
-        """The tensor whose gradient autograd accumulates."""
+        """Return the leaf tensor into which autograd accumulates the parameter's gradient."""
         return self.parameter
 
     def _shard(self, tensor: torch.Tensor | None) -> LocalShard | None:
@@ -49,29 +52,34 @@ class ParamAccessor:
         return self._shard(self.parameter)
 
     def updated_weight(self) -> LocalShard | None:
+        """Return the elements of the weight that are up to date right after an optimizer step."""
         return self.weight()
 
     def master_weight(self) -> LocalShard | None:
         return self.share_of(self.master)
 
     def local_gradient(self) -> LocalShard | None:
+        """Return the gradient that this rank has accumulated. `readable` says when it is still unreduced."""
         main = self._main_grad()
         return self._shard(self.parameter.grad if main is None else main)
 
     def reduced_gradient(self) -> LocalShard | None:
-        """Before clipping, with any loss scale still in it."""
+        """Return the gradient after its reduction and before clipping, with any loss scale still in it."""
         return self.local_gradient()
 
     def consumed_gradient(self) -> LocalShard | None:
+        """Return the gradient that the torch optimizer reads in its step."""
         gradient = self.parameter.grad
         return self._shard(self._main_grad() if gradient is None else gradient)
 
     def share_of(self, tensor: torch.Tensor | None) -> LocalShard | None:
-        """This parameter's share of the master, or of a tensor of its state."""
+        """Return this parameter's elements of `tensor`, which is the master or a tensor of its optimizer state."""
         return self._shard(tensor)
 
 
 class DTensorAccessor(ParamAccessor):
+    """A `DTensorAccessor` finds the local tensors of a DTensor parameter."""
+
     def __init__(self, parameter: torch.Tensor) -> None:
         super().__init__(parameter)
         self.is_split = is_split(parameter)
@@ -81,7 +89,10 @@ class DTensorAccessor(ParamAccessor):
 
 
 class SlicedAccessor(ParamAccessor):
-    """The optimizer steps a flat master, in which this rank's stretch of the parameter, if any, is at `offset`."""
+    """A `SlicedAccessor` serves a parameter whose optimizer steps a flat master.
+
+    This rank's slice, if it has one, begins at `start` in the flattened parameter and at `offset` in the master.
+    """
 
     def __init__(self, parameter: torch.Tensor, spec: ShardSpec | None) -> None:
         super().__init__(parameter, spec)
@@ -90,7 +101,7 @@ class SlicedAccessor(ParamAccessor):
         self.start = self.offset = 0
 
     def own(self, start: int, size: int, over: tuple[int, ...], master: torch.Tensor | None, offset: int) -> None:
-        """The ranks `over` share the parameter out, and this one has `size` elements from `start`."""
+        """Record that the ranks `over` shard the parameter, and that this rank owns `size` elements from `start`."""
         self.owned = self.owned.sliced(start, size, over)
         self.start, self.master, self.offset = start, master if size else None, offset
         self.is_split |= len(over) > 1
@@ -111,7 +122,7 @@ class SlicedAccessor(ParamAccessor):
 
 
 def added(accumulated: torch.Tensor | None, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """What a buffer of a wider dtype will hold once the engine has added this backward's gradient to it."""
+    """Return what an engine's accumulation buffer will hold once the engine has added `gradient` to it."""
     if accumulated is None or gradient is None:
         return gradient if accumulated is None else accumulated
     return accumulated.detach().view(gradient.shape) + gradient.detach()

@@ -1,4 +1,4 @@
-"""Lets all ranks learn of what one has found, at the cost of one small all-reduce."""
+"""This module lets all ranks learn of an anomaly that one rank has found."""
 
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class AnomalySync:
+    """An `AnomalySync` shares findings between ranks, at the cost of one small all-reduce when there are none."""
+
     def __init__(self, launch_id: str, is_member: bool) -> None:
         self.is_member = is_member and has_peers()
         self._key = f"trainmon/{launch_id}/anomaly_sync"
@@ -20,14 +22,17 @@ class AnomalySync:
 
     @cached_property
     def is_complete(self) -> bool:
-        """Whether every rank has joined; a collective would else hang. The first to ask decides for all."""
+        """Return whether every rank has joined, since a collective would hang otherwise.
+
+        The first rank to ask decides for all ranks.
+        """
         if not self.is_member:
             return False
         has_all = default_store().add(f"{self._key}/members", 0) == dist.get_world_size()
         return bool(default_store().compare_set(f"{self._key}/is_complete", "", str(has_all)) == b"True")
 
     def gather_if_any(self, own: list[T]) -> list[T]:
-        """All ranks' items; or this rank's, where not all have joined."""
+        """Return the items of all ranks, or only `own` if some rank has not joined."""
         if not self.is_complete:
             return own
         count = torch.tensor([len(own)], device=dist.distributed_c10d._get_object_coll_device())

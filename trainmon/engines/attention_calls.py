@@ -1,4 +1,4 @@
-"""Sees the calls that attention is made of, however the model has imported them. No module hook shows those."""
+"""This module intercepts the function calls that attention consists of, which no module hook can see."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,13 @@ from trainmon.engines.patches import Patches
 _FUSED = torch._C._nn.scaled_dot_product_attention
 _SOFTMAXES = (torch.softmax, functional.softmax, torch.Tensor.softmax)
 
-# Gets the arguments of a call.
+# A listener receives the positional and keyword arguments of a call.
 Listener = Callable[[tuple[Any, ...], dict[str, Any]], None]
 
 
 class AttentionCalls(TorchFunctionMode):
+    """`AttentionCalls` is a mode that reports SDPA and softmax calls, however the model imported those functions."""
+
     def __init__(self, on_fused: Listener, on_softmax: Listener) -> None:
         self._listeners: dict[object, Listener] = {_FUSED: on_fused, **dict.fromkeys(_SOFTMAXES, on_softmax)}
 
@@ -25,7 +27,7 @@ class AttentionCalls(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func is not functional.multi_head_attention_forward:
             return self._telling(func, *args, **(kwargs or {}))
-        # A mode is off within a call that it handles, and this one makes the calls that we are after.
+        # A mode is disabled inside a call that it handles, so the inner SDPA and softmax calls must be patched.
         patches = Patches()
         for name in ("scaled_dot_product_attention", "softmax"):
             patches.wrap(functional, name, self._telling)
@@ -41,7 +43,7 @@ class AttentionCalls(TorchFunctionMode):
         return result
 
     def leave(self) -> None:
-        """Takes it off the stack, also from under modes that an interrupted forward has left there."""
+        """Remove this mode from the mode stack, even from under modes that an interrupted forward left there."""
         stack = torch.overrides._get_current_function_mode_stack()
         above = [torch.overrides._pop_mode() for _ in stack[stack.index(self) :]] if self in stack else []
         for mode in reversed(above[:-1]):

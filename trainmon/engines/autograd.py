@@ -1,4 +1,4 @@
-"""The autograd engine and dispatcher, as far as hooks need them."""
+"""This module exposes the internals of the autograd engine and the dispatcher that hooks need."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,8 +10,8 @@ import torch
 
 from trainmon.engines.dtensor import local_of
 
-# Where a tensor's gradient arrives, as plain numbers, so that holding one keeps no graph alive:
-# (number of its node, which output of that it is), or (LEAF, its id).
+# An edge says where a tensor's gradient arrives, in plain numbers so that it keeps no graph alive.
+# It is (sequence number of the tensor's node, output index), or (LEAF, id of the tensor) for a leaf.
 Edge = tuple[int, int]
 LEAF = -1
 
@@ -23,7 +23,7 @@ def in_backward() -> bool:
 
 
 def in_function_forward() -> bool:
-    """Whether an `autograd.Function`, such as a reentrant checkpoint, turned grad off, and not plain `no_grad`."""
+    """Return whether an `autograd.Function`, such as a reentrant checkpoint, turned grad off, and not `no_grad`."""
     return not torch._C._is_fwd_grad_enabled()
 
 
@@ -33,23 +33,23 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def running_node() -> Any:
-    """None outside a backward."""
+    """Return the autograd node that is executing, or None outside a backward."""
     return torch._C._current_autograd_node()
 
 
 def leaf_just_accumulated() -> torch.Tensor | None:
-    """Within a hook, the parameter whose gradient the running node has added to."""
+    """Return the leaf whose gradient the running node accumulates, or None outside an `AccumulateGrad` node."""
     return getattr(running_node(), "variable", None)
 
 
 def is_transformed() -> bool:
-    """Whether a tracer or a `torch.func` transform is running the model, on stand-ins for its tensors."""
+    """Return whether the JIT tracer or a `torch.func` transform is running the model."""
     return torch._C._get_tracing_state() is not None or torch._C._are_functorch_transforms_active()
 
 
 @contextmanager
 def unintercepted() -> Iterator[None]:
-    """Hide our ops from autograd, autocast and modes. Selective checkpointing would replay them as the model's."""
+    """Hide trainmon's ops from autograd, autocast and modes, so that selective checkpointing does not replay them."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
@@ -60,7 +60,7 @@ def unintercepted() -> Iterator[None]:
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
-    """A count of in-place changes; None for an inference tensor, which has none."""
+    """Return the version counter, which counts in-place changes, or None for an inference tensor."""
     try:
         return tensor._version
     except RuntimeError:
@@ -68,7 +68,7 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size | None:
-    """Of what this rank has of it. None for a nested tensor, which has none."""
+    """Return the shape of the local tensor, or None for a nested tensor."""
     if tensor.is_nested:
         return None
     return _shared(tensor.shape) if type(tensor) is torch.Tensor else local_of(tensor).shape
@@ -76,7 +76,7 @@ def shape_of(tensor: torch.Tensor) -> torch.Size | None:
 
 @lru_cache(maxsize=1024)
 def _shared(shape: torch.Size) -> torch.Size:
-    """A shape is kept until its step is written, and the garbage collector counts each."""
+    """Intern `shape`, since shapes live until their step is written and each counts toward a garbage collection."""
     return shape
 
 
@@ -89,7 +89,10 @@ def is_sum(node: Any) -> bool:
 
 
 def uses_of(edges: Collection[Edge], outputs: Iterable[torch.Tensor], oldest: int) -> dict[Edge, list[tuple[Any, int]]]:
-    """By edge, each (node, index of its input) that feeds it, among the nodes behind `outputs` from number `oldest`."""
+    """Map each of `edges` to the (node, input index) pairs that send it a gradient.
+
+    The search goes back from `outputs`, and skips nodes whose sequence number is below `oldest`.
+    """
     uses: dict[Edge, list[tuple[Any, int]]] = {}
     numbers = {number for number, _ in edges}
     accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -111,7 +114,7 @@ def uses_of(edges: Collection[Edge], outputs: Iterable[torch.Tensor], oldest: in
 
 
 def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that `tensor` is a view of, if the view has each of its elements once and it has a history."""
+    """Return the base of a view if the base is not a leaf and the view has each of its elements once, or else None."""
     base = tensor._base
     if base is None or base.is_leaf or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
         return None
@@ -119,12 +122,12 @@ def covered_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 class AccumulationHook:
-    """Runs after a parameter's gradient has been accumulated, also if the parameter is unfrozen only later."""
+    """An `AccumulationHook` runs after a parameter's gradient is accumulated, even if it is unfrozen only later."""
 
     def __init__(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None], goes_first: bool) -> None:
         self._parameter, self._body, self._hook, self._goes_first = parameter, parameter._cdata, hook, goes_first
         if not parameter._post_accumulate_grad_hooks:
-            # An empty table may belong to the body that `swap_tensors` took away.
+            # An empty hook dict may belong to the `TensorImpl` that `swap_tensors` took away.
             parameter._post_accumulate_grad_hooks = OrderedDict()
         is_trainable = parameter.requires_grad
         try:
@@ -136,13 +139,14 @@ class AccumulationHook:
 
     @staticmethod
     def fits(parameter: torch.Tensor) -> bool:
+        """Return whether the hook can be registered on `parameter`."""
         if torch.nn.parameter.is_lazy(parameter) or not parameter.is_leaf:
             return False
         is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_inference()
         return parameter.requires_grad or (is_plain and parameter.is_floating_point())
 
     def is_in_place(self) -> bool:
-        """Whether it still runs; and, unless it goes first, after the user's own hooks."""
+        """Return whether the hook is still registered and, unless it goes first, runs after the user's hooks."""
         parameter, table = self._parameter, self._table
         if parameter._cdata != self._body or parameter._post_accumulate_grad_hooks is not table:
             return False

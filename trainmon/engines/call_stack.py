@@ -1,4 +1,4 @@
-"""What only the call stack can tell, such as a call nested in another from one that follows an interrupted call."""
+"""This module inspects the call stack, which alone distinguishes a nested call from one after an interrupted call."""
 
 import inspect
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 def _owners(code: CodeType) -> Iterator[Any]:
-    """The `self` of each running call of a method, innermost first."""
+    """Yield the `self` of each running call of the method whose code is `code`, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code is code:
@@ -23,6 +23,7 @@ def _is_running_twice(code: CodeType, owner: object) -> bool:
 
 
 def running_modules() -> Iterator[nn.Module]:
+    """Yield the modules whose calls are running on this thread, innermost first."""
     return _owners(nn.Module._call_impl.__code__)
 
 
@@ -31,8 +32,10 @@ def is_recursing(module: nn.Module) -> bool:
 
 
 def is_autograd_entry(frame: FrameType) -> bool:
+    """Return whether `frame` is the Python call that starts the autograd engine."""
     return frame.f_code.co_name == "_engine_run_backward"
 
 
 def is_stepping_twice(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's `step` is running inside another call of its own `step`."""
     return _is_running_twice(Optimizer.profile_hook_step(print).__code__, optimizer)

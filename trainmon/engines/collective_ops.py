@@ -1,4 +1,4 @@
-"""The communication ops of c10d, and what goes into and comes out of each on a rank."""
+"""This module lists the communication ops of c10d, and says which arguments are their inputs and outputs."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,15 @@ import torch
 
 
 class Op(NamedTuple):
-    """`inputs` and `outputs` say which argument holds them. A rooted side counts on the root only."""
+    """An `Op` describes one kind of communication.
+
+    `inputs` and `outputs` are argument positions. `operators` are the op's names in the dispatcher, and `methods` its
+    names on `ProcessGroup`. `rooted` names the side, "input" or "output", that counts only on the root rank.
+    """
 
     name: str
     inputs: int | None
     outputs: int | None
-    # Its names in the dispatcher, and as methods of a process group.
     operators: tuple[str, ...]
     methods: tuple[str, ...]
     rooted: str = ""
@@ -50,6 +53,7 @@ OPS = (
 
 
 def tensors_at(args: tuple[Any, ...], index: int | None) -> list[torch.Tensor]:
+    """Return the tensors in `args[index]` as a flat list, which is empty if `index` is None."""
     return [] if index is None else _flattened(args[index])
 
 

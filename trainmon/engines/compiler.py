@@ -1,8 +1,8 @@
-"""Carries a module hook through `torch.compile`, with no graph break.
+"""This module carries a module hook through `torch.compile` without a graph break.
 
-Dynamo puts `announce` into its graph without looking inside. When AOTAutograd then traces that graph, `announce`
-leaves an op in the forward, and hooks the traced tensors so that an op lands in the backward too. At run time both
-ops call back into Python with the real tensors. A listener is named by a tensor, not by a number, so that blocks
+Dynamo puts `announce` into its graph without looking inside. When AOTAutograd then traces that graph, `announce` leaves
+an op in the forward, and hooks the traced tensors so that an op lands in the backward too. At run time both ops call
+back into Python with the real tensors. A listener is identified by a handle tensor, not by a number, so that blocks
 which are compiled one by one share a graph.
 """
 
@@ -27,7 +27,10 @@ from trainmon.engines.dtensor import local_of
 
 
 class Gradient(IntEnum):
-    """Where a tensor's gradient can be had. The total of an input of the graph exists only outside, on the tensor."""
+    """A `Gradient` says where a tensor's gradient can be read.
+
+    The total gradient of a graph input exists only outside the graph, on the tensor itself.
+    """
 
     NOWHERE = 0
     IN_GRAPH = 1
@@ -35,7 +38,7 @@ class Gradient(IntEnum):
 
 
 class _Ticket(np.ndarray):
-    """A number that names a Python object, which lives for as long as any tensor shares this memory."""
+    """This array holds the number of a Python object, and keeps the object alive while a tensor shares its memory."""
 
     content: Any
 
@@ -45,6 +48,7 @@ _tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionar
 
 
 def ticket_for(content: Any) -> torch.Tensor:
+    """Return a handle tensor that stands for the Python object `content` in a graph, and keeps it alive."""
     ticket = np.array([next(_numbers)], np.int64).view(_Ticket)
     ticket.content = content
     _tickets[int(ticket[0])] = ticket
@@ -82,7 +86,7 @@ def _define(name: str, schema: str, function: Callable[..., Any], fake: Callable
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"trainmon::{name}", fake, lib=_library)
     op = getattr(torch.ops.trainmon, name).default
-    # An op with no effect and no used result would be dropped.
+    # The compiler would drop an op that has no effect and no used result.
     _register_effectful_op(op, _EffectType.ORDERED)
     return op
 
@@ -99,17 +103,20 @@ _gradient_op = _define(
 )
 
 
-# Why some compiled code has no ops of ours.
+# This set collects the reasons why some compiled code has none of trainmon's ops.
 refusals: set[str] = set()
 
 
 @torch.compiler.assume_constant_result
 def can_announce() -> bool:
-    """Runs while Dynamo traces. An op with an effect may stand at a graph's top level or in a checkpoint only."""
+    """Return whether `announce` may be called at the point that Dynamo is tracing.
+
+    An op with an effect may appear only at the top level of a graph or inside a checkpoint.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     output = InstructionTranslator.current_tx().output
-    if output.export:  # an exported program must run without trainmon
+    if output.export:  # An exported program must run without trainmon.
         return False
     if torch.__version__ < "2.13.0.dev0":
         refusals.add("recording within torch.compile needs torch 2.13 or later")
@@ -125,13 +132,13 @@ def can_announce() -> bool:
 
 @torch.compiler.allow_in_graph
 def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor]) -> None:
-    """Have the graph tell `listener` of `tensors`, whose slots are the lines of `slots`.
+    """Make the graph pass `tensors` to `listener`. Each line of `slots` names the slot of one tensor.
 
-    `listener` is the ticket for a function of (is_output, slots, tensors, their `Gradient`s, grad mode). That returns
-    None, or (receive, a token per tensor); a tensor's gradient then comes as `receive(its tokens, gradient)`.
+    `listener` is the handle of a function of (is_output, slots, tensors, their `Gradient`s, grad mode). That function
+    returns None or (receive, one token per tensor). A tensor's gradient then arrives as `receive(tokens, gradient)`.
     """
     has_grad = torch.is_grad_enabled()
-    if type(listener) is torch.Tensor:  # a backend that runs the graph as it is
+    if type(listener) is torch.Tensor:  # A real tensor means that the backend runs the graph without tracing it.
         _content(listener)(is_output, slots.splitlines(), tensors, None, has_grad)
     elif isinstance(listener, FunctionalTensor) and not isinstance(
         _get_current_dispatch_mode(), _CachedTorchDispatchMode
@@ -147,7 +154,7 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
 
 @contextlib.contextmanager
 def _outside_checkpoints() -> Iterator[None]:
-    """A traced checkpoint marks its ops for recomputation, which the partitioner cannot do for one with an effect."""
+    """Keep a traced checkpoint from marking ops for recomputation, as the partitioner cannot recompute an effect."""
     meta: Any = torch.fx.traceback.current_meta
     marks = {key: meta.pop(key) for key in ("recompute", "ac_graph_id") if key in meta}
     with contextlib.ExitStack() as stack:
@@ -164,7 +171,7 @@ def _place_of(tensor: torch.Tensor) -> int:
 
 
 def _slots_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
-    """The slots that a traced tensor has stood in. One op reports its gradient for all of them."""
+    """Return the list of slots that a traced tensor has filled. One op reports its gradient for all of them."""
     node: Any = tensor.grad_fn
     key = f"trainmon {tensor.output_nr}"
     if key not in node.metadata:
@@ -189,24 +196,27 @@ def _slots_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
 
 
 def never_compile(code: CodeType) -> None:
-    """Where a graph break leaves this code to be called on its own, it and its callees run as they are."""
+    """Make Dynamo skip `code` and its callees when a graph break leaves `code` to be called as a frame of its own."""
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     torch._C._dynamo.eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 _SETTINGS = (
-    # Dynamo takes a module with no hooks to stay so, and would run our model through a graph that has none of ours.
+    # By default Dynamo assumes that a module without hooks gains none, and would reuse a graph that lacks trainmon's.
     (torch._dynamo.config, "skip_nnmodule_hook_guards", lambda _: False),
     # Each graph comes in an observed and an unobserved form, and more after a change of config.
     (torch._dynamo.config, "recompile_limit", lambda limit: 4 * limit),
-    # As inductor sets it. Without it, DDP's graph splitter takes an effect's token for the first output.
+    # Inductor sets this flag too. Without it, DDP's graph splitter takes an effect's token for the first output.
     (torch._functorch.config, "unlift_effect_tokens", lambda _: True),
 )
 
 
 class CompilerSettings:
-    """In force while any of these lives. What was compiled before the first is compiled again, now with our hooks."""
+    """`CompilerSettings` keeps the settings that trainmon needs in force until every instance has been restored.
+
+    The first instance clears Dynamo's code caches, so that code is compiled again with trainmon's hooks.
+    """
 
     _count = 0
     _before: tuple[Any, ...] = ()
@@ -224,6 +234,6 @@ class CompilerSettings:
         CompilerSettings._count -= 1
         if not CompilerSettings._count:
             for (config, name, change), value in zip(_SETTINGS, CompilerSettings._before, strict=True):
-                if getattr(config, name) == change(value):  # else the user has set it since
+                if getattr(config, name) == change(value):  # Any other value has since been set by the user.
                     setattr(config, name, value)
-            torch._dynamo.reset_code_caches()  # our graphs would count against the user's limit
+            torch._dynamo.reset_code_caches()  # trainmon's graphs would count against the user's recompile limit.

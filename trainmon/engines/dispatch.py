@@ -8,7 +8,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 __all__ = ["TorchDispatchMode", "keystr", "tree_flatten_with_path", "tree_leaves", "tree_map_only"]
 
-# A zero tensor, as forward-mode autograd makes them, has no memory.
+# A zero tensor, which forward-mode autograd creates, has no memory.
 is_zero_tensor = torch.Tensor._is_zerotensor
 
 
@@ -23,7 +23,7 @@ def is_functorch_tensor(tensor: torch.Tensor) -> bool:
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Give the values of a sparse tensor, coalesced or not, and any other tensor as it is."""
+    """Return the values of a sparse COO tensor, coalesced or not, and any other tensor as it is."""
     return tensor._values() if tensor.is_sparse else tensor
 
 

@@ -1,4 +1,4 @@
-"""Where this process stands in a distributed job. Nothing here issues a collective or waits for a peer."""
+"""This module locates the process in a distributed job. Nothing here issues a collective or waits for a peer."""
 
 import contextlib
 import itertools
@@ -44,7 +44,7 @@ def _from_launcher(variable: str, default: int) -> int:
 
 
 def ranks_of(group: Any) -> tuple[int, ...]:
-    """None stands for all ranks, as in torch."""
+    """Return the global ranks of `group`. As in torch, None stands for the default group."""
     return tuple(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
 
 
@@ -61,7 +61,7 @@ def default_store() -> Any:
 
 
 def agree(proposal: str) -> str:
-    """The proposal of whichever rank gets here first. Every rank must agree on the same things in the same order."""
+    """Return the proposal of the first rank to make this call. All ranks must make these calls in the same order."""
     if not has_peers():
         return proposal
     key = f"trainmon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_agreements)}"
@@ -69,7 +69,10 @@ def agree(proposal: str) -> str:
 
 
 def collective_counter() -> Callable[[], object]:
-    """A function whose result changes whenever a collective is issued. Those write in place and bump no version."""
+    """Return a function whose result changes whenever a collective is issued.
+
+    Collectives write in place without bumping a tensor's version counter.
+    """
     if not has_peers():
         return int
     with contextlib.suppress(RuntimeError, AttributeError):
@@ -80,4 +83,4 @@ def collective_counter() -> Callable[[], object]:
 
         count()
         return count
-    return object  # a backend that does not count: never the same twice
+    return object  # This backend does not count collectives, so no two results may be equal.

@@ -1,4 +1,4 @@
-"""DTensors. Only their local tensors are ever touched: most ops on a partial one would issue a collective."""
+"""This module reads DTensors through their local tensors, since most ops on a partial DTensor issue a collective."""
 
 import math
 from functools import lru_cache
@@ -20,7 +20,7 @@ def local_of(tensor: Any) -> torch.Tensor:
 
 
 def arrived(tensor: torch.Tensor) -> torch.Tensor:
-    """The local tensor, once the functional collective that fills it has finished."""
+    """Return the local tensor, after waiting for any functional collective that is still filling it."""
     local: Any = local_of(tensor)
     if not is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return local
@@ -29,12 +29,12 @@ def arrived(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_split(tensor: Any) -> bool:
-    """Whether this rank has only a part of it, or a term."""
+    """Return whether `tensor` is a DTensor that is sharded or partial over more than one rank."""
     return is_dtensor(tensor) and bool(_shard_spec(tensor._spec, 0).part)
 
 
 def local_shard(tensor: Any) -> LocalShard | None:
-    """None on a rank that has no elements of it."""
+    """Return the local tensor and its spec, or None if only other ranks hold elements of `tensor`."""
     local = local_of(tensor)
     if local is tensor:
         return tensor, None
@@ -43,7 +43,7 @@ def local_shard(tensor: Any) -> LocalShard | None:
 
 @lru_cache(maxsize=64)
 def lines_of(mesh: Any) -> list[Ranks]:
-    """Along each of the mesh's dimensions, the ranks in line with this one."""
+    """Return the ranks of this rank's group along each mesh dimension. A rank outside the mesh has no groups."""
     if mesh.get_coordinate() is None:
         return []
     return [tuple(dist.get_process_group_ranks(mesh.get_group(dim))) for dim in range(mesh.ndim)]

@@ -1,4 +1,4 @@
-"""What an adapter tells of its engine. The defaults are those of plain PyTorch."""
+"""This module defines the interface between trainmon and the adapter of a training engine."""
 
 import gc
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -18,14 +18,16 @@ from trainmon.engines.shard_spec import Ranks, ShardSpec
 
 @dataclass(eq=False)
 class EngineOptimizer:
-    """An engine's optimizer. Its `step` unscales and clips, and then runs torch optimizers on master weights or not."""
+    """An `EngineOptimizer` describes `outer`, the optimizer that an engine wraps around the torch optimizers `inner`.
+
+    `outer.step` unscales and clips the gradients, and then runs `inner` unless it skips the step. `loss_scale` returns
+    None if there is no loss scaler. `was_skipped` takes the result of `outer.step`.
+    """
 
     outer: Any
     inner: list[Optimizer]
     parameters: list[torch.Tensor]
-    # None where there is no loss scaler.
     loss_scale: Callable[[], torch.Tensor | None]
-    # Given what `step` returned.
     was_skipped: Callable[[Any], bool]
 
     @cached_property
@@ -47,7 +49,10 @@ def groups_of(optimizer: AnyOptimizer) -> list[list[torch.Tensor]]:
 
 
 def states_of(optimizer: Any) -> Mapping[Any, Any]:
-    """By master. It may be a defaultdict: indexing it would add entries to the user's checkpoints."""
+    """Return the optimizer's state, keyed by master tensor.
+
+    Do not index the result: it may be a defaultdict, whose new entries would end up in the user's checkpoints.
+    """
     if isinstance(optimizer, EngineOptimizer):
         return {master: state for inner in optimizer.inner for master, state in inner.state.items()}
     is_sharded = is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
@@ -55,72 +60,76 @@ def states_of(optimizer: Any) -> Mapping[Any, Any]:
 
 
 def living_optimizers() -> list[Optimizer]:
-    """All in the process, also those that have not stepped yet. It takes as long as a full garbage collection."""
+    """Return every optimizer in the process, stepped or not. The search takes as long as a full garbage collection."""
     return [one for one in gc.get_objects() if issubclass(type(one), Optimizer) and "param_groups" in vars(one)]
 
 
 class EngineListener(Protocol):
+    """An `EngineListener` receives the events that adapters detect in their engines."""
+
     def on_pre_reduce(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Their gradients are about to be reduced."""
+        """Note that the gradients of `parameters` are about to be reduced."""
 
     def on_reduced(self, module: nn.Module) -> None:
-        """Its gradients are reduced and not yet clipped."""
+        """Note that the gradients of `module` are reduced and not yet clipped."""
 
     def on_pipeline(self, ranks: Ranks) -> None:
-        """The model runs as a stage of this pipeline."""
+        """Note that the model runs as a stage of the pipeline that `ranks` form."""
 
     def dry_run(self) -> AbstractContextManager[None]:
-        """Within it, the model runs only to show its shapes."""
+        """Return a context in which the model runs only to infer shapes, and not to train."""
 
 
 class Engine:
-    """An engine is a library that spreads training over ranks. Its adapter overrides what differs from plain PyTorch."""
+    """An `Engine` adapts a library that distributes training over ranks. The defaults describe plain PyTorch."""
 
-    # These classes, by module and name, wrap the user's model and keep it as `module`.
+    # These classes, each given as (module, name), wrap the user's model and keep it as `module`.
     wrappers: ClassVar[tuple[tuple[str, str], ...]] = ()
-    # Whether it reduces gradients over data-parallel ranks; and if so, whether later than the end of a backward.
+    # An engine with a reducer reduces gradients over data-parallel ranks, and does so late if after the backward.
     has_reducer = False
     reduces_late = False
-    # The groups, each with this rank in it, whose ranks hold the same model or share it out.
+    # Each group contains this rank, and its ranks replicate or shard the same model.
     groups: Sequence[Ranks] = ()
     tp_ranks: Ranks | None = None
     pp_ranks: Ranks | None = None
-    # Per module, the parameters that the engine swaps or takes out of it, by name. None hides one of its own making.
+    # The engine swaps or removes these parameters, keyed by module and name. None hides one that the engine created.
     swapped: Mapping[nn.Module, Mapping[str, ParamAccessor | None]] = {}
-    # Whether every rank has all the modules; and whether a reduced gradient stays, for later backwards to add to.
+    # These flags say that every rank has all modules, and that later backwards add to an already reduced gradient.
     holds_whole_model = keeps_reduced_gradients = False
 
     @classmethod
     def find(cls, modules: list[Any], optimizers: list[Any]) -> "Engine | None":
-        """Give an adapter if the user's modules and optimizers show the engine to be in use."""
+        """Return an adapter if the user's modules and optimizers may be using the engine, and None otherwise."""
         raise NotImplementedError
 
     def begin_forward(self, outermost: nn.Module) -> None:
-        """Note that an observed training forward begins at this module."""
+        """Note that an observed training forward begins at the module `outermost`."""
 
     def end_backward(self) -> None:
-        """Note that a backward has ended, with its reductions."""
+        """Note that a backward has ended, along with the reductions that it runs."""
 
     def replicated_parameters(self, groups: frozenset[Ranks]) -> Container[int] | None:
-        """Give the ids of the parameters that the ranks keep equal, if the engine knows all others to be each rank's own."""
+        """Return the ids of the replicated parameters, or None unless all others are known to be local to each rank."""
         return None
 
     def optimizer_for(self, optimizer: Any) -> Any:
-        """What to follow in place of an optimizer that the user gave."""
+        """Return the optimizer to monitor in place of `optimizer`, which the user passed."""
         return optimizer
 
     def own_optimizers(self) -> list[Any]:
-        """For a user who gave none."""
+        """Return the engine's optimizers, which are monitored if the user passed none."""
         return []
 
     def accessor(self, parameter: torch.Tensor, spec: ShardSpec | None) -> ParamAccessor | None:
+        """Return an accessor for `parameter`, or None if the engine does not manage it."""
         return None
 
     def is_reducing(self) -> bool:
-        """Whether the gradients of the running backward go to a reduction, and the next one starts afresh."""
+        """Return whether the running backward's gradients will be reduced, so that the next backward starts afresh."""
         return False
 
     def backward_scale(self) -> torch.Tensor | None:
+        """Return the loss scale that the engine applies to a backward, or None if it applies none."""
         return None
 
     def attach(self, patches: Patches, listener: EngineListener) -> None: ...

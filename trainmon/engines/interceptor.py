@@ -1,7 +1,7 @@
-"""Sees the communication of this process, and when training has waited for each call. It never waits itself.
+"""This module observes the process's communication, and when training waits for each call. It never waits itself.
 
-Every c10d op passes the dispatcher, also those that C++ issues for DDP and DTensor, so a kernel of ours stands in
-front of each. Where this torch does not allow that, the methods of `ProcessGroup` are wrapped instead.
+Every c10d op passes through the dispatcher, including the ops that C++ issues for DDP and DTensor, so trainmon
+registers a kernel in front of each op. If this torch does not allow that, the methods of `ProcessGroup` are wrapped.
 """
 
 import contextlib
@@ -22,40 +22,53 @@ from trainmon.engines.patches import Patches
 
 @dataclass(eq=False)
 class CollectiveCall:
-    """One call. The other ranks in it know it by the same `group`."""
+    """A `CollectiveCall` describes one communication call. Every rank in the call gives it the same `group` label.
+
+    `work` is set once the call has been issued, and stays None if there is nothing to wait for.
+    """
 
     op: str
     group: str
     group_name: str
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    # Once it has been issued; None if there is nothing to wait for.
     work: Any = None
 
     def has_finished(self) -> bool:
-        """Gloo completes the future a moment before the work. On a device, a future is done before its result is."""
+        """Return whether the outputs are ready.
+
+        Gloo completes the future just before the work, so the future counts too. It counts only on the CPU, since on an
+        accelerator a future is done before its result is.
+        """
         if self.work.is_completed():
             return True
-        with contextlib.suppress(RuntimeError):  # some works have no future
+        with contextlib.suppress(RuntimeError):  # Some `Work` objects have no future.
             return all(tensor.is_cpu for tensor in self.outputs) and bool(self.work.get_future().done())
         return False
 
 
 class CollectiveListener(Protocol):
+    """A `CollectiveListener` is notified before and after each communication call and each wait."""
+
     def on_call(self, call: CollectiveCall) -> None: ...
 
     def on_return(self) -> None: ...
 
     def on_issued(self, call: CollectiveCall) -> None:
-        """As the call returns, or the batch that it is in. One that failed has no outputs."""
+        """Note that `call`, or the coalesced batch that holds it, has been issued. A failed call has no outputs."""
 
     def on_wait(self) -> None: ...
 
     def on_waited(self, what: Any) -> None:
-        """`what` is the work, or the output of a functional collective; None if the wait failed."""
+        """Note the end of a wait. `what` is the `Work` or a functional collective's output, or None on failure."""
 
 
 class CollectiveInterceptor:
+    """A `CollectiveInterceptor` reports c10d calls to its listeners, and is installed only while it has any.
+
+    `sees_all` is false if it had to wrap the methods of `ProcessGroup`, which misses the calls that C++ issues.
+    """
+
     def __init__(self) -> None:
         self.sees_all = True
         self._listeners: list[CollectiveListener] = []
@@ -63,7 +76,7 @@ class CollectiveInterceptor:
         self._libraries: list[Any] = []
         self._labels: dict[str, str] = {}
         self._takes_any_source: set[str] = set()
-        # By group: the calls so far of a batch that NCCL will launch as one.
+        # For each group, this dict collects the calls of a coalesced batch, which NCCL will launch as one.
         self._batches: dict[str, list[CollectiveCall]] = {}
 
     def listen(self, listener: CollectiveListener) -> None:
@@ -138,7 +151,7 @@ class CollectiveInterceptor:
         self, describe: Callable[[], CollectiveCall | None], run: Callable[[], Any], work_in: Callable[[Any], Any]
     ) -> Any:
         call, listeners = None, self._listeners
-        with contextlib.suppress(Exception):  # if its arguments are wrong, the call itself will say so
+        with contextlib.suppress(Exception):  # The call itself will report any wrong arguments.
             call = describe()
         if call is None:
             return run()
@@ -171,7 +184,10 @@ class CollectiveInterceptor:
         return work
 
     def _describe(self, op: Op, group: Any, args: tuple[Any, ...], numbers: list[int]) -> CollectiveCall | None:
-        """`numbers` begins with the root, or with the peer and the tag. None while a compiler traces."""
+        """Describe a call, or return None if it has meta or fake tensors, as it does while a compiler traces.
+
+        `numbers` holds the call's integer arguments, which begin with the root, or with the peer and the tag.
+        """
         sides = {"input": tensors_at(args, op.inputs), "output": tensors_at(args, op.outputs)}
         if any(
             tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
@@ -191,7 +207,7 @@ class CollectiveInterceptor:
 
     def _channel(self, op: Op, group: Any, numbers: list[int]) -> str:
         *peers, tag = numbers
-        if not peers:  # from now on there is no telling which of a sender's messages a receipt is
+        if not peers:  # After a receive from any source, receives can no longer be matched with their sends.
             self._takes_any_source.add(group.group_name)
         is_known = op.name == SEND or group.group_name not in self._takes_any_source
         ends = dist.get_rank(), dist.get_global_rank(group, peers[0]) if is_known else "any"
@@ -211,12 +227,12 @@ class CollectiveInterceptor:
 
 
 def _spelt(ranks: tuple[int, ...]) -> str:
-    """`0 1`, `0-7`, or `1-63 by 2`."""
+    """Format `ranks` briefly, as in `0 1`, `0-7` or `1-63 by 2`."""
     strides = {later - earlier for earlier, later in itertools.pairwise(ranks)}
     if len(ranks) < 3 or len(strides) > 1:
         return " ".join(map(str, ranks))
     return f"{ranks[0]}-{ranks[-1]}" + ("" if strides == {1} else f" by {strides.pop()}")
 
 
-# The dispatcher takes one kernel per op, so all monitors of a process share one tap.
+# The dispatcher takes one kernel per op, so all monitors of a process share one interceptor.
 INTERCEPTOR = CollectiveInterceptor()

@@ -1,4 +1,4 @@
-"""Forward hooks that run after the user's own, and that pickle, deepcopy and TorchScript leave behind."""
+"""This module installs forward hooks that run after the user's, and that pickle, deepcopy and TorchScript leave out."""
 
 import itertools
 from collections import OrderedDict
@@ -9,12 +9,15 @@ from torch import nn
 
 
 class _Veil:
-    """Overrides two methods on a hook table itself. A dict subclass would break the handles of users' hooks."""
+    """This class hides trainmon's hooks by overriding two methods on a hook dict itself.
+
+    Replacing the dict with a subclass would break the handles of the user's hooks.
+    """
 
     def __init__(self, table: OrderedDict[int, Any]) -> None:
         self.table = table
         self.hidden: set[int] = set()
-        # Calling a module reads `items`; TorchScript reads `values`, and would try to compile our hooks.
+        # Calling a module reads `items`. TorchScript reads `values`, and would try to compile trainmon's hooks.
         vars(table).update(__reduce_ex__=self, values=lambda: self._kept().values())
 
     def _kept(self) -> dict[int, Any]:
@@ -30,7 +33,10 @@ class _Veil:
 
 
 class ModuleHooks:
-    """`before(module, args, kwargs)` and `after(module, args, output)`, which also runs if the forward raises."""
+    """`ModuleHooks` runs `before(module, args, kwargs)` and `after(module, args, output)` around a module's forward.
+
+    `after` also runs if the forward raises.
+    """
 
     def __init__(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
         # Dynamo guards on a hook's key. With torch's own keys, unique to each hook, no two blocks would share a graph.
@@ -50,16 +56,17 @@ class ModuleHooks:
             (vars(table).get("__reduce_ex__") or _Veil(table)).hidden.add(self._key)
 
     def move_last(self) -> None:
-        """Users' hooks may replace inputs and outputs; what counts is what they leave."""
+        """Move both hooks behind the user's hooks, which may replace the inputs and outputs."""
         for table in self._tables[:2]:
             if len(table) > 1 and self._key in table and next(reversed(table)) >= 0:
                 table.move_to_end(self._key)
 
     def move_first(self) -> None:
+        """Move `before` ahead of the module's other forward pre-hooks."""
         self._tables[0].move_to_end(self._key, last=False)
 
     def set_active(self, is_active: bool) -> None:
-        """Even a hook that does nothing puts a module's calls on torch's slow path."""
+        """Insert or remove the hooks, since even a hook that does nothing puts the module on torch's slow call path."""
         for table, hook in zip(self._tables, self._hooks, strict=False):
             if is_active:
                 table[self._key] = hook
@@ -73,5 +80,5 @@ class ModuleHooks:
 
 
 def member_tables(module: nn.Module, with_parameters: bool) -> list[dict[str, Any]]:
-    """The live dicts of a module's children and its own parameters."""
+    """Return the live dicts of a module's children and, if `with_parameters`, of its own parameters."""
     return [module._modules, module._parameters] if with_parameters else [module._modules]

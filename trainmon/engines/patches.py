@@ -1,4 +1,4 @@
-"""Wraps methods of other people's classes and objects, and puts them back."""
+"""This module wraps methods of other libraries' classes and objects, and restores them later."""
 
 import functools
 import sys
@@ -7,17 +7,19 @@ from typing import Any
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` for a class of an optional package, which is never imported for this."""
+    """Return whether `value` is an instance of the class `name` in `module`, without importing that module."""
     found = getattr(sys.modules.get(module), name, None)
     return found is not None and isinstance(value, found)
 
 
 class Patches:
+    """`Patches` wraps methods and remembers the originals, so that `remove` can restore them."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], decorate: Any = lambda method: method) -> None:
-        """Calls of the method become `wrapper(method, *args, **kwargs)`."""
+        """Turn each call of the method `name` of `owner` into `wrapper(method, *args, **kwargs)`."""
         original, own = getattr(owner, name), vars(owner).get(name)
         wrappers = [wrapper]
 
@@ -27,7 +29,7 @@ class Patches:
             return wrappers[0](original, *args, **kwargs) if wrappers else original(*args, **kwargs)
 
         def undo() -> None:
-            # Under somebody's later patch ours has to stay, doing nothing.
+            # If another patch was applied on top, this patch has to stay, and only passes calls through.
             wrappers.clear()
             if vars(owner).get(name) is patched:
                 delattr(owner, name) if own is None else setattr(owner, name, own)
@@ -36,7 +38,7 @@ class Patches:
         self._undo.append(undo)
 
     def after(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
-        """`callback` gets the positional arguments of each call that returns."""
+        """Call `callback` with the positional arguments of each call of the method that returns without raising."""
 
         def wrapper(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)

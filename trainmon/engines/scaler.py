@@ -1,4 +1,4 @@
-"""Finds loss scalers without being given them, by wrapping three methods of `GradScaler` while a monitor runs."""
+"""This module finds loss scalers by wrapping `scale`, `step` and `update` of `GradScaler` while a monitor runs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +11,14 @@ from trainmon.engines.patches import Patches
 
 
 class ScalerListener(Protocol):
+    """A `ScalerListener` is notified when an enabled `GradScaler` scales a loss, steps or updates."""
+
     def on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None: ...
 
     def before_scaler_step(self, optimizer: Any) -> None: ...
 
     def after_scaler_step(self, optimizer: Any, scaler: GradScaler | None) -> None:
-        """`scaler` is None if the step raised."""
+        """Note that `GradScaler.step` has ended. `scaler` is None if the step raised."""
 
     def before_scaler_update(self, scaler: GradScaler) -> None: ...
 
@@ -33,15 +35,15 @@ def listen(listener: ScalerListener) -> None:
     _listeners.append(listener)
     _patches.remove()
     for name, wrapper in (("scale", _scale), ("step", _step), ("update", _update)):
-        # FSDP's `ShardedGradScaler` overrides methods without calling up.
+        # FSDP's `ShardedGradScaler` overrides methods without calling `super()`.
         owners = {cls for cls in _with_subclasses(GradScaler) if name in vars(cls)}
         for owner in owners:
-            # Traced into a graph, the patch would tell no listener.
+            # If the patch were traced into a graph, it would notify no listener.
             _patches.wrap(owner, name, partial(_once, wrapper, owners, owner), torch.compiler.disable)
 
 
 def _once(wrapper: Any, owners: set[Any], owner: type, method: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the wrapper for the outermost override alone, since one that calls up must not tell twice."""
+    """Run `wrapper` for the outermost override only, so that a call to `super()` does not notify listeners twice."""
     is_outermost = next(cls for cls in type(scaler).__mro__ if cls in owners) is owner
     return (partial(wrapper, method) if is_outermost and scaler._enabled else method)(scaler, *args, **kwargs)
 
@@ -80,21 +82,28 @@ def _update(method: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs
 
 
 def is_unscaled_only(scaler: GradScaler, optimizer: Any) -> bool:
+    """Return whether the scaler has unscaled the optimizer's gradients but has not stepped the optimizer."""
     return scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
 
 
 def step_outcome(scaler: GradScaler, optimizer: Any) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
-    """Between `step` and `update`: the scale, and per device a flag that is non-zero if the step was skipped."""
+    """Return the scale and, per device, a flag that is non-zero if the step was skipped.
+
+    Call this function between the scaler's `step` and `update`.
+    """
     return scaler._scale, list(scaler._found_inf_per_device(optimizer).values())
 
 
 def scale_left_in_gradients(optimizer: Any) -> torch.Tensor | None:
-    """A fused optimizer gets its gradients still scaled, with the scale beside them."""
+    """Return the loss scale that is still in the gradients of a fused optimizer, or None if there is none."""
     scale = getattr(optimizer, "grad_scale", None)
     return scale if isinstance(scale, torch.Tensor) else None
 
 
 def will_skip(optimizer: Any) -> bool:
-    """A fused optimizer runs whatever the scaler found, and skips by itself. This waits for the device."""
+    """Return whether a fused optimizer will skip its own step because the scaler found a non-finite gradient.
+
+    Reading the scaler's flag synchronizes with the device.
+    """
     found = getattr(optimizer, "found_inf", None)
     return isinstance(found, torch.Tensor) and bool(found.any())

@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank has."""
+"""This module describes which part of a whole tensor a rank holds."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,37 +10,44 @@ Ranks = tuple[int, ...]
 
 
 class ShardSpec(NamedTuple):
-    """Ranks with the same `part` have replicas; different parts do not overlap. All of the tensor is the part ""."""
+    """A `ShardSpec` describes a rank's part, with `size` elements, of a tensor whose global shape is `shape`.
+
+    Ranks with the same `part` hold replicas, and different parts do not overlap. The whole tensor is the part "". The
+    ranks `split_over`, which include this rank, hold the parts. If `partial` names a pending reduction, the local
+    tensor is one of that reduction's `terms` terms.
+    """
 
     shape: tuple[int, ...]
     size: int
     part: str = ""
-    # The ranks, this one included, that have other parts.
     split_over: frozenset[int] = frozenset()
-    # The reduction that is still to be done, if this is only one of its terms.
     partial: str = ""
     terms: int = 1
-    # Other ranks have another tensor under this name, as they do of an expert.
+    # A tensor is a rank's own if other ranks have a different tensor under its name, as they do for an expert.
     is_own: bool = False
-    # Another pipeline stage has it too, and counts it.
+    # A tensor is borrowed if another pipeline stage also holds it and counts it.
     is_borrowed: bool = False
 
     def sliced(self, start: int, size: int, over: Iterable[int]) -> "ShardSpec":
-        """A stretch of this part's elements, where the ranks `over` share them out."""
+        """Return the spec of `size` elements from `start` within this part, which the ranks `over` shard further."""
         part = self.part if size == self.size else f"{self.part} [{start}:{start + size}]".lstrip()
         return self._replace(size=size, part=part, split_over=self.split_over.union(over))
 
 
-# A plain tensor on this rank. With no placement it is whole.
+# A local shard pairs a plain tensor on this rank with its spec. A spec of None means that the tensor is whole.
 LocalShard = tuple[torch.Tensor, ShardSpec | None]
 
 
 def whole(shape: Sequence[int]) -> ShardSpec:
+    """Return the spec of an unsharded tensor."""
     return ShardSpec(tuple(shape), math.prod(shape))
 
 
 def marked_spec(parameter: torch.Tensor, tp_ranks: Sequence[int] | None, rank: int) -> ShardSpec | None:
-    """What a parameter's attributes say, by the convention that Megatron, DeepSpeed and msProbe share."""
+    """Return the spec that a parameter's attributes imply, or None for an ordinary parameter.
+
+    Megatron, DeepSpeed and msProbe share these attributes by convention.
+    """
     marks = vars(parameter)
     spec = whole(marks.get("ds_shape", ()) or (() if torch.nn.parameter.is_lazy(parameter) else parameter.shape))
     if marks.get("allreduce") is False or (marks.get("tensor_model_parallel") and tp_ranks is None):

@@ -1,4 +1,4 @@
-"""Checks in one native call that a list of tensors looks as an earlier one did, with Dynamo's own tensor guards."""
+"""This module uses Dynamo's tensor guards to compare the metadata of two lists of tensors in one native call."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,8 +7,9 @@ from torch._C._dynamo.guards import TensorGuards
 
 
 def form_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A function of as many tensors: whether each has the same class, device, dtype, layout, shape and strides.
+    """Return a function that checks its arguments against `tensors`, without keeping any tensor alive.
 
-    It keeps no tensor alive. It also says no when the grad mode or another dispatcher state differs.
+    The check compares class, device, dtype, layout, shape and strides. It also fails if the grad mode or other
+    dispatcher state has changed.
     """
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

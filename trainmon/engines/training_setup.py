@@ -1,4 +1,4 @@
-"""The engines that a job's model and optimizers are found to use, which may be several at once, as one."""
+"""This module detects which engines a model and its optimizers use. Several engines may be in use at once."""
 
 import dataclasses
 from collections.abc import Container, Iterator, Mapping
@@ -19,11 +19,16 @@ from trainmon.engines.wrappers import unwrapped_optimizer
 from trainmon.schema.errors import ConfigError
 from trainmon.schema.metadata import Topology
 
-# virtual stage, name, module
+# A root is a module that the user passed, as (virtual stage, name prefix, module).
 Root = tuple[int, str, nn.Module]
 
 
 class TrainingSetup:
+    """A `TrainingSetup` holds the model and its optimizers, and answers for all detected engines together.
+
+    `named_groups` holds the tensor- and data-parallel groups that the user named. `groups` adds the detected groups.
+    """
+
     def __init__(self, model: Any, optimizer: Any, topology: Topology, may_have_main_grad: bool) -> None:
         self.roots = find_roots(model)
         self._may_have_main_grad = may_have_main_grad
@@ -37,19 +42,18 @@ class TrainingSetup:
         )
         self._patches = Patches()
 
-        # The groups that the user named.
         self.named_groups = frozenset(tuple(ranks) for ranks in (topology.tp_ranks, topology.dp_ranks) if ranks)
         self.topology = dataclasses.replace(topology, virtual_stages=self.roots[-1][0] + 1)
         for engine in self._engines:
             if engine.tp_ranks and self.topology.tp_ranks is None:
                 self.topology = dataclasses.replace(self.topology, tp_ranks=list(engine.tp_ranks))
             self.join_pipeline(engine.pp_ranks or ())
-        # An engine of a version that its adapter does not fit fails here, before anything is hooked.
+        # If an adapter does not fit its engine's version, it fails here, before any hook is installed.
         parameters = (self.accessor(one).parameter for module in modules for _, one in self.parameters_in(module))
         meshes = {parameter.device_mesh for parameter in parameters if dtensor.is_dtensor(parameter)}  # type: ignore[attr-defined]
         lines = [line for mesh in meshes for line in dtensor.lines_of(mesh)]
         self.groups = self.named_groups.union(lines, *(engine.groups for engine in self._engines))
-        # How many ranks work on one batch within a pipeline stage.
+        # The width is the number of ranks that work on one batch within a pipeline stage.
         self._width = max([len(self.topology.tp_ranks or [0]), *(mesh.size() for mesh in meshes)])
 
     def _resolve_optimizers(self, optimizers: list[Any]) -> list[AnyOptimizer]:
@@ -66,16 +70,17 @@ class TrainingSetup:
         return list(dict.fromkeys(optimizers))
 
     def join_pipeline(self, ranks: Ranks) -> None:
-        """The group that the user named stands."""
+        """Adopt `ranks` as this rank's pipeline, unless one is already known, for example because the user named it."""
         if len(ranks) > len(self.topology.pp_ranks) == 1:
             stage = ranks.index(self.topology.rank)
             self.topology = dataclasses.replace(self.topology, pp_stage=stage, pp_ranks=list(ranks))
 
     def has_steady_parameters(self, module: nn.Module) -> bool:
+        """Return whether the module keeps its parameter objects, which FSDP swaps as it shards and unshards them."""
         return module not in self._swapped
 
     def parameters_in(self, module: nn.Module) -> Iterator[tuple[str, torch.Tensor | ParamAccessor]]:
-        """A module's own parameters by name, each as something that `accessor` takes and whose identity lasts."""
+        """Yield the module's own parameters by name, each as an object of stable identity that `accessor` accepts."""
         swapped = self._swapped.get(module, {})
         yield from ((name, accessor) for name, accessor in swapped.items() if accessor is not None)
         own = module.named_parameters(recurse=False, remove_duplicate=False)
@@ -96,13 +101,13 @@ class TrainingSetup:
 
     @property
     def holds_whole_model(self) -> bool:
-        """Tell whether this rank surely has all the model's modules, and not just a pipeline stage."""
+        """Return whether this rank surely has all the model's modules, and not just a pipeline stage."""
         may_be_a_stage = len(self.topology.pp_ranks) > 1 or pipelining.is_possible()
         return not has_peers() or (not may_be_a_stage and any(engine.holds_whole_model for engine in self._engines))
 
     @property
     def unreduced_covers(self) -> str:
-        """Say in words what a local gradient sums, in a step that reduces more than once."""
+        """Describe in words what a local gradient sums in a step that reduces more than once."""
         since = "the micro steps since the previous reduction"
         return f"{since}, added to its result" if any(one.keeps_reduced_gradients for one in self._engines) else since
 
@@ -121,7 +126,7 @@ class TrainingSetup:
 
     @property
     def needs_no_reduction(self) -> bool:
-        """Whether all ranks work on one batch, so that local gradients are final."""
+        """Return whether all ranks work on one batch, so that local gradients are final."""
         is_one_model = self._width * len(self.topology.pp_ranks) >= self.topology.world_size
         return is_one_model and not any(engine.has_reducer for engine in self._engines)
 
@@ -144,6 +149,7 @@ class TrainingSetup:
 
 
 def find_roots(model: Any) -> list[Root]:
+    """Return the roots of `model`, which is a module, a list of virtual pipeline stages or a dict of named modules."""
     roots: list[Root]
     if isinstance(model, Mapping):
         roots = [(0, str(key), module) for key, module in model.items()]

@@ -1,1 +1,1 @@
-"""Statistics of tensors: the table that holds them, and one kernel per device."""
+"""This package computes statistics of tensors into a table, with one kernel per kind of device."""

@@ -1,4 +1,4 @@
-"""Loads the Numba kernel on first need, and calls it."""
+"""This module loads the Numba kernel on first use and calls it."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ logger = logging.getLogger("trainmon")
 
 
 class CpuKernel(Kernel):
+    """`CpuKernel` reads CPU tensors with Numba, and writes the results straight into the rows on the host."""
+
     def __init__(self) -> None:
         from trainmon.stats import cpu_kernel as compiled
 
@@ -32,7 +34,7 @@ class CpuKernel(Kernel):
             torch.bool: compiled.UINT8,
             **({torch.float16: compiled.FLOAT16} if _converts_half() else {}),
         }
-        # Hooks call this the most. Their arguments are always of the same types, so they can skip Numba's dispatch.
+        # Hooks call `scan` most often, always with the same argument types, so the call can skip Numba's dispatch.
         self._scan = compiled.scan.get_overload(compiled.scan.signatures[0])
 
     def read(self, rows: ResultRows, row: int, address: int, count: int, code: int, scale: Scale) -> None:
@@ -62,6 +64,7 @@ class CpuKernel(Kernel):
 
 @cache
 def load_kernel(device: torch.device) -> Kernel | None:
+    """Return the Numba kernel, or log a warning and return None if Numba is unusable."""
     try:
         return CpuKernel()
     except Exception as error:
@@ -77,7 +80,7 @@ def _number(scale: Scale) -> float:
 
 
 def _converts_half() -> bool:
-    """Without an instruction for it, LLVM calls a library function that Numba cannot link."""
+    """Return whether the CPU has an fp16 conversion instruction. Otherwise LLVM emits a call that Numba cannot link."""
     from llvmlite.binding import get_host_cpu_features
 
     if platform.machine().lower() in ("arm64", "aarch64"):

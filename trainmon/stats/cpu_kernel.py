@@ -1,11 +1,11 @@
-"""The Numba kernel: every statistic of a CPU tensor from one vectorised pass over its memory.
+"""The Numba kernel computes every statistic of a CPU tensor in one vectorised pass over its memory.
 
-A tensor is read in blocks that fit the cache. A block is summed in its own precision, which is what makes the
-loop fast, and blocks are merged in float64. Sums run over `x * gain - pivot`: a power-of-two gain keeps squares
-in range, and a pivot near the mean keeps the variance from cancelling. Both carry over from block to block; a
+A tensor is read in blocks that fit the cache. A block is summed in float32 (float64 for float64 and integer tensors),
+which makes the loop fast, and blocks are merged in float64. Sums run over `x * gain - pivot`: a power-of-two gain keeps
+squares in range, and a pivot near the mean keeps the variance from cancelling. Both carry over from block to block; a
 block that they do not suit is summed again while it is still in the cache.
 
-Everything compiled is in this one file, because Numba's cache notices changes to this file only.
+All compiled code is in this one file, because Numba's cache notices changes to this file only.
 """
 
 import math
@@ -21,14 +21,14 @@ from numba.extending import intrinsic
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8 = range(9)
 ITEM_SIZES = (4, 2, 2, 8, 8, 4, 2, 1, 1)
-# A lane adds up 256 elements of a block. With more, rounding that leans one way could pass 1e-5.
+# A lane adds up 256 elements of a block. With more, a one-sided rounding error could exceed 1e-5.
 BLOCK = 8192
 LANES, WAYS = 8, 4
 PREFETCH_BYTES = 2048
 _FUSED = ("contract",)
 _WORD = ir.IntType(32)
 
-# count, min, max, mean, std, small, nans, infs
+# A partial result is (count, min, max, mean, std, small, nans, infs), where `small` counts |x| < limit.
 Part = tuple[float, float, float, float, float, float, float, float]
 EMPTY: Part = (0.0, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 
@@ -36,18 +36,18 @@ EMPTY: Part = (0.0, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 _PART = "UniTuple(f8, 8)"
 _TABLE, _JOBS = "f8[:, ::1]", "i8[:, ::1]"
 
-# For functions of several dtypes. They are not cached: processes that store different signatures of one function at
-# once can mix up its files.
+# This decorator serves functions that take several dtypes. They are not cached, because processes that store
+# different signatures of one function at the same time can mix up its cache files.
 _generic = njit(error_model="numpy")
 
 
 def _compiled(arguments: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Compiles on import, for these types only, so that nothing can fail or compile in the middle of a run."""
+    """Return a decorator that compiles on import, for the types `arguments` only, so that nothing compiles mid-run."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         try:
             return njit(f"({arguments},)", cache=True, error_model="numpy", **options)(function)
-        except Exception:  # a cache that cannot be written, or a damaged one
+        except Exception:  # The cache may be unwritable or damaged.
             return njit(f"({arguments},)", error_model="numpy", **options)(function)
 
     return decorate
@@ -66,7 +66,10 @@ def _real_type(stored: Any) -> Any:
 
 
 def _emit_decode(builder: Any, stored: Any, words: Any) -> Any:
-    """Numba has no 16-bit floats: uint16 stands for bf16 and int16 for fp16. `words` is one element or a vector."""
+    """Emit code that converts `words`, one element or a vector, from the type `stored` to floats.
+
+    Numba has no 16-bit floats, so uint16 stands for bf16 and int16 for fp16.
+    """
 
     def like(element: Any) -> Any:
         return ir.VectorType(element, words.type.count) if isinstance(words.type, ir.VectorType) else element
@@ -85,7 +88,7 @@ def _decode(typing_context: Any, stored: Any) -> Any:
 
 
 class _Vectors:
-    """Emits LLVM operations on `lanes` floats of one type at once."""
+    """`_Vectors` emits LLVM operations on `lanes` floats of one type at once."""
 
     def __init__(self, builder: Any, real: Any, lanes: int) -> None:
         self.builder = builder
@@ -97,12 +100,12 @@ class _Vectors:
         return self.builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.reals.count)(0))
 
     def magnitude(self, values: Any) -> Any:
-        """As integers, NaN last. Comparing these leaves the float units to the sums."""
+        """Emit `abs(values)` as integers that order NaN last. Comparing integers leaves the float units to the sums."""
         words = self.builder.bitcast(values, self.integers)
         return self.builder.and_(words, self.integers(2 ** (self.bits - 1) - 1))
 
     def extreme(self, comparison: str, vectors: list[Any]) -> Any:
-        """Of no use where there is a NaN, but that shows in the sums."""
+        """Emit the elementwise minimum or maximum of `vectors`. A NaN invalidates it, but shows in the sums."""
         builder = self.builder
         return reduce(
             lambda one, other: builder.select(builder.fcmp_ordered(comparison, one, other), one, other), vectors
@@ -123,7 +126,7 @@ class _Vectors:
 
 
 def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes: int, ways: int) -> list[Any]:
-    """The inner loop, over `ways` vectors at a time. Written by hand, as the vectoriser gives up on a prefetch."""
+    """Emit the inner loop over `ways` vectors at a time, since LLVM does not vectorise a loop that has a prefetch."""
     vectors = _Vectors(builder, settings[0].type, lanes)
     limit, gain, pivot = map(vectors.spread, settings)
     reals, integers, size = vectors.reals, vectors.integers, array.nitems
@@ -134,7 +137,7 @@ def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes
             builder.gep(array.data, [index]), ir.VectorType(array.data.type.pointee, lanes).as_pointer()
         )
         pointers = [builder.gep(at, [_WORD(way)]) for way in range(ways)]
-        for pointer in pointers[:: 512 // (lanes * stored.bitwidth)]:  # one for each cache line
+        for pointer in pointers[:: 512 // (lanes * stored.bitwidth)]:  # Each cache line needs one prefetch.
             vectors.prefetch(pointer)
         found = [_emit_decode(builder, stored, builder.load(pointer, align=1)) for pointer in pointers]
         builder.store(vectors.extreme("<", [*found, builder.load(low)]), low)
@@ -157,7 +160,7 @@ def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes
 def _summing(lanes: int, ways: int) -> Any:
     @intrinsic
     def sums(typing_context: Any, block: Any, limit: Any, gain: Any, pivot: Any) -> Any:
-        """Min, max, sum, sum of squares, and the count of small elements."""
+        """Return the block's min, max, sum, sum of squares and count of small elements."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             array = context.make_array(block)(context, builder, args[0])
@@ -175,7 +178,7 @@ _sum_vectors, _sum_singly = _summing(LANES, WAYS), _summing(1, 1)
 @_generic
 def _sums(block: Any, limit: Any, gain: Any, pivot: Any) -> tuple[float, float, float, float, float]:
     body, real = block.size - block.size % (LANES * WAYS), type(limit)
-    if gain == 1 and pivot == 0:  # as constants they cost nothing
+    if gain == 1 and pivot == 0:  # A constant gain of 1 and pivot of 0 compile to nothing.
         main = _sum_vectors(block[:body], limit, real(1), real(0))
     else:
         main = _sum_vectors(block[:body], limit, gain, pivot)
@@ -197,7 +200,7 @@ def _count_non_finite(block: Any) -> tuple[int, int, int]:
 
 @_generic
 def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Part, float, float]:
-    """One block's part, and the gain and pivot to try on the next."""
+    """Return the partial result of one block, and the gain and pivot to try on the next block."""
     real = type(limit)
     count = float(block.size)
     low, high, total, squares, small = _sums(block, limit, real(gain), real(pivot))
@@ -212,7 +215,7 @@ def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Part,
 
     peak = max(-low, high)
     if not 2.0**-40 < peak * gain < 2.0**40 or abs(pivot) > peak * gain:
-        reach = np.finfo(real).maxexp - 2  # so that the gain is a normal number
+        reach = np.finfo(real).maxexp - 2  # This bound keeps the gain a normal number.
         gain = math.ldexp(1.0, max(-reach, min(reach, -math.frexp(peak)[1])))
         pivot = 0.0
         _, _, total, squares, _ = _sums(block, limit, real(gain), real(pivot))
@@ -268,7 +271,7 @@ def _element(address: int, index: int, code: int) -> float:
 @_compiled("i8, i8, i8, f8, f8, f8")
 def _block(address: int, size: int, code: int, limit: float, gain: float, pivot: float) -> Any:
     at = _pointer(address)
-    limit = limit if limit > 0 else 0.0  # of a NaN scale too
+    limit = limit if limit > 0 else 0.0  # The comparison also catches the limit of a NaN scale.
     if code == FLOAT64:
         return _summarise(carray(at, size, np.float64), limit, gain, pivot)
     if code > FLOAT64:
@@ -276,7 +279,7 @@ def _block(address: int, size: int, code: int, limit: float, gain: float, pivot:
         for index in range(size):
             widened[index] = _element(address, index, code)
         return _summarise(widened, limit, gain, pivot)
-    # Rounded up, so that comparing in float32 gives the answer that float64 would.
+    # The limit is rounded up, so that comparing in float32 gives the answer that float64 would.
     narrow = np.float32(limit)
     if narrow < limit:
         narrow = np.nextafter(narrow, np.float32(math.inf))
@@ -324,7 +327,7 @@ def _store(part: Part, checksum: int, scale: float, row: Any) -> None:
 
 @_compiled(f"i8, i8, i8, f8, f8, b1, {_TABLE}, i8")
 def scan(address: int, count: int, code: int, eps: float, scale: float, digest: bool, table: Any, row: int) -> None:
-    """Read `count` adjacent elements, divided by `scale`, into a row of the table."""
+    """Read `count` adjacent elements, divided by `scale`, into a row of `table`. `digest` asks for the checksum."""
     whole, gain, pivot, checksum = EMPTY, 1.0, 0.0, 0
     for first in range(0, count, BLOCK):
         start, size = address + first * ITEM_SIZES[code], min(BLOCK, count - first)
@@ -337,7 +340,7 @@ def scan(address: int, count: int, code: int, eps: float, scale: float, digest: 
 
 @_compiled(f"{_JOBS}, f8, f8, b1, {_TABLE}, i8", nogil=True)
 def scan_many(jobs: Any, eps: float, scale: float, digest: bool, table: Any, first: int) -> None:
-    """`scan` for each line of `jobs`, whose columns are those of `kernel.py`."""
+    """Run `scan` for each line of `jobs`, whose columns `kernel.py` defines."""
     for job in jobs:
         scan(job[0], job[1], job[2], eps, scale, digest, table, first + job[3])
 
@@ -366,7 +369,10 @@ def _gather(source: int, stride: int, target: int, size: int, width: int) -> Non
 def scan_strided(
     address: int, axes: Any, buffer: Any, code: int, eps: float, scale: float, digest: bool, table: Any, row: int
 ) -> None:
-    """`scan` for elements with gaps, through a `buffer` of one block. `axes` holds (size, stride), innermost last."""
+    """Read strided elements as `scan` does, by copying them into `buffer` one block at a time.
+
+    `axes` holds the (size, stride) of each dimension, innermost last.
+    """
     width = ITEM_SIZES[code]
     start = np.int64(buffer.ctypes.data)
     length, stride = axes[-1, 0], axes[-1, 1]
@@ -414,7 +420,7 @@ def _sample(job: Any, sample: Any) -> None:
 
 @_compiled(f"{_JOBS}, f8[::1]", nogil=True)
 def sample_many(jobs: Any, samples: Any) -> None:
-    """Copy the sample of each job, one after another."""
+    """Copy the sample of each job into `samples`, one after another."""
     filled = 0
     for job in jobs:
         _sample(job, samples[filled : filled + job[5]])

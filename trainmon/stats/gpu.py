@@ -1,4 +1,4 @@
-"""Loads the Triton kernel on first need, and launches it on the current stream. Nothing here waits for the device."""
+"""This module loads the Triton kernel on first use, and launches it on the current stream without synchronizing."""
 
 import logging
 from collections.abc import Sequence
@@ -24,13 +24,15 @@ SPARE_LINES = 256
 
 @dataclass
 class _Workspace:
-    """Launches on one stream run in turn, so they can share it."""
+    """A `_Workspace` holds the scratch memory of one stream, whose launches run in turn and so can share it."""
 
     scratch: torch.Tensor
     arrivals: torch.Tensor
 
 
 class GpuKernel(Kernel):
+    """`GpuKernel` reads GPU tensors with Triton, and leaves the results on the device for a `Transfer` to copy."""
+
     def __init__(self, device: torch.device) -> None:
         from trainmon.stats import gpu_kernel as compiled
 
@@ -97,7 +99,7 @@ class GpuKernel(Kernel):
             function[(programs,)](*arguments, **self._compiled.OPTIONS)
 
     def _output(self, rows: ResultRows, owners: Sequence[int], stream: torch.Stream | None) -> int:
-        """The address of a line for each of `owners`, in memory that belongs to this stream."""
+        """Reserve one output line for each of `owners` in memory that belongs to `stream`, and return the address."""
         partials = rows.unfilled.get((self, stream))
         if partials is None or len(partials.owners) + len(owners) > len(partials.values):
             values = self._empty((len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
@@ -122,10 +124,10 @@ class GpuKernel(Kernel):
             return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
-        """From pinned memory, since a copy from any other may wait for the stream."""
+        """Copy the job table to the device from pinned memory, since a copy from pageable memory may synchronize."""
         with unintercepted():
             table = torch.from_numpy(np.column_stack([jobs, first_programs]))
-            if streams.current(self._device) is None:  # Triton's interpreter
+            if streams.current(self._device) is None:  # Triton's interpreter runs on the CPU.
                 return table
             return table.pin_memory().to(self._device, non_blocking=True)
 
@@ -136,7 +138,7 @@ def _span_for(elements: int) -> int:
 
 @lru_cache(maxsize=8)
 def _rounded_up(eps: float) -> float:
-    """To float32, so that comparing there gives the answer that float64 would."""
+    """Round `eps` up to float32, so that comparing in float32 gives the answer that float64 would."""
     with np.errstate(over="ignore"):
         narrow = np.float32(eps)
     return float(narrow if float(narrow) >= eps else np.nextafter(narrow, np.float32(np.inf)))
@@ -144,7 +146,8 @@ def _rounded_up(eps: float) -> float:
 
 @cache
 def load_kernel(device: torch.device) -> Kernel | None:
-    streams.refuse_capture(device)  # an error is not cached, so loading is tried again after the capture
+    """Return the Triton kernel for `device`, or log a warning and return None if it fails to load or its self-check."""
+    streams.refuse_capture(device)  # An exception is not cached, so loading is tried again after the capture.
     try:
         kernel = GpuKernel(device)
         with unintercepted():

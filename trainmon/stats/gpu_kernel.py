@@ -1,8 +1,8 @@
-"""The Triton kernel: every statistic of one tensor, or of a whole list, from one launch and one pass.
+"""The Triton kernel computes every statistic of one tensor, or of a whole list, in one launch and one pass.
 
-Each program sums a span of one tensor in float32, over `x * gain - pivot` as the CPU kernel does, and stores its part
-in float64. The tensor's last program to finish merges the parts in their fixed order, so results do not depend on
-timing. The only atomic counts arrivals.
+Each program sums a span of one tensor in float32, over `x * gain - pivot` as the CPU kernel does, and stores its
+partial result in float64. The tensor's last program to finish merges the partial results in a fixed order, so that
+results do not depend on timing. The only atomic operation counts the programs that have finished.
 
 Addresses are passed as integers and dtypes as codes, so that one compiled kernel serves all tensors.
 """
@@ -15,18 +15,18 @@ FLOAT32, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = (tl.constexpr(code) for code i
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
 LANES, DEPTH = tl.constexpr(1024), tl.constexpr(4)
 TILE = tl.constexpr(LANES.value * DEPTH.value)
-# The general loop needs many registers per element, and would else limit how many programs run at once.
+# The general loop needs many registers per element, so more lanes would limit how many programs run at once.
 FEW_LANES = tl.constexpr(512)
-# The columns of a job: those of `kernel.py`, and the first of its programs.
+# A job has the columns that `kernel.py` defines, followed by the index of its first program.
 JOB_WIDTH = tl.constexpr(7)
-# count, low, high, mean, sum of squared deviations, small, nans, infs, checksum
+# A scratch line holds count, low, high, mean, sum of squared deviations, small, nans, infs and checksum.
 SCRATCH_WIDTH = tl.constexpr(9)
-# As `torch_kernel.PART`.
+# An output line has the columns of `torch_kernel.PARTIAL_COLUMNS`.
 PART_WIDTH = tl.constexpr(13)
 SAMPLE = tl.constexpr(1024)
 # No NaN may be a global: before each launch Triton checks that its globals still equal themselves.
 INF = tl.constexpr(float("inf"))
-# The trial on the first tile, the pass itself, and two more where the gain or pivot did not suit it.
+# A span takes a trial pass over its first tile, a full pass, and up to two more if the gain or pivot was unsuitable.
 MAX_PASSES = tl.constexpr(4)
 
 MEASURE_INTEGERS = (
@@ -42,13 +42,13 @@ def _pointer(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _mix(words: tl.tensor) -> tl.tensor:
-    """A 32-bit word's term of the checksum."""
+    """Return each 32-bit word's term of the checksum."""
     return words ^ ((words >> 16) & 0xFFFF)
 
 
 @triton.jit
 def _decode(words: tl.tensor, CODE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The values of floats that were loaded as integers, and their terms of the checksum."""
+    """Return the values of floats that were loaded as integers, and their terms of the checksum."""
     if CODE == FLOAT32:
         values, terms = words.to(tl.float32, bitcast=True), _mix(words)
     else:
@@ -62,7 +62,7 @@ def _decode(words: tl.tensor, CODE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _gather(address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, code: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Values of any dtype, and for the checksum `terms` and `rest`: element i adds `terms * (2 * i + 1) + rest`."""
+    """Load any dtype and return (values, terms, rest). Element i adds `terms * (2 * i + 1) + rest` to the checksum."""
     rest = tl.zeros(offsets.shape, tl.int32)
     if code == FLOAT32:
         values, terms = _decode(tl.load(_pointer(address, tl.int32) + offsets, mask, 0), FLOAT32)
@@ -94,7 +94,7 @@ def _sum_tiles(
     CODE: tl.constexpr,
     DIGEST: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The fast loop: whole, aligned tiles of floats, with no mask. A NaN or infinity shows in the sums."""
+    """Sum whole, aligned tiles of floats in a fast loop with no mask. A NaN or infinity shows in the sums."""
     low, high = tl.full([LANES], INF, tl.float32), tl.full([LANES], -INF, tl.float32)
     total, squares = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
     small, digest = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
@@ -108,7 +108,7 @@ def _sum_tiles(
         total += tl.sum(shifted, 0)
         squares += tl.sum(shifted * shifted, 0)
         small += tl.sum((tl.abs(values) < limit).to(tl.int32), 0)
-        if DIGEST:  # factored by column, which saves a register per element
+        if DIGEST:  # The checksum is factored by column, which saves a register per element.
             digest += tl.sum(terms, 0) * (2 * (begin.to(tl.int32) + done + lane) + 1) + tl.sum(terms * (2 * level), 0)
     return tl.min(low, 0), tl.max(high, 0), tl.sum(total, 0), tl.sum(squares, 0), tl.sum(small, 0), tl.sum(digest, 0)
 
@@ -126,7 +126,7 @@ def _sum_any(
     gain: tl.tensor,
     pivot: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """The loop for all else: tails, integers, lines of `length` elements with gaps, and counting what is not finite."""
+    """Sum what `_sum_tiles` cannot: tails, integers, non-finite values and strided lines of `length` elements."""
     low, high = tl.full([FEW_LANES], INF, tl.float32), tl.full([FEW_LANES], -INF, tl.float32)
     total, squares = tl.zeros([FEW_LANES], tl.float32), tl.zeros([FEW_LANES], tl.float32)
     small, digest = tl.zeros([FEW_LANES], tl.int32), tl.zeros([FEW_LANES], tl.int32)
@@ -263,7 +263,7 @@ def _store_row(
 
 @triton.jit
 def _merge(partials: tl.tensor, part_count: tl.tensor, count: tl.tensor, scale: tl.tensor, row: tl.tensor) -> None:
-    # Volatile, since other programs wrote them. Deviations are taken from the first part's mean, then moved.
+    # Loads are volatile, as other programs wrote the data. Deviations start from the first span's mean, then shift.
     origin = tl.load(partials + 3, volatile=True)
     low, high = tl.full([128], INF, tl.float64), tl.full([128], -INF, tl.float64)
     zero = tl.zeros([128], tl.float64)
@@ -309,9 +309,10 @@ def measure(
     eps: tl.float32,
     DIGEST: tl.constexpr,
 ) -> None:
-    """Read the `job_count` tensors in `jobs`, or with none the one at `address`, into rows of `output`.
+    """Read the `job_count` tensors in `jobs`, or the tensor at `address` if there are no jobs, into `output`.
 
-    `scale_at` is the address of a float32 divisor, or 0. `arrivals` holds a zero per tensor, before and after.
+    `scale_at` is the address of a float32 divisor, or 0. `arrivals` holds one zero per tensor before and after a
+    launch.
     """
     program = tl.program_id(0).to(tl.int64)
     job, first = program * 0, program * 0
@@ -344,7 +345,7 @@ def measure(
 
 @triton.jit(do_not_specialize=("jobs", "samples", "output"))
 def sample(jobs: tl.int64, samples: tl.int64, output: tl.int64, eps: tl.float32) -> None:
-    """A program per job. With no `output` it stores the job's sample; with one, the sample's change since."""
+    """Store each job's sample in `samples` if `output` is 0, or else measure its change. Each job takes one program."""
     job = tl.program_id(0).to(tl.int64)
     line, index = _pointer(jobs, tl.int64) + job * JOB_WIDTH, tl.arange(0, SAMPLE)
     size = tl.load(line + 5)

@@ -1,4 +1,4 @@
-"""What a one-pass kernel does. It works on addresses, so only on tensors that `survey.locate` has passed."""
+"""This module defines the interface that the Numba and Triton kernels share."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -8,13 +8,18 @@ import torch
 
 from trainmon.stats.results import ResultRows
 
-# The columns of `jobs`, which has a line per tensor. Its result goes to row `first + INDEX`.
+# These are the columns of `jobs`, which has one line per tensor. A tensor's result goes to row `first + INDEX`.
 ADDRESS, COUNT, CODE, INDEX, SAMPLE_HOP, SAMPLE_COUNT = range(6)
 
 Scale = torch.Tensor | None
 
 
 class Kernel(Protocol):
+    """A `Kernel` computes all statistics of a tensor in one pass. `codes` maps each dtype it supports to a code.
+
+    A kernel reads raw addresses, so every tensor must come through `launch_plan.locate` or `views.stored_elements`.
+    """
+
     codes: Mapping[torch.dtype, int]
 
     def read(self, rows: ResultRows, row: int, address: int, count: int, code: int, scale: Scale) -> None: ...
@@ -22,9 +27,9 @@ class Kernel(Protocol):
     def read_many(self, rows: ResultRows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None: ...
 
     def read_strided(self, rows: ResultRows, row: int, elements: torch.Tensor, scale: Scale, checksum: bool) -> bool:
-        """Read what `views.stored_elements` gave. False if its layout is beyond this kernel."""
+        """Read `elements`, a view from `views.stored_elements`. Return False if the kernel cannot read its layout."""
 
     def sample(self, jobs: np.ndarray) -> Any: ...
 
     def read_changes(self, rows: ResultRows, first: int, jobs: np.ndarray, before: Any) -> None:
-        """Read `(sample - before) / norm(before)`. A `before` of zeros gives a row of no elements."""
+        """Read `(sample - before) / norm(before)` for each job. A `before` of zeros gives a row of no elements."""

@@ -1,4 +1,4 @@
-"""Finds which kernel can read a tensor in place. For a list of tensors that is worked out once, not at each step."""
+"""This module finds the kernel that can read a tensor in place, and caches the answer for lists of tensors."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from trainmon.stats.views import PLAIN_TYPES, is_dense, sample_plan
 
 # The address of freed or absent memory is null plus the tensor's offset, and no offset is this large.
 _SURELY_REAL = 1 << 42
-# Asking a tensor for its device makes a new object.
+# Each access to `tensor.device` creates a new object.
 _CPU = torch.device("cpu")
 
 LOADERS = {"cpu": cpu.load_kernel, "cuda": gpu.load_kernel}
@@ -24,13 +24,13 @@ LOADERS = {"cpu": cpu.load_kernel, "cuda": gpu.load_kernel}
 
 @cache
 def kernel_for(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, int] | None:
-    """The kernel and its code for the dtype; None where torch ops must serve."""
+    """Return the device's kernel and its code for `dtype`, or None if torch ops must be used instead."""
     kernel = LOADERS[device.type](device) if device.type in LOADERS else None
     return (kernel, kernel.codes[dtype]) if kernel is not None and dtype in kernel.codes else None
 
 
 def locate(tensor: torch.Tensor) -> tuple[Kernel, int, int, int] | None:
-    """Kernel, address, count and dtype code of a plain tensor whose elements are adjacent; None for any other."""
+    """Return (kernel, address, count, dtype code) of a plain, dense tensor that a kernel can read, or else None."""
     if type(tensor) not in PLAIN_TYPES:
         return None
     try:
@@ -40,13 +40,16 @@ def locate(tensor: torch.Tensor) -> tuple[Kernel, int, int, int] | None:
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
         if found is not None and (tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())):
             return found[0], address, tensor.numel(), found[1]
-    except RuntimeError:  # sparse, oneDNN and transformed tensors have no address, and nested ones no strides
+    except RuntimeError:  # Sparse, oneDNN and transformed tensors have no address, and nested tensors no strides.
         pass
     return None
 
 
 class LaunchPlan(NamedTuple):
-    """A list of tensors: the jobs of each kernel, and the indexes of the tensors that are in none."""
+    """A `LaunchPlan` divides a list of tensors into jobs for each kernel.
+
+    `unusual` holds the indexes of the tensors that `locate` rejects. `shapes` and `dtypes` cover all tensors.
+    """
 
     jobs: dict[Kernel, np.ndarray]
     unusual: list[int]
@@ -55,7 +58,7 @@ class LaunchPlan(NamedTuple):
 
 
 class _PlanTemplate:
-    """All of a survey but the addresses. It holds no tensor."""
+    """A `_PlanTemplate` caches a launch plan for reuse with new addresses. It keeps no tensor alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.size = len(tensors)
@@ -73,7 +76,7 @@ class _PlanTemplate:
         self.first_plan = LaunchPlan(self._jobs, self._unusual, self._shapes, self._dtypes)
 
     def plan(self, tensors: Sequence[torch.Tensor]) -> LaunchPlan | None:
-        """None if `tensors` have another form."""
+        """Return the launch plan for `tensors`, or None if they do not match this template."""
         usual = [tensors[index] for index in self._usual] if self._unusual else tensors
         if not self._is_alike(*usual) or any(locate(tensors[index]) for index in self._unusual):
             return None
@@ -97,6 +100,7 @@ _recent_templates: deque[_PlanTemplate] = deque(maxlen=32)
 
 
 def plan_for(tensors: Sequence[torch.Tensor]) -> LaunchPlan:
+    """Return the launch plan for `tensors`, from a recent template if one matches."""
     for template in tuple(_recent_templates):
         if template.size == len(tensors) and (plan := template.plan(tensors)) is not None:
             return plan

@@ -1,4 +1,4 @@
-"""Where kernels leave their results: on the host, or on a device until the step's one copy brings them over."""
+"""This module holds the kernels' results, and copies a step's results to the host in one transfer per device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,36 +12,43 @@ from trainmon.stats import streams, torch_kernel
 
 
 class Partials(NamedTuple):
-    """Results on a device, as `torch_kernel.combine` takes them. Line i of `values` belongs to row `owners[i]`."""
+    """`Partials` holds partial results on a device, as `torch_kernel.combine` takes them.
+
+    Line i of `values` belongs to row `owners[i]`.
+    """
 
     values: torch.Tensor
     owners: list[int]
     stream: torch.Stream | None
 
 
-# Each with its table's offset.
+# Each entry pairs partial results with the offset of their table's first row.
 _Entries = list[tuple[int, Partials]]
 
 
 class ResultRows:
-    """Rows are numbered in the order of reading. Their values may be used only after `Transfer.wait`."""
+    """`ResultRows` holds one row per read, numbered in order. The values are valid only after `Transfer.wait`.
+
+    `unobservable` maps each row that could not be read to the reason.
+    """
 
     def __init__(self, eps: float) -> None:
         self.eps = eps
         self.size = 0
         self.host = np.zeros((64, records.MEASURED))
         self.on_device: list[Partials] = []
-        # The parts that have lines to spare, for a kernel that fills them one launch at a time.
+        # These buffers have spare lines, which a kernel fills one launch at a time.
         self.unfilled: dict[object, Partials] = {}
-        # row, repeats, implicit zeros
+        # Each entry is (row, repeats, implicit zeros) for a tensor that stores fewer elements than it has.
         self.unstored: list[tuple[int, int, int]] = []
         self.unobservable: dict[int, str] = {}
-        # Rows of one number each, which may be asked for once the device has finished the step.
+        # Each of these rows is one number, whose function is called once the device has finished the step.
         self.promised: dict[int, Callable[[], float]] = {}
-        # Rows that stand for a short vector of numbers, which comes to the host as it is.
+        # Each of these rows stands for a short vector, which is copied to the host unreduced.
         self.vectors: list[Partials] = []
 
     def reserve(self, count: int) -> int:
+        """Add `count` rows, and return the index of the first."""
         first = self.size
         self.size += count
         if self.size > len(self.host):
@@ -54,6 +61,7 @@ class ResultRows:
         self.on_device.append(Partials(values, [row] * len(values), streams.current(values.device)))
 
     def carry(self, vector: torch.Tensor) -> int:
+        """Add a row that brings `vector` to the host unreduced, in `Transfer.vectors`, and return the row's index."""
         row = self.reserve(1)
         self.host[row] = row_of(0.0)
         self.vectors.append(Partials(vector.unsqueeze(0), [row], streams.current(vector.device)))
@@ -61,7 +69,10 @@ class ResultRows:
 
 
 class Transfer:
-    """The rows of a step's tables on their way to the host, in one copy per device."""
+    """A `Transfer` brings the rows of a step's tables to the host, in one copy per device.
+
+    `wait` fills `vectors`, which maps each row from `ResultRows.carry` to its vector.
+    """
 
     def __init__(self, tables: Sequence[ResultRows]) -> None:
         # A table may go on growing while another thread waits; its rows so far never change.
@@ -70,7 +81,6 @@ class Transfer:
         self._hosts = [table.host[: table.size] for table in tables]
         self._unstored: list[tuple[Any, ...]] = []
         self._promised: dict[int, Callable[[], float]] = {}
-        # By row; filled by `wait`.
         self.vectors: dict[int, np.ndarray] = {}
         by_device: dict[torch.device, tuple[_Entries, _Entries]] = {}
         for table, offset in zip(tables, self.offsets, strict=False):
@@ -91,7 +101,7 @@ class Transfer:
             return owners, lengths, streams.HostCopy(filled, {partials.stream for _, partials in entries + vectors})
 
     def wait(self) -> np.ndarray:
-        """All rows, the tables one after another, in the columns of `records.STATS` that kernels measure."""
+        """Wait for the copies, and return all tables' rows in order, with the measured columns of `records.STATS`."""
         values = np.concatenate(self._hosts)
         for owners, lengths, copy in self._copies:
             width = len(torch_kernel.PARTIAL_COLUMNS)
@@ -109,6 +119,7 @@ class Transfer:
 
 
 def row_of(number: float) -> tuple[float, ...]:
+    """Return the row of statistics that stands for a single number."""
     return number, number, number, abs(number), 0, 0, 0, 0, 1, 0
 
 

@@ -1,4 +1,4 @@
-"""Tries a kernel on hard cases before it is trusted. No test covers every compiler, driver and device."""
+"""This module checks a kernel on hard cases before use, since no test covers every compiler, CUDA version and GPU."""
 
 import math
 
@@ -15,7 +15,7 @@ EPS = 0.01
 
 
 def _cases(device: torch.device) -> list[torch.Tensor]:
-    """Made on the device, with no random generator and no copy from the host."""
+    """Build the test tensors on `device`, without a random generator or a copy from the host."""
     wave = torch.arange(21_000, dtype=torch.float32, device=device).sin()
     short = wave[:5000]
     return [
@@ -30,7 +30,7 @@ def _cases(device: torch.device) -> list[torch.Tensor]:
 
 
 def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
-    """Raise if any way of reading gives other numbers than the torch-op kernel."""
+    """Raise `ArithmeticError` if any method of `kernel` gives other statistics than torch ops give."""
     tensors, scale = _cases(device), torch.full((), 4.0, dtype=torch.float32, device=device)
     lines = [(tensor.data_ptr(), len(tensor), kernel.codes[tensor.dtype]) for tensor in tensors]
     jobs = np.array([(*line, index, *sample_plan(line[1])) for index, line in enumerate(lines)], np.int64)
@@ -54,7 +54,7 @@ def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
         expected.add_partials(expected.reserve(1), partials)
     ours, theirs = np.split(Transfer([found, expected]).wait(), 2)
     ours[with_checksum:, records.CHECKSUM] = 0
-    # A mean may be near zero, so it is held to the size of the elements; a checksum is held exactly.
+    # A mean may be near zero, so its tolerance follows the size of the elements. A checksum must match exactly.
     allowed = 1e-4 * np.abs(np.nan_to_num(theirs, posinf=0, neginf=0))
     allowed[:, records.MEAN], allowed[:, records.CHECKSUM] = allowed[:, records.MAX], 0
     with np.errstate(invalid="ignore"):

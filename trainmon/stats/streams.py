@@ -1,4 +1,4 @@
-"""Device streams: on which one a read runs, and a copy to the host and a stopwatch that make none of them wait."""
+"""This module finds the current stream, copies results to the host and times work, without stalling training."""
 
 import contextlib
 import time
@@ -14,19 +14,22 @@ POLL_SECONDS = 0.001
 
 
 def refuse_capture(device: torch.device) -> None:
-    """Ops of ours would become part of the user's graph, and write to stale rows at each replay."""
+    """Raise `Unobservable` during CUDA graph capture, since a captured read would write stale rows at each replay."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise Unobservable("a CUDA graph was being captured")
 
 
 def current(device: torch.device) -> torch.Stream | None:
-    """None for the CPU, whose ops have finished when they return."""
+    """Return the device's current stream, or None for the CPU. Raise `Unobservable` during CUDA graph capture."""
     refuse_capture(device)
     return None if device.type == "cpu" else torch.accelerator.current_stream(device)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the thread's current device, and any CUDA call may make a context there."""
+    """Return a context manager that makes `device` current.
+
+    Triton launches on the thread's current device, and any CUDA call may create a CUDA context there.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -36,14 +39,14 @@ def _copy_stream(device: torch.device) -> torch.Stream:
 
 
 class HostCopy:
-    """Joins `pieces`, which were written on `writers`, and starts one copy of them to pinned memory."""
+    """A `HostCopy` starts one copy of `pieces`, which the streams `writers` wrote, from their device to the host."""
 
     def __init__(self, pieces: list[torch.Tensor], writers: set[Any]) -> None:
-        # Freed before the copy is done, their memory could be handed out again on their own streams.
+        # If the pieces were freed before the copy is done, their streams could reuse the memory.
         self._pieces = pieces
         stream = current(pieces[0].device)
         with contextlib.ExitStack() as stack:
-            if writers != {stream}:  # waiting for the others on this stream would hold up training
+            if writers != {stream}:  # Making the current stream wait for the other writers would stall training.
                 stream = _copy_stream(pieces[0].device)
                 for writer in writers:
                     stream.wait_stream(writer)
@@ -58,7 +61,7 @@ class HostCopy:
 
 
 class Stopwatch:
-    """The host's clock for the CPU. An accelerator runs behind the host, so there its stream's events tell."""
+    """A `Stopwatch` times work with `perf_counter` on the CPU, and with events on an asynchronous accelerator."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -71,7 +74,10 @@ class Stopwatch:
         return self._stream.record_event(torch.Event(self._device, enable_timing=True))
 
     def seconds(self, spans: list[tuple[Any, Any]]) -> float:
-        """The sum over (start, end). It waits for the device, so it is not for the training thread."""
+        """Return the total length of the (start, end) `spans`.
+
+        This method waits for the device, so do not call it on the training thread.
+        """
         if self._stream is None:
             return sum(end - start for start, end in spans)
         _await(spans[-1][1], self._device)

@@ -1,4 +1,4 @@
-"""The statistics table: one row per tensor read, filled by the kernel of the tensor's device."""
+"""This module provides the statistics table, in which the kernel of a tensor's device fills one row per read."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from trainmon.stats.views import SAMPLE_SIZE, StoredElements, stored_elements
 
 
 class Readings(NamedTuple):
-    """For each of some tensors, its row, shape and dtype."""
+    """`Readings` lists the row, shape and dtype of each tensor in a list that was read."""
 
     rows: Sequence[int]
     shapes: Sequence[Any]
@@ -24,19 +24,22 @@ class Readings(NamedTuple):
 
 
 class Samples:
-    """A fixed sample of each of some tensors, kept to measure their change."""
+    """`Samples` keeps the elements at fixed positions of each tensor in a list, to measure their change later."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         plan = plan_for(tensors)
         self.by_kernel: dict[Kernel, tuple[np.ndarray, Any]] = {}
         for kernel, jobs in plan.jobs.items():
-            with contextlib.suppress(RuntimeError):  # the tensors' own rows report the reason
+            with contextlib.suppress(RuntimeError):  # The tensors' own rows report the reason.
                 self.by_kernel[kernel] = jobs, kernel.sample(jobs)
         self.unusual = {index: _sample_unusual(tensors[index]) for index in plan.unusual}
 
 
 class StatTable(ResultRows):
-    """A RuntimeError, as from an op that a device or dtype lacks, costs only the tensors that it concerns."""
+    """A `StatTable` reads tensors into rows of statistics.
+
+    A `RuntimeError`, such as from an op that a device or dtype lacks, makes only the affected rows unobservable.
+    """
 
     def read(self, tensor: torch.Tensor, scale: Scale = None) -> int:
         """Read `tensor / scale` now, and return its row."""
@@ -64,7 +67,7 @@ class StatTable(ResultRows):
         return Readings(range(first, first + len(tensors)), plan.shapes, plan.dtypes)
 
     def put(self, number: float) -> int:
-        """A row that holds a number which the host already has."""
+        """Add a row for a number that is already on the host, and return the row's index."""
         row = self.reserve(1)
         self.host[row] = row_of(number)
         return row
@@ -122,4 +125,4 @@ def _sample_unusual(tensor: torch.Tensor) -> torch.Tensor | None:
             elements = _readable_now(tensor).elements
             return torch_kernel.sample(elements) if elements.numel() else None
         except RuntimeError:
-            return None  # the tensor's own row reports the reason
+            return None  # The tensor's own row reports the reason.

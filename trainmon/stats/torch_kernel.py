@@ -1,7 +1,7 @@
-"""Statistics from torch ops, for any device and real dtype. It never syncs, and widens nothing past float32.
+"""This kernel computes statistics with torch ops, for any device and real dtype.
 
-A tensor is read in chunks, so that temporaries stay small and counts stay exact in float32. Each chunk leaves a
-row of parts on its device; the host turns those into statistics.
+It never synchronizes, and widens nothing past float32. A tensor is read in chunks, so that temporaries stay small and
+counts stay exact in float32. Each chunk leaves a line of partial results on its device, which the host combines.
 """
 
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from trainmon.schema import records
 from trainmon.stats.views import sample_plan
 
 CHUNK = 1 << 20
-# Of count elements: mean = (pivot + offset) * unit, variance = (squares - offset**2) * unit**2, all before `scale`
-# divides them, and checksum = even + odd * 65536.
+# For `count` elements, before division by `scale`, mean = (pivot + offset) * unit and
+# variance = (squares - offset**2) * unit**2. The checksum is even + odd * 65536.
 PARTIAL_COLUMNS = (
     "count",
     "low",
@@ -58,14 +58,14 @@ def _checksum_halves(chunk: torch.Tensor, first: int) -> list[torch.Tensor]:
 
 
 def measure(tensor: torch.Tensor, eps: float, scale: torch.Tensor | None, digest: bool) -> torch.Tensor:
-    """One row of parts per chunk of a strided tensor that has elements."""
+    """Return one line of partial results per chunk of `tensor`, which must be strided and not empty."""
     rows, first = [], 0
     for chunk in _chunks(tensor):
         values = _widen(chunk)
         divisor = values.new_ones(()) if scale is None else scale.reshape(()).to(values, non_blocking=True)
         low, high = values.min(), values.max()
         limits = torch.finfo(values.dtype)
-        # A power of two, so that dividing by it is exact and squares stay in range.
+        # The unit is a power of two, so that dividing by it is exact and squares stay in range.
         unit = torch.maximum(-low, high).clamp(limits.tiny, limits.max / 4).log2().floor().exp2()
         centred = values / unit
         pivot = centred.mean()
@@ -90,7 +90,7 @@ def measure(tensor: torch.Tensor, eps: float, scale: torch.Tensor | None, digest
 
 
 def combine(partials: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Table rows from the parts of many tensors, on the host. Each tensor's chunks begin at one of `starts`."""
+    """Combine partial results on the host into one row per tensor. Tensor i's lines begin at `starts[i]`."""
     count, low, high, unit, pivot, offset, squares, small, nans, infs, scale, even, odd = partials.astype(float).T
     values = np.zeros((len(partials), len(records.STATS)))
     with np.errstate(all="ignore"):
@@ -113,7 +113,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def measure_change(before: torch.Tensor, after: torch.Tensor, eps: float) -> torch.Tensor:
-    """Parts of `(after - before) / norm(before)`. A sample of zeros gives a row of no elements."""
+    """Return the partial results of `(after - before) / norm(before)`, with a count of 0 if `before` is all zeros."""
     peak = before.abs().max().clamp(min=torch.finfo(before.dtype).tiny)
     norm = (before / peak).norm() * peak
     partials = measure(after - before, eps, norm, False)

@@ -1,4 +1,4 @@
-"""How a kernel sees a tensor: which elements there are to read, in which order, and which are sampled."""
+"""This module decides which elements of a tensor a kernel reads, in which order, and which of them are sampled."""
 
 import math
 from functools import lru_cache
@@ -14,11 +14,11 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Unobservable(RuntimeError):
-    """A tensor whose values cannot be read. The message is the reason."""
+    """`Unobservable` is raised when a tensor's values cannot be read. The message gives the reason."""
 
 
 class StoredElements(NamedTuple):
-    """A tensor as `elements`, each standing `repeats` times, plus `implicit_zeros`."""
+    """`StoredElements` describes a tensor as `repeats` copies of `elements`, plus `implicit_zeros` zeros."""
 
     elements: torch.Tensor
     repeats: int
@@ -26,7 +26,7 @@ class StoredElements(NamedTuple):
 
 
 def stored_elements(tensor: torch.Tensor) -> StoredElements:
-    """A detached view of what `tensor` stores, with its axes in memory order."""
+    """Return the elements that `tensor` stores, detached and with their dimensions in memory order."""
     tensor = arrived(tensor)
     _check_readable(tensor)
     tensor = tensor.detach()
@@ -47,7 +47,7 @@ def stored_elements(tensor: torch.Tensor) -> StoredElements:
 
 @lru_cache(maxsize=1024)
 def _memory_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Sizes and strides, outermost first: axes that only repeat are left out, and those that adjoin are merged."""
+    """Return sizes and strides, outermost first, with broadcast dimensions dropped and adjoining dimensions merged."""
     axes: list[tuple[int, int]] = []
     for size, stride in sorted(zip(shape, strides, strict=True), key=lambda axis: -axis[1]):
         if size > 1 and stride:
@@ -57,7 +57,7 @@ def _memory_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tupl
 
 
 def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether the elements fill a stretch of memory, in any order, as those of a transposed matrix do."""
+    """Return whether the elements fill a range of memory without gaps or overlap, as in a transposed matrix."""
     return _memory_axes(shape, strides) == ((math.prod(shape),), (1,))
 
 
@@ -78,9 +78,9 @@ def _check_readable(tensor: torch.Tensor) -> None:
 
 @lru_cache(maxsize=1024)
 def sample_plan(count: int) -> tuple[int, int]:
-    """The sample of `count` elements is at `i * hop % count` for i below `size`; gives (hop, size).
+    """Return (hop, size), so that the sample of `count` elements is at `i * hop % count` for `i` in `range(size)`.
 
-    A hop near the golden section that shares no factor with the count spreads over all rows and columns.
+    A hop that is near `0.618 * count` and coprime with `count` distributes the sample over all rows and columns.
     """
     if count <= SAMPLE_SIZE:
         return 1, count

@@ -13,7 +13,7 @@ from trainmon.engines.shard_spec import Ranks
 
 
 class DDPAdapter(Engine):
-    """The adapter finds DDP wrappers as they run, since users often give the monitor the module within one."""
+    """`DDPAdapter` finds DDP wrappers as they run, since users often pass the monitor the wrapped module."""
 
     wrappers = ("torch.nn.parallel", "DistributedDataParallel"), ("torch.nn.parallel", "DataParallel")
 
@@ -25,9 +25,9 @@ class DDPAdapter(Engine):
         self.holds_whole_model = any(isinstance(module, DistributedDataParallel) for module in modules)
         self._within: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
         self._known: set[int] = set()
-        # By the size of a wrapper's group, these are the ids of the parameters that it keeps equal.
+        # The ids of the parameters that the wrappers replicate are keyed by the size of the wrapper's process group.
         self._replicated: dict[int, set[int]] = {}
-        # Each wrapper that has run for the coming backward says here whether it is outside `no_sync`.
+        # For each wrapper that has run since the last backward, this dict records whether it ran outside `no_sync`.
         self._syncs: dict[int, bool] = {}
         self._is_after_backward = False
 
@@ -59,5 +59,5 @@ class DDPAdapter(Engine):
         return any(self._syncs.values())
 
     def replicated_parameters(self, groups: frozenset[Ranks]) -> Container[int] | None:
-        # Where DDP alone spreads the model, what it keeps equal on fewer ranks or none is an expert or a local head.
+        # Under DDP alone, a parameter that is replicated on fewer ranks or on none is an expert or a local head.
         return self._replicated[max(self._replicated)] if self.groups and groups.issubset(self.groups) else None

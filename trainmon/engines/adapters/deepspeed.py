@@ -1,4 +1,4 @@
-"""DeepSpeed. But for ZeRO 0 in fp32, its optimizer wraps the user's, which then steps flat fp32 masters."""
+"""This module adapts DeepSpeed, which wraps the user's optimizer to step fp32 masters, except under ZeRO 0 in fp32."""
 
 import sys
 from itertools import accumulate, chain
@@ -18,7 +18,7 @@ _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
 
 
 class _Group:
-    """A parameter group of a DeepSpeed optimizer. Its classes call the same things by different names."""
+    """A `_Group` reads one parameter group of a DeepSpeed optimizer, whose attribute names vary by class."""
 
     def __init__(self, wrapper: Any, number: int) -> None:
         self.wrapper, self._number = wrapper, number
@@ -27,7 +27,7 @@ class _Group:
         self._chunk_at: dict[int, int] = {}
 
     def own(self, *names: str) -> Any:
-        """None if the optimizer has none of these lists."""
+        """Return this group's entry in the first of the lists `names` that the optimizer has, or else None."""
         return next((vars(self.wrapper)[name][self._number] for name in names if name in vars(self.wrapper)), None)
 
     @property
@@ -36,7 +36,7 @@ class _Group:
         return self.own(*names, "fp32_groups_flat")
 
     def reduced_gradient(self, offset: int) -> tuple[torch.Tensor | None, int]:
-        """The tensor that has what belongs at an offset of the master, and where."""
+        """Return the tensor that holds the reduced gradient for `offset` in the master, and the offset within it."""
         if vars(self.wrapper).get("cpu_offload") or vars(self.wrapper).get("offload_optimizer"):
             return self.master.grad, offset
         if (flat := self.own("fp32_groups_gradient_flat_partition")) is not None:
@@ -49,7 +49,7 @@ class _Group:
 
 
 class _Replica(SlicedAccessor):
-    """ZeRO 0 in 16-bit: every rank has all of it."""
+    """A `_Replica` serves a parameter under ZeRO 0 in 16 bits, where every rank holds the whole parameter."""
 
     needs_first_hook = True
 
@@ -63,7 +63,7 @@ class _Replica(SlicedAccessor):
 
 
 class _Shared(_Replica):
-    """ZeRO 1 to 3 share out the reduced gradient and the optimizer's state."""
+    """A `_Shared` serves a parameter under ZeRO 1 to 3, which shard the reduced gradient and the optimizer state."""
 
     group: _Group
 
@@ -72,6 +72,8 @@ class _Shared(_Replica):
 
 
 class _SharedWeight(_Shared):
+    """A `_SharedWeight` serves a parameter under ZeRO 3, which also shards the weight."""
+
     def weight(self) -> LocalShard | None:
         return self._stretch(vars(self.parameter)["ds_tensor"], 0)
 
@@ -84,9 +86,9 @@ def _zero_0(parameter: torch.Tensor, spec: ShardSpec | None, group: _Group, inde
 
 
 def _zero_1_or_2(parameter: torch.Tensor, spec: ShardSpec | None, group: _Group) -> ParamAccessor:
-    """A group's weights are views of one flat tensor, of which each rank takes an equal stretch.
+    """Build an accessor for ZeRO 1 or 2, where each rank owns an equal slice of the group's flat weight tensor.
 
-    DeepSpeed's own `_hp_mapping` is wrong under `round_robin_gradients`.
+    The slice is computed from storage offsets, since DeepSpeed's `_hp_mapping` is wrong under `round_robin_gradients`.
     """
     flat, ranks = group.own("bit16_groups_flat", "bf16_groups_flat"), group.own("real_dp_process_group")
     length = flat.numel() // ranks.size()
@@ -99,7 +101,10 @@ def _zero_1_or_2(parameter: torch.Tensor, spec: ShardSpec | None, group: _Group)
 
 
 def _zero_3(parameter: Any, spec: ShardSpec | None, group: _Group | None) -> ParamAccessor:
-    """Each rank has an equal stretch of each parameter, padded at the end. A frozen one is in no group."""
+    """Build an accessor for ZeRO 3, where each rank owns an equal slice of each parameter, padded at the end.
+
+    `group` is None for a frozen parameter.
+    """
     ranks, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     start = length * torch.distributed.get_rank(ranks)
     accessor, master, offset = _SharedWeight(parameter, spec or whole(parameter.ds_shape)), None, 0
@@ -128,6 +133,8 @@ def _engine_optimizer(wrapper: Any, groups: list[_Group]) -> EngineOptimizer:
 
 
 class DeepSpeedAdapter(Engine):
+    """`DeepSpeedAdapter` supports DeepSpeed engines and their optimizers under ZeRO stages 0 to 3."""
+
     wrappers = (("deepspeed", "DeepSpeedEngine"),)
     has_reducer = reduces_late = True
 
@@ -178,11 +185,11 @@ class DeepSpeedAdapter(Engine):
         return _zero_1_or_2(parameter, spec, group) if is_shared else _zero_0(parameter, spec, group, index)
 
     def is_reducing(self) -> bool:
-        """ZeRO 2 and 3 reduce after each backward."""
+        """Return whether an optimizer uses ZeRO 2 or 3, which reduce the gradients of every backward."""
         return any(vars(one).get("partition_gradients", "grad_position" in vars(one)) for one in self._optimizers)
 
     def backward_scale(self) -> torch.Tensor | None:
-        # The versions that have `scale_if_loss` scale the loss for no optimizer that lacks it.
+        # DeepSpeed versions that have `scale_if_loss` scale the loss only for optimizers with that method.
         scales_all = not hasattr(sys.modules[_BASES].ZeROOptimizer, "scale_if_loss")
         scaled = (one for one in self._optimizers.values() if scales_all or hasattr(one.outer, "scale_if_loss"))
         return next((wrapped.loss_scale() for wrapped in scaled), None)

@@ -1,4 +1,4 @@
-"""FSDP1 (`FullyShardedDataParallel`). Each unit keeps its parameters in one flat tensor, and each rank a stretch."""
+"""This module adapts FSDP1 (`FullyShardedDataParallel`), which shards one flat tensor of parameters per unit."""
 
 from itertools import accumulate
 from typing import Any
@@ -14,13 +14,13 @@ from trainmon.engines.shard_spec import LocalShard, whole
 
 
 class _Accessor(SlicedAccessor):
-    needs_first_hook = True  # a unit's parameters share one leaf, so their hooks cannot all be last
+    needs_first_hook = True  # A unit's parameters share one leaf, so their hooks cannot all be last.
 
     def __init__(self, handle: Any, index: int, in_unsharded: int) -> None:
         self._flat = flat = handle.flat_param
         self._in_unsharded = in_unsharded
         is_original = flat._params is not None
-        # Of a tensor-parallel parameter, the unit knows the local shard only.
+        # The unit knows only the local shard of a tensor-parallel parameter.
         self._whole = whole(flat._shapes[index])._replace(is_own=flat._param_extensions[index] is not None)
         super().__init__(flat._params[index] if is_original else flat, self._whole)
         shard = flat._shard_param_infos[index]
@@ -47,6 +47,8 @@ class _Accessor(SlicedAccessor):
 
 
 class FSDP1Adapter(Engine):
+    """`FSDP1Adapter` locates each original parameter in its unit's flat parameter, and hides the flat parameter."""
+
     has_reducer = True
 
     @classmethod

@@ -1,4 +1,4 @@
-"""FSDP2 (`fully_shard`). Optimizers hold sharded DTensors; while a module runs, it holds unsharded stand-ins."""
+"""This module adapts FSDP2 (`fully_shard`), which swaps a module's DTensor shards for unsharded tensors as it runs."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class _Accessor(DTensorAccessor):
         self._managed = managed
 
     def leaf(self) -> torch.Tensor | None:
-        return getattr(self._managed, "_unsharded_param", None)  # made by the first forward
+        return getattr(self._managed, "_unsharded_param", None)  # The first forward creates the leaf.
 
     def local_gradient(self) -> LocalShard | None:
         leaf = self.leaf()
@@ -31,6 +31,8 @@ class _Accessor(DTensorAccessor):
 
 
 class FSDP2Adapter(Engine):
+    """`FSDP2Adapter` reads local gradients from the unsharded parameters, and all else from the sharded DTensors."""
+
     has_reducer = True
 
     @classmethod

@@ -1,4 +1,4 @@
-"""megatron-core. Gradients gather in `main_grad`, and are reduced by the bucket, within a backward or after it."""
+"""This module adapts megatron-core, which reduces `main_grad` bucket by bucket, during or after the backward."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -41,6 +41,7 @@ class _Accessor(SlicedAccessor):
 
 
 def _links(optimizer: Any) -> list[Any]:
+    """Return the optimizers that a chained optimizer consists of, leaving out stubs."""
     chain = getattr(optimizer, "chained_optimizers", None)
     if chain is None:
         return [] if getattr(optimizer, "is_stub_optimizer", False) else [optimizer]
@@ -78,6 +79,8 @@ def _group(wrappers: list[Any], attribute: str, from_state: Callable[[Any], Any]
 
 
 class MegatronAdapter(Engine):
+    """`MegatronAdapter` supports megatron-core's DDP wrapper and its plain, distributed and chained optimizers."""
+
     wrappers = (
         (f"{_DISTRIBUTED}.data_parallel_base", "_BaseDataParallel"),
         ("megatron.core.transformer.module", "Float16Module"),
@@ -95,7 +98,7 @@ class MegatronAdapter(Engine):
         self._optimizers = {optimizer: _engine_optimizer(optimizer) for optimizer in optimizers}
         self._links: dict[int, Any] = {}
         for link in (link for optimizer in optimizers for link in _links(optimizer)):
-            # Distributed optimizers may share buffers; the one that has a stretch of a parameter is its own.
+            # Distributed optimizers may share buffers, so a parameter belongs to the optimizer that owns a slice of it.
             self._links = {id(parameter): link for parameter in _parameters(link)} | self._links
             self._links.update((id(parameter), link) for parameter in getattr(link, "model_param_group_index_map", ()))
         self.tp_ranks = _group(wrappers, "tp_group", lambda state: state.get_tensor_model_parallel_group())

@@ -1,4 +1,4 @@
-"""`torch.distributed.pipelining`. Users pass their modules, which know nothing of a stage, so its class is patched."""
+"""This module adapts `torch.distributed.pipelining`."""
 
 import sys
 from collections.abc import Callable
@@ -12,10 +12,13 @@ _STAGES = "torch.distributed.pipelining.stage"
 
 
 def module_of(stage: Any) -> Any:
+    """Return the module of a pipeline stage, or the argument itself if it is not a stage."""
     return stage.submod if is_instance(stage, _STAGES, "_PipelineStageBase") else stage
 
 
 class PipeliningAdapter(Engine):
+    """`PipeliningAdapter` patches the stage classes, since users pass modules that hold no reference to their stage."""
+
     @classmethod
     def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
         return cls(modules) if is_possible() else None
@@ -48,11 +51,11 @@ class PipeliningAdapter(Engine):
 
         def reduce(method: Callable[..., Any], stage: Any, grad_scale_factor: int) -> None:
             method(stage, grad_scale_factor)
-            if grad_scale_factor == 1:  # else it has called `scale_grads`
+            if grad_scale_factor == 1:  # With any other factor, the method has called `scale_grads`.
                 after_scaling(stage)
 
         def after_weight_backward(stage: Any, *_: Any) -> None:
-            if is_ours(stage):  # zero-bubble schedules assign the gradients, so no hook runs
+            if is_ours(stage):  # Zero-bubble schedules assign the gradients, so no hook runs.
                 listener.on_pre_reduce(stage.submod.parameters())
 
         stages = sys.modules[_STAGES]
@@ -66,4 +69,5 @@ class PipeliningAdapter(Engine):
 
 
 def is_possible() -> bool:
+    """Return whether a pipeline may be in use, because its package is imported and the job has several ranks."""
     return _STAGES in sys.modules and has_peers()
