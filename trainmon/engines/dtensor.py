@@ -51,7 +51,7 @@ def lines_of(mesh: Any) -> list[Ranks]:
 
 @lru_cache(maxsize=4096)
 def _shard_spec(spec: Any, size: int) -> ShardSpec:
-    axes = zip(spec.specs, spec.mesh.get_coordinate() or (), lines_of(spec.mesh), strict=False)
+    axes = zip(spec.placements, spec.mesh.get_coordinate() or (), lines_of(spec.mesh), strict=False)
     split = [(how, index, line) for how, index, line in axes if len(line) > 1 and not how.is_replicate()]
     partial = [(str(how.reduce_op), len(line)) for how, _, line in split if how.is_partial()]
     return ShardSpec(
