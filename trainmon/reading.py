@@ -78,14 +78,11 @@ class RunReader:
 
 def _describe(attempt: Attempt) -> dict[str, Any]:
     lead, hidden = attempt.lead, ("versions", *NAMED_SECTIONS)
-    setup = {
-        key: one for key, one in lead.metadata.flat_setup().items() if one is not None and not key.startswith(hidden)
-    }
+    setup = lead.metadata.flat_setup().items()
+    stored = lead.metadata.to_dict() if lead.has_run_file else {}
     return {
-        **{
-            key: value for key, value in lead.metadata.to_dict().items() if key in _SHOWN_METADATA and lead.has_run_file
-        },
-        "setup": setup,
+        **{key: stored[key] for key in _SHOWN_METADATA if key in stored},
+        "setup": {key: value for key, value in setup if value is not None and not key.startswith(hidden)},
         "id": lead.id,
         "ranks": [folder.rank for folder in attempt.folders],
         "is_closed": all(folder.metadata.closed for folder in attempt.folders),

@@ -61,11 +61,8 @@ def heat_map(cube: Cube, view: View) -> tuple[dict[str, Any], list[np.ndarray]]:
     places = (keys & (1 << 31) - 1).ravel()
     worst = np.unravel_index(places, values.shape)
     value, score = values[worst], scores[worst]
-    states = np.select(
-        [~present[worst], np.isnan(value), np.isinf(value), np.isnan(score)],
-        [MISSING, NOT_A_NUMBER, INFINITE, NOT_COMPARABLE],
-        FINITE,
-    )
+    conditions = [~present[worst], np.isnan(value), np.isinf(value), np.isnan(score)]
+    states = np.select(conditions, [MISSING, NOT_A_NUMBER, INFINITE, NOT_COMPARABLE], FINITE)
     about = {"axes": axes, "x_edges": x_edges.tolist(), "y_edges": y_edges.tolist()}
     return about, [score.astype("<f4"), value.astype("<f4"), places.astype("<i4"), states.astype(np.uint8)]
 

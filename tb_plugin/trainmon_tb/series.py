@@ -30,9 +30,7 @@ def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span:
     if len(peers) > MOST_OTHERS:
         ordered = np.sort(gapped[peers].T)
         shares = {"lowest": 0.0, "median": 0.5, "highest": 1.0}
-        others = {
-            f"{word} of {len(peers)} others": deviations.quantile(ordered, share) for word, share in shares.items()
-        }
+        others = {f"{word} of {len(peers)} others": deviations.quantile(ordered, at) for word, at in shares.items()}
     return _line(cube, values[plane], present[plane], others, span)
 
 

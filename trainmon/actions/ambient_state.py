@@ -33,7 +33,7 @@ def autocast_of(model: nn.Module) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def surroundings_of(model: nn.Module) -> dict[str, Any]:
+def ambient_state_of(model: nn.Module) -> dict[str, Any]:
     """Return the current RNG states and autocast dtype, in the form that a captured call stores."""
     return {"rng": _generators(device_of(model)), "autocast": autocast_of(model)}
 

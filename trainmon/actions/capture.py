@@ -1,7 +1,6 @@
 """This module captures a non-finite step as a bundle, a file from which `replay` can rerun the step."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainmon.actions.ambient_state import autocast_of, surroundings_of
+from trainmon.actions.ambient_state import ambient_state_of, autocast_of
 from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.engines import autograd, compiler
@@ -20,10 +19,9 @@ from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import has_wrapped_forward, own_modules, staged_name, tensor_name
 from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.errors import logger
 from trainmon.schema.findings import Incident
 from trainmon.utils.files import replacing
-
-logger = logging.getLogger("trainmon")
 
 BUNDLE_VERSION = 1
 # A bundle stores a named tuple or a dataclass as a dict with this single key.
@@ -104,9 +102,9 @@ class Capture:
             self._buffers = {name: self._copy(buffer) for name, buffer in own}
         evaluating = [name for name, module in modules if not module.training]
         given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}
-        surroundings = surroundings_of(self._setup.roots[number][2])
-        self._calls.append({**given, **surroundings, "is_training_step": self._has_training_steps})
-        self._is_autocast_unknown = surroundings["autocast"] is None
+        ambient = ambient_state_of(self._setup.roots[number][2])
+        self._calls.append({**given, **ambient, "is_training_step": self._has_training_steps})
+        self._is_autocast_unknown = ambient["autocast"] is None
 
     def on_training_step(self, args: tuple[Any, ...]) -> None:
         """Capture the arguments of the model's `training_step`, which may never call the model's `forward`."""
@@ -157,9 +155,8 @@ class Capture:
         All ranks must reach the same decision here, because gathering a DTensor is a collective.
         """
         has_shards = any(weight.accessor.is_split for weight in model_index.params)
-        if has_shards and not (
-            may_gather and all(is_dtensor(w.parameter) for w in model_index.params if w.accessor.is_split)
-        ):
+        split = (param.parameter for param in model_index.params if param.accessor.is_split)
+        if has_shards and not (may_gather and all(map(is_dtensor, split))):
             self._notes["the weights are left out, as this rank has only shards of them"] = None
             return {}
         size = sum(weight.parameter.numel() * weight.parameter.element_size() for weight in model_index.params)
@@ -168,9 +165,7 @@ class Capture:
             return {}
         named = partial(staged_name, self._setup.roots)
         found: dict[str, Any] = {named(w.stage, w.name): w.parameter.detach() for w in model_index.params}
-        return {
-            name: (one.full_tensor() if is_dtensor(one) else one).to("cpu", copy=True) for name, one in found.items()
-        }
+        return {key: (one.full_tensor() if is_dtensor(one) else one).to("cpu", copy=True) for key, one in found.items()}
 
     def save(self, path: Path, incident: Incident, model_index: ModelIndex, may_gather: bool) -> Path:
         """Write the current step's bundle to `path`. Set `may_gather` only if every rank makes this call."""
@@ -191,9 +186,7 @@ class Capture:
             "notes": list(self._notes),
         }
         save_atomically(bundle, path)
-        logger.warning(
-            "trainmon: step %d is captured in %s%s", self._step, path, "".join(f"; {n}" for n in self._notes)
-        )
+        logger.warning("trainmon: step %d is captured in %s", self._step, "; ".join([str(path), *self._notes]))
         return path
 
 

@@ -55,7 +55,7 @@ class PreStepCheck:
         self._config, self._actions = config, set(config.alert.action) - {"log"}
         self._bundle_prefix = output_dir / "captures" / attempt_id
         # Ranks may see a changed config at different steps, so only the first config decides who joins the all-reduce.
-        self._sync = self._sync or AnomalySync(attempt_id, is_member=bool(self._actions))
+        self._sync = self._sync or AnomalySync(attempt_id, has_joined=bool(self._actions))
         self._follow_quota()
 
     def _follow_quota(self) -> None:
@@ -65,7 +65,7 @@ class PreStepCheck:
     def check(self, optimizer: AnyOptimizer, is_scaled: bool, abandon_step: Callable[[], None]) -> None:
         """Act if the step is non-finite on any rank. Call this once the gradients are ready for the optimizer."""
         step, guard = self._steps.buffer.step, self._errors.guard
-        if self._steps.state is StepState.CLOSED or not (self._actions or self._sync.is_member):
+        if self._steps.state is StepState.CLOSED or not (self._actions or self._sync.has_joined):
             return
         if will_skip(optimizer) or step == self._last_bad_step:
             return
@@ -121,7 +121,6 @@ class PreStepCheck:
 
 
 def _open_debugger(incident: Incident) -> None:
-    print(
-        f"trainmon: {incident}\nThe optimizer has not run. `where` and `up` lead to your loop, and `continue` goes on."
-    )
+    print(f"trainmon: {incident}")
+    print("The optimizer has not run. `where` and `up` lead to your loop, and `continue` goes on.")
     breakpoint()

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 from trainmon.actions.ambient_state import autocast_as, device_of, generators_as
 from trainmon.actions.capture import BUNDLE_VERSION, FIELDS, save_atomically
 from trainmon.actions.tracing import Origin, Tracer
 from trainmon.collect.slots import loss_field
 from trainmon.collect.step_tracker import unmonitored
+from trainmon.engines.dispatch import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 from trainmon.engines.training_setup import find_roots
 from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.schema import kinds
@@ -51,24 +51,19 @@ class Replay:
 
     def __str__(self) -> str:
         if self.phase is None:
-            doubt = (
-                "What the notes name may be why."
-                if self.notes
-                else "That points at hardware, non-determinism or another rank."
-            )
+            elsewhere = "That points at hardware, non-determinism or another rank."
+            doubt = "What the notes name may be why." if self.notes else elsewhere
             lines = [f"Step {self.step} is clean this time. {doubt}"]
         elif self.phase in _GIVEN:
             lines = [f"Step {self.step}: the non-finite value {_GIVEN[self.phase]}, in {self.operator}."]
         else:
             within = "the loss" if self.module is None else self.module or "the model"
-            node = f" ({self.node})" * bool(self.node)
-            lines = [
-                f"Step {self.step}: {self.operator} made a non-finite value, in the {self.phase} of {within}{node}."
-            ]
-        lines += [f"Source: {self.source}"] * bool(self.source)
-        lines += [f"Input {one['place']}: {_spelt(one)}" for one in self.inputs]
-        lines += [f"Its inputs are in {self.inputs_path}"] * bool(self.inputs_path)
-        lines += [f"Call stack, innermost last:\n{self.stack.rstrip()}"] * bool(self.stack)
+            within += f" ({self.node})" if self.node else ""
+            lines = [f"Step {self.step}: {self.operator} made a non-finite value, in the {self.phase} of {within}."]
+        lines += [f"Source: {self.source}"] if self.source else []
+        lines += [f"Input {one['place']}: {_format(one)}" for one in self.inputs]
+        lines += [f"Its inputs are in {self.inputs_path}"] if self.inputs_path else []
+        lines += [f"Call stack, innermost last:\n{self.stack.rstrip()}"] if self.stack else []
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 
@@ -265,6 +260,6 @@ def _statistics(value: Any) -> dict[str, Any]:
     return {**found, **{name: int(chosen.sum()) for name, chosen in counts.items()}}
 
 
-def _spelt(facts: dict[str, Any]) -> str:
-    shown = ((key, f"{value:.4g}" if isinstance(value, float) else value) for key, value in facts.items())
+def _format(stats: dict[str, Any]) -> str:
+    shown = ((key, f"{value:.4g}" if isinstance(value, float) else value) for key, value in stats.items())
     return ", ".join(f"{key} {value}" for key, value in shown if key != "place")

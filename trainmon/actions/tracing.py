@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainmon.engines import autograd
-from trainmon.engines.dispatch import is_mutating, storage_id, stored_values
+from trainmon.engines.dispatch import (
+    TorchDispatchMode,
+    is_mutating,
+    storage_id,
+    stored_values,
+    tree_leaves,
+    tree_map_only,
+)
 
 # To bound memory, inputs are kept for only this many of the operators that make a non-finite value.
 MOST_KEPT = 32
@@ -48,9 +53,8 @@ def has_non_finite(tensor: object) -> bool:
     if not (isinstance(tensor, torch.Tensor) and (tensor.is_floating_point() or tensor.is_complex())) or tensor.is_meta:
         return False
     values = stored_values(tensor)
-    return values.layout is torch.strided and not bool(
-        (values.float() if values.itemsize == 1 else values).isfinite().all()
-    )
+    values = values.float() if values.itemsize == 1 else values
+    return values.layout is torch.strided and not values.isfinite().all()
 
 
 def _has_nan(tensor: Any) -> bool:
@@ -111,15 +115,13 @@ class Tracer(TorchDispatchMode):
         self.own_seconds += time.perf_counter() - start - took
         return result
 
-    def _origin(
-        self, func: Any, inputs: Any, non_finite: list[Any], inherited: Origin | None, site: CallSite
-    ) -> Origin:
+    def _origin(self, op: Any, inputs: Any, non_finite: list[Any], inherited: Origin | None, site: CallSite) -> Origin:
         makes_nan = any(map(_has_nan, non_finite)) and not any(map(_has_nan, tree_leaves(inputs)))
         if inherited is not None and not (inherited.is_meant and makes_nan):
             return inherited
         is_filled = any(isinstance(one, float) and math.isinf(one) for one in tree_leaves(inputs)) and not makes_nan
-        is_meant = is_filled or any(word in func.__name__ for word in ("empty", "resize", "lift_fresh"))
-        origin = Origin(self._count, "forward", str(func), is_meant, site)
+        is_meant = is_filled or any(word in op.__name__ for word in ("empty", "resize", "lift_fresh"))
+        origin = Origin(self._count, "forward", str(op), is_meant, site)
         if (node := autograd.running_node()) is not None:
             made_at = self._sites.get(autograd.node_number(node), site)
             origin.phase, origin.node = "backward", node.name()

@@ -56,9 +56,8 @@ def _last_good(links: list[dict[str, Any]], index: Index) -> list[dict[str, Any]
     bad, non_finite = set(map(_key, links)), record.non_finite()
     end = next((place for place, link in enumerate(found) if _key(link) in bad), 0)
     good = []
-    for link, row in [(link, row) for link, row in zip(found[:end], rows, strict=False) if not non_finite[row]][
-        -GOOD_ROWS:
-    ]:
+    finite = [(link, row) for link, row in zip(found[:end], rows, strict=False) if not non_finite[row]]
+    for link, row in finite[-GOOD_ROWS:]:
         op = next((op for op in _SHOWN_OPS if record.present[row, record.columns.index(op)]), "norm")
         value = float(record.values[row, record.columns.index(op)])
         good.append({**link, "op": "value" if link["kind"] == kinds.SCALARS else op, "value": value, "state": "good"})

@@ -45,11 +45,8 @@ class StoredFinding(NamedTuple):
 
 def find_files(folder: Path) -> list[Path]:
     """Return the anomaly files under `folder`: an output folder, its `anomaly_detected`, or a rank's folder in that."""
-    patterns = (
-        f"{msprobe_anomalies.FOLDER}/rank*/{msprobe_anomalies.FILE}",
-        f"rank*/{msprobe_anomalies.FILE}",
-        msprobe_anomalies.FILE,
-    )
+    name = msprobe_anomalies.FILE
+    patterns = f"{msprobe_anomalies.FOLDER}/rank*/{name}", f"rank*/{name}", name
     return next((found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [])
 
 
@@ -94,9 +91,7 @@ def _parse(entry: Any) -> StoredFinding | None:
         micro_step = None if tag["micro_step"] is None else int(tag["micro_step"])
         series = Series(kind, tag["name"], int(entry["vpp_stage"]), micro_step)
         step = max(0, int(entry["step"]) - (kind in LAGGING_KINDS and message["run"] is None))
-        value, expected = (
-            None if text in (None, "None") else float(text) for text in message.group("value", "expected")
-        )
+        value, expected = (None if one in (None, "None") else float(one) for one in message.group("value", "expected"))
         keys = int(entry["rank"]), step, message["rule"], int(entry["call_id"]), int(entry["pp_stage"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return None

@@ -101,14 +101,10 @@ def analyse(
         chosen = choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
-        if stored_only:
-            episodes = _from_journals(chosen, report)
-        else:
-            episodes = _from_run(chosen, rescan, report) + _across_ranks(chosen, runners, report)
+        episodes = _from_run(chosen, rescan, stored_only, report)
+        episodes += [] if stored_only else _across_ranks(chosen, runners, report)
         report.rules -= _idle_rules(chosen) - {episode.origin.rule for episode in episodes}
-        report.is_closed = all(
-            folder.metadata.closed or not folder.has_run_file for folder in chosen.attempts[-1].folders
-        )
+        report.is_closed = all(folder.metadata.closed for folder in chosen.attempts[-1].described)
         # msProbe empties its findings at every start, so they belong to its newest run.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.has_run_file), None):
             episodes += _beside_csv(chosen, report)
@@ -131,11 +127,11 @@ def analyse(
     return report
 
 
-def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
+def _from_run(run: Run, rescan: bool, stored_only: bool, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
     files = sum(len(folder.csv_files) for folder in run.folders)
     with file_progress("judging", files) as on_file:
-        reader = RecordReader(report.notes, on_file)
+        read = (lambda *_: iter(())) if stored_only else RecordReader(report.notes, on_file).read
         for rank in run.ranks:
             earlier = None
             for folder, stop in run.stretches(rank):
@@ -145,30 +141,17 @@ def _from_run(run: Run, rescan: bool, report: Report) -> list[Episode]:
                 if earlier is not None:
                     runner.load_state_dict({**earlier.state_dict(), "step": folder.metadata.first_step})
                 earlier = runner
-                episodes += _from_folder(folder, stop, runner, reader.read, rescan, report)
+                episodes += _from_folder(folder, stop, runner, read, rescan, report)
                 _note_metadata(folder, report)
-    return episodes
-
-
-def _from_journals(run: Run, report: Report) -> list[Episode]:
-    episodes: list[Episode] = []
-    for folder, stop in (stretch for rank in run.ranks for stretch in run.stretches(rank)):
-        journal = _stored_journal(folder, False, report.notes)
-        for first, last in journal.judged.values():
-            report.cover(first, min(last, stop - 1))
-        report.rules.update(journal.judged)
-        episodes += current_episodes(journal.numbered.values(), stop)
-        _note_metadata(folder, report)
     return episodes
 
 
 def _across_ranks(run: Run, runners: dict[str, CrossRankRunner] | None, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
-    runner = None
+    runner, known = None, {} if runners is None else runners
     for attempt in (attempt for attempt in run.attempts if len(attempt.described) > 1):
-        runner = CrossRankRunner(_alerts_of(attempt.lead, report.notes), runner)
-        if runners is not None:
-            runner = runners.setdefault(attempt.lead.id, runner)
+        runner = known.get(attempt.lead.id) or CrossRankRunner(_alerts_of(attempt.lead, report.notes), runner)
+        known[attempt.lead.id] = runner
         found = runner.compare(attempt, attempt is run.attempts[-1], runners is not None, report.notes)
         report.rules.update(rule.name for rule in runner.rules if rule.has_compared)
         episodes += current_episodes(found, attempt.abandoned_from)

@@ -73,36 +73,29 @@ def build_parser() -> argparse.ArgumentParser:
     where.add_argument("path", nargs="?", metavar="PATH", help=f"{_PATH_HELP}; or its anomaly_detected folder")
     where.add_argument("-d", "--data_path", metavar="PATH", help="the same, as msProbe spells it")
     analyse.add_argument("-k", "--topk", type=_positive, default=8, metavar="N", help="incidents to show (default: 8)")
-    analyse.add_argument(
-        "-s", "--steps", "--step", "--step_list", type=_steps, default=[], metavar="STEPS", help="as in 3,10-20"
-    )
+    spellings = "-s", "--steps", "--step", "--step_list"
+    analyse.add_argument(*spellings, type=_steps, default=[], metavar="STEPS", help="as in 3,10-20")
     analyse.add_argument("-o", "--output", "--out_path", metavar="DIR", help="for anomaly_analyse.json (default: PATH)")
     analyse.add_argument("--run", metavar="ID", help="a run's id or name (default: the newest run)")
     analyse.add_argument("--rescan", action="store_true", help="judge every step again from the CSV files")
     analyse.add_argument("--follow", action="store_true", help="print incidents as they come, until the run ends")
     analyse.add_argument("--json", action="store_true", help="print JSON")
-    analyse.add_argument(
-        "--fail-on",
-        choices=("critical", "warning", "info"),
-        metavar="SEVERITY",
-        help="exit 1 if an incident is at least this severe: critical, warning or info",
-    )
+    failing = "exit 1 if an incident is at least this severe: critical, warning or info"
+    analyse.add_argument("--fail-on", choices=("critical", "warning", "info"), metavar="SEVERITY", help=failing)
 
     compare = commands.add_parser("compare", help="find where two runs, or two checkpoints, part")
     compare.set_defaults(module="compare")
     compare.add_argument("a", metavar="A", help="an output folder, trainmon's or msProbe's; or a checkpoint file")
     compare.add_argument("b", metavar="B", help="another")
     compare.add_argument("--rtol", type=_amount, default=1e-4, help="the relative gap that counts (default: 1e-4)")
-    compare.add_argument(
-        "--map", action="append", default=[], metavar="OLD=NEW", help="rename a module of A's; repeatable"
-    )
+    renaming = "rename a module of A's; repeatable"
+    compare.add_argument("--map", action="append", default=[], metavar="OLD=NEW", help=renaming)
     compare.add_argument("--run-a", metavar="ID", help="a run in A, by id or name (default: the newest)")
     compare.add_argument("--run-b", metavar="ID", help="the same for B")
     compare.add_argument("--json", action="store_true", help="print JSON")
 
-    probe = commands.add_parser(
-        "probe", help="test that links between accelerators, or torchrun's ranks, keep data intact"
-    )
+    purpose = "test that links between accelerators, or torchrun's ranks, keep data intact"
+    probe = commands.add_parser("probe", help=purpose)
     probe.set_defaults(module="probe")
     sizes = [4 << 10, 1 << 20, 64 << 20]
     probe.add_argument("--sizes", type=_size, nargs="+", default=sizes, metavar="BYTES", help="default: 4K 1M 64M")

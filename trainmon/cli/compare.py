@@ -5,12 +5,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from trainmon.cli.printing import counted, print_notes, print_table
+from trainmon.cli.printing import print_notes, print_table
 from trainmon.compare.renaming import Renaming
 from trainmon.schema.errors import InputError
 from trainmon.schema.findings import strict_json
 from trainmon.schema.names import FORMAT_VERSION
-from trainmon.utils.text import printable
+from trainmon.utils.text import abridged, counted, printable
 
 LINES_SHOWN = 30
 
@@ -50,7 +50,7 @@ def _print_runs(result: dict[str, Any]) -> None:
     _print_some(("", "A", "B"), [(one["key"], one["a"], one["b"]) for one in result["setup"]])
     for side in ("a", "b"):
         if names := result[f"only_in_{side}"]:
-            shown = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+            shown = abridged(names, 8)
             print("\n" + printable(f"{counted(len(names), 'parameter')} only in {side.upper()}: {shown}"))
     steps, first = result["steps"], result["first"]
     extent = f"{counted(result['rows'], 'row')} of steps {steps['first']} to {steps['last']}"
@@ -58,7 +58,7 @@ def _print_runs(result: dict[str, Any]) -> None:
     if first is None:
         print(f"No tensor parts by more than {result['rtol']:g}; the largest gap is {result['largest_gap']:.2g}.")
         return
-    name = "(model)" * first["name"].startswith(".") + first["name"]
+    name = f"(model){first['name']}" if first["name"].startswith(".") else first["name"]
     place = f"step {first['step']}{', micro step ' + str(first['micro_step']) if first['micro_step'] else ''}"
     print(printable(f"First to part: {first['kind']} {name} at {place}, rank {first['rank']}."))
     print(f"Its {first['op']} is {first['a']:.7g} in A and {first['b']:.7g} in B, a gap of {first['gap']:.2g}.\n")
@@ -69,26 +69,22 @@ def _print_runs(result: dict[str, Any]) -> None:
     print_table(("Step", "Rows parted", "Largest gap", "In"), rows)
 
 
+def _distances(row: dict[str, Any]) -> tuple[Any, ...]:
+    cosine = f"{row['cosine']:.8f}" if "cosine" in row else ""
+    return cosine, row.get("relative_l2", ""), row.get("largest_difference", "")
+
+
 def _print_checkpoints(result: dict[str, Any]) -> None:
     def remark(row: dict[str, Any]) -> str:
-        forms = (
-            "{} to {}".format(*row[key]) for key in ("shapes", "dtypes") if key in row and row[key][0] != row[key][1]
-        )
+        forms = ("{} to {}".format(*pair) for pair in map(row.get, ("shapes", "dtypes")) if pair and pair[0] != pair[1])
         counts = ["{:,} in A, {:,} in B".format(*row["non_finite"])] if any(row.get("non_finite", ())) else []
-        return "; ".join([row["verdict"] + ", in both alike" * (bool(counts) and not row["differs"]), *counts, *forms])
+        alike = ", in both alike" if counts and not row["differs"] else ""
+        return "; ".join([row["verdict"] + alike, *counts, *forms])
 
     tensors = result["tensors"]
     differing = sum(row["differs"] for row in tensors)
     print(f"\nTensors that differ: {differing:,} of {len(tensors):,}, with rtol {result['rtol']:g}.")
     shown = [row for row in tensors if row["verdict"] != "same"]
     shown.sort(key=lambda row: (row["verdict"] in ("differs", "close"), -row.get("relative_l2", 0)))
-    rows = [
-        (
-            row["name"],
-            f"{row['cosine']:.8f}" if "cosine" in row else "",
-            *(row.get(key, "") for key in ("relative_l2", "largest_difference")),
-            remark(row),
-        )
-        for row in shown
-    ]
+    rows = [(row["name"], *_distances(row), remark(row)) for row in shown]
     _print_some(("Tensor", "Cosine", "Relative L2", "Largest difference", "Verdict"), rows)

@@ -9,7 +9,7 @@ from trainmon.analysis.report import TOP, analyse
 from trainmon.cli.printing import command_line, print_notes, print_report
 from trainmon.demo.faults import FAULTS
 from trainmon.demo.trainings import Language, Training
-from trainmon.schema.errors import InputError, suggest
+from trainmon.schema.errors import InputError, logger, suggest
 
 _CHOICES: dict[str, type[Training]] = {**{name: fault.training for name, fault in FAULTS.items()}, "none": Language}
 
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
     start = f"From step {FAULTS[name].start}" if name in FAULTS else "No fault"
     print(f"Training for {training.steps} steps. {start}: {training.__doc__}\n", flush=True)
     # The live log messages are silenced, because the report below would repeat them.
-    logger, level = logging.getLogger("trainmon"), logging.getLogger("trainmon").level
+    level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
         steps = tqdm(range(training.steps), disable=None, leave=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainmon.utils.text import printable
+from trainmon.utils.text import abridged, counted, printable
 
 if TYPE_CHECKING:
     from trainmon.analysis.report import Report
@@ -18,17 +18,11 @@ NOTES_SHOWN = 10
 LINKS_SHOWN = 4
 
 
-def counted(number: int, noun: str) -> str:
-    """Format a number with its noun, as in "1 rank" or "1,024 ranks"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def command_line(program: str, *arguments: object) -> str:
     """Return a shell command to paste, which works even if this Python environment is not activated."""
     own = Path(sys.executable).with_name(program)
-    return shlex.join(
-        [str(own) if own.exists() and shutil.which(program) != str(own) else program, *map(str, arguments)]
-    )
+    is_off_path = own.exists() and shutil.which(program) != str(own)
+    return shlex.join(map(str, [own if is_off_path else program, *arguments]))
 
 
 def print_notes(notes: list[str]) -> None:
@@ -41,7 +35,7 @@ def print_notes(notes: list[str]) -> None:
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print `rows` in aligned columns under `header`, or print nothing if there are no rows."""
     lines = [
-        [f"{cell:.3g}" if isinstance(cell, float) else printable(str(cell)) for cell in row] for row in (header, *rows)
+        [printable(f"{one:.3g}" if isinstance(one, float) else str(one)) for one in row] for row in (header, *rows)
     ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines if rows else ():
@@ -77,15 +71,14 @@ def print_incident(number: int, incident: "Incident") -> None:
         _print(", ".join(incident.candidates), "   Among:  ")
     others = [link for link in incident.chain if _link(link, incident) != f"{incident.kind} {incident.name}"]
     if others:
-        links = [_link(link, incident) for link in others[:LINKS_SHOWN]]
-        _print(", ".join(links) + ", ..." * (len(others) > LINKS_SHOWN), "   With:   ")
+        _print(abridged([_link(link, incident) for link in others], LINKS_SHOWN), "   With:   ")
     ranks = counted(len(incident.ranks), "rank")
     _print(f"{counted(incident.count, 'finding')} on {ranks}, up to step {incident.last_step}.", "   Extent: ")
     _print(incident.advice, "   Try:    ")
 
 
 def _link(link: dict[str, Any], incident: "Incident") -> str:
-    differences = [link["rule"]] * (link["rule"] != incident.rule)
+    differences = [] if link["rule"] == incident.rule else [link["rule"]]
     differences += [f"{key} {link[key]}" for key in ("step", "rank") if link[key] != getattr(incident, key)]
     return f"{link['kind']} {link['name']}" + (f" ({', '.join(differences)})" if differences else "")
 

@@ -10,19 +10,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trainmon.cli.printing import counted, print_table
+from trainmon.cli.printing import print_table
 from trainmon.linkcheck import checks
 from trainmon.linkcheck.checks import Result
 from trainmon.linkcheck.devices import accelerators, probe_devices, topology
 from trainmon.linkcheck.ranks import probe_ranks
 from trainmon.schema.errors import InputError
 from trainmon.schema.names import FORMAT_VERSION
+from trainmon.utils.text import counted
 
-_SUMMARIES = {
-    0: "All data arrived intact.",
-    1: "Data was lost, wrong or overdue.",
-    2: "Not everything could be tested.",
-}
+# The exit status indexes this tuple.
+_SUMMARIES = "All data arrived intact.", "Data was lost, wrong or overdue.", "Not everything could be tested."
 _JOIN_SECONDS = 300
 
 

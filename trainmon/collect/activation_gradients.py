@@ -61,7 +61,7 @@ class GradientReader:
         self._arrive = guard("activations", self._on_gradients)
         self._arrive_at_base = guard("activations", self._on_base_gradients)
         self._arrive_at_leaf = guard("activations", self._on_gradient)
-        self._arrive_part = guard("activations", self._on_part)
+        self._arrive_part = guard("activations", self._on_contribution)
         self.receive_from_graph = guard("activations", self._on_compiled_gradient)
 
     def hook(self, tensor: torch.Tensor, shape: torch.Size | None, forward: Forward, call: Call) -> GradHookState:
@@ -87,7 +87,7 @@ class GradientReader:
             source.register_prehook(MethodType(self._arrive_at_base, state))
         return state
 
-    def watch_parts(
+    def hook_contributions(
         self, states: list[GradHookState], outputs: list[torch.Tensor], forward: Forward, oldest: int
     ) -> None:
         """Hook each module's own contribution to the gradient of an input that has other uses too.
@@ -139,7 +139,9 @@ class GradientReader:
         whole.keeps = next((state.keeps for state in states if state.keeps), None)
         self._on_gradient(whole, gradient)
 
-    def _on_part(self, owner: Any, call: Call, slot: str, index: int, gradients: tuple[Any, ...], _: Any) -> None:
+    def _on_contribution(
+        self, owner: Any, call: Call, slot: str, index: int, gradients: tuple[Any, ...], _: Any
+    ) -> None:
         gradient, forward = gradients[index], owner()
         if gradient is None or forward is None or not self._steps.observing:
             return

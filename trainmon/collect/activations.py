@@ -40,12 +40,12 @@ class _Seen:
 class _Scope:
     """A `_Scope` holds the state of the outermost module call that is running on a thread.
 
-    `forward` is None if the call is not recorded. `is_replay` marks a recomputation by activation checkpointing.
+    `forward` is None if the call is not recorded. `is_recomputing` marks a recomputation by activation checkpointing.
     """
 
-    def __init__(self, forward: Forward | None, is_replay: bool = False) -> None:
+    def __init__(self, forward: Forward | None, is_recomputing: bool = False) -> None:
         self.forward = forward
-        self.is_replay = is_replay
+        self.is_recomputing = is_recomputing
         self.stack: list[Call] = []
         self.seen: dict[int, _Seen] = {}
         self.states: list[GradHookState] = []
@@ -61,13 +61,12 @@ class ActivationReader:
 
     def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
         self._steps, self._errors = context.steps, context.errors
-        self._signals = signals
-        self._forwards = forwards
+        self._signals, self._forwards = signals, forwards
         self._gradients = GradientReader(context, forwards.reach)
         self._thread = _Thread()
         # A training forward has begun at each of these modules.
         self.outermost: set[ModuleKey] = set()
-        self._wants_parts = "activation_gradients" in context.config.collect
+        self._wants_contributions = "activation_gradients" in context.config.collect
 
     def forget_interrupted_calls(self) -> None:
         self._thread.scope = None
@@ -82,7 +81,7 @@ class ActivationReader:
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
         if scope is None or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
             scope = self._thread.scope = self._open(hooked, has_grad)
-            if scope.forward is not None and not scope.is_replay and places is None:
+            if scope.forward is not None and not scope.is_recomputing and places is None:
                 for signal in self._signals:
                     self._errors.guard(signal.component, signal.begin_forward)(scope.forward)
         call = Call(hooked, None, autograd.next_node_number())
@@ -90,7 +89,7 @@ class ActivationReader:
         forward = scope.forward
         if forward is None or not hooked.is_recorded:
             return None
-        if not scope.is_replay:
+        if not scope.is_recomputing:
             call.index = forward.calls.get(hooked.key, 0)
             forward.calls[hooked.key] = call.index + 1
             # A checkpoint around a compiled graph, reentrant or not, gives its backward the recomputed call.
@@ -116,20 +115,21 @@ class ActivationReader:
         call.end_node = autograd.next_node_number()
         if slots and slots[-1][0] == LOSS_SLOT:
             *slots, (_, loss) = slots
-            if not (scope.is_replay or scope.stack):
+            if not (scope.is_recomputing or scope.stack):
                 forward.rows.add_scalar(records.LOSS, loss)
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if not scope.stack:
-            if self._wants_parts:
-                self._gradients.watch_parts(scope.states, [tensor for _, tensor in slots], forward, call.first_node)
-            forward.has_failed = has_raised and not scope.is_replay
+            if self._wants_contributions:
+                outputs = [tensor for _, tensor in slots]
+                self._gradients.hook_contributions(scope.states, outputs, forward, call.first_node)
+            forward.has_failed = has_raised and not scope.is_recomputing
             self._steps.mark(records.FORWARD, False)
         return receiver
 
     def _observe_all(
         self, scope: _Scope, forward: Forward, call: Call, slots: Slots, has_grad: bool, places: Places
     ) -> Any:
-        wants_gradients = has_grad or not scope.is_replay
+        wants_gradients = has_grad or not scope.is_recomputing
         if places is None:
             for slot, tensor in slots:
                 seen = self._recall(scope, tensor)
@@ -156,10 +156,9 @@ class ActivationReader:
             reached = self._forwards.reached_by(self._steps.backward())
             callers = [forward for forward in reached if hooked.key in forward.calls or not hooked.is_recorded]
             if callers:
-                waiting = [one for one in callers if one.awaiting.get(hooked)] or [
-                    one for one in callers if one.awaiting
-                ]
-                return _Scope(waiting[0], is_replay=True) if waiting else _Scope(None)
+                waiting = [one for one in callers if one.awaiting.get(hooked)]
+                waiting = waiting or [one for one in callers if one.awaiting]
+                return _Scope(waiting[0], is_recomputing=True) if waiting else _Scope(None)
             # An outermost call in a reentrant checkpoint first ran without grad, so this run stands in for it.
         if not has_grad:
             self._steps.release()

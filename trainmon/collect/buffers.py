@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainmon.schema.loop import LoopFacts
+from trainmon.schema.loop import LoopReport
 from trainmon.schema.records import Labels, Series
 from trainmon.stats.table import Readings, StatTable
 
 # These kinds exist only in buffers. They become scalars, unless the user has logged a scalar of the same name.
 OWN_SCALAR = "(own scalar)"
-NORM_PART = "(norm part)"
-# NORM_SHARE replaces NORM_PART where other ranks hold further parts of the gradients.
-NORM_SHARE = "(norm share)"
+NORM_TERM = "(norm part)"
+# SHARDED_NORM_TERM replaces NORM_TERM where other ranks hold further parts of the gradients.
+SHARDED_NORM_TERM = "(norm share)"
 
-# This kind marks a gradient that the last step left uncleared. Its norm goes into the step's `LoopFacts`.
+# This kind marks a gradient that the last step left uncleared. Its norm goes into the step's `LoopReport`.
 CARRIED = "(carried)"
 
 # A `Finish` turns the numbers that a device computed into the measures of a row, by column name.
@@ -103,7 +103,7 @@ class StepBuffer:
     module_calls: list[dict[ModuleKey, int]] = field(default_factory=list)
     has_unscaled_backward: bool = False
     unreduced_covers: str | None = None
-    loop: LoopFacts | None = None
+    loop: LoopReport | None = None
 
     def drop(self, *unwanted: str) -> None:
         """Remove every entry of the `unwanted` kinds."""

@@ -1,13 +1,10 @@
 """This module reads the inputs of collective and point-to-point calls, and their outputs once training waits."""
 
 import contextlib
-import inspect
-import logging
 import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
@@ -20,15 +17,14 @@ from trainmon.collect.buffers import RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
 from trainmon.engines.autograd import shape_of, version_of
-from trainmon.engines.call_stack import is_autograd_entry
+from trainmon.engines.call_stack import is_autograd_entry, running_frames
 from trainmon.engines.collective_ops import SEND
 from trainmon.engines.interceptor import INTERCEPTOR, CollectiveCall
 from trainmon.schema import kinds
+from trainmon.schema.errors import logger
 from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.stats.views import PLAIN_TYPES
-
-logger = logging.getLogger("trainmon")
 
 _OURS = str(PurePath(__file__).parents[1]) + os.sep
 _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
@@ -90,7 +86,7 @@ class CollectiveCollector(Collector):
             self._read_before_reuse(collective)
             if not self._steps.observing:
                 return
-            frames = list(_frames())
+            frames = list(running_frames())
             if self._code_lines and not any(line.search(_place(f)) for line in self._code_lines for f in frames):
                 return
             own = [frame for frame in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)]
@@ -105,10 +101,8 @@ class CollectiveCollector(Collector):
                 "bytes": sum(tensor.numel() * tensor.element_size() for tensor in moved),
                 "site": _site(own[0].f_code.co_filename, own[0].f_lineno) if own else "autograd",
             }
-            call = _Call(
-                collective, self._steps.buffer.step, self._number(collective.op), labels, _is_from_autograd(frames)
-            )
-            self._running[collective] = call
+            step, number = self._steps.buffer.step, self._number(collective.op)
+            self._running[collective] = call = _Call(collective, step, number, labels, _is_from_autograd(frames))
             if not moved:
                 self._read(call, "output", [torch.empty(0)])
             elif self._wants_inputs or collective.op == SEND:
@@ -210,14 +204,6 @@ def _address(tensor: torch.Tensor) -> int:
     """Return the tensor's data pointer or, for a tensor without one, a negative number that no other tensor has."""
     is_stored = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and tensor.numel()
     return tensor.data_ptr() if is_stored else -id(tensor)
-
-
-def _frames() -> Iterator[FrameType]:
-    """Yield the frames of the call stack, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_from_autograd(frames: list[FrameType]) -> bool:

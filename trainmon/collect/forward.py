@@ -14,11 +14,7 @@ from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.utils.patterns import Pattern
 
-_SOURCES = {
-    kinds.ACTV: "activations",
-    kinds.ACTV_GRAD: "activation_gradients",
-    kinds.ACTV_GRAD_PART: "activation_gradients",
-}
+_SOURCES = {kinds.ACTV: "activations", **dict.fromkeys((kinds.ACTV_GRAD, kinds.ACTV_GRAD_PART), "activation_gradients")}
 
 
 class HookedModule:

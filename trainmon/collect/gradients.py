@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainmon.collect import shards
-from trainmon.collect.buffers import NORM_PART, NORM_SHARE, RowBuffer, StepBuffer, seq_counter
+from trainmon.collect.buffers import NORM_TERM, SHARDED_NORM_TERM, RowBuffer, StepBuffer, seq_counter
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.gradient_hooks import GradientHooks
@@ -45,7 +45,7 @@ class GradientCollector(Collector):
         self._has_norm = False
         self._scale: Scale = None
         self._consumed: dict[tuple[object, ...], list[RowBuffer]] = {}
-        self._settled: set[ParamInfo] = set()
+        self._finalized: set[ParamInfo] = set()
         self._is_norm_partial = False
         self._forget_readings()
         self.begin_step()
@@ -103,7 +103,7 @@ class GradientCollector(Collector):
         if not self._is_wanted:
             return
         # A gradient that this backward left alone still goes to the optimizer, and may have been zeroed since.
-        waiting = [param for param in self._read_after_backward if param not in self._settled or param in touched]
+        waiting = [param for param in self._read_after_backward if param not in self._finalized or param in touched]
         self._unreduced.update(self._read(waiting, shards.LOCAL_GRADIENT, touched))
         if self._per_micro_step:
             self._add_sums_so_far(touched)
@@ -170,7 +170,7 @@ class GradientCollector(Collector):
             self._unreduced.update(self._read(gradients, shards.LOCAL_GRADIENT))
             self._take_as_final()
         reduced = RowBuffer(self._steps.buffer.table)
-        self._consumed[key] = [*self._settle(list(gradients)), reduced]
+        self._consumed[key] = [*self._finalize(list(gradients)), reduced]
         kept = {param: shard for param, shard in gradients.items() if param.is_target}
         if has_peers():
             kept = {param: shard for param, shard in kept.items() if self._is_recorded(param, shard[1])}
@@ -185,12 +185,12 @@ class GradientCollector(Collector):
         params = [param for param in self._index.params_of(optimizer) if param in self._for_norm]
         kept = [param for param in params if self._is_recorded(param, self._for_norm[param][-1])]
         self._note(kinds.GRAD_REDUCED, self._for_norm, kept)
-        settled = self._settle(params)
-        self._steps.buffer.row_buffers += settled + self._row_buffers(kinds.GRAD_REDUCED, self._for_norm, kept)
+        finalized = self._finalize(params)
+        self._steps.buffer.row_buffers += finalized + self._row_buffers(kinds.GRAD_REDUCED, self._for_norm, kept)
 
-    def _settle(self, params: list[ParamInfo]) -> list[RowBuffer]:
+    def _finalize(self, params: list[ParamInfo]) -> list[RowBuffer]:
         """Mark the readings of `params` as final, and return their rows of unreduced gradients and of the norm."""
-        self._settled.update(params)
+        self._finalized.update(params)
         self._last_reduced = []
         if params and not self._has_norm and self._steps.is_kept:
             self._is_norm_partial = True
@@ -211,13 +211,13 @@ class GradientCollector(Collector):
 
     def _norm_rows(self, params: list[ParamInfo]) -> list[RowBuffer]:
         if not self._is_norm_shared:
-            return self._row_buffers(NORM_PART, self._for_norm, params)
+            return self._row_buffers(NORM_TERM, self._for_norm, params)
         spec = {param: self._for_norm[param][-1] for param in params if param in self._for_norm}
         if any(one is not None and (one.partial or one.is_own) for one in spec.values()):
             self._is_norm_partial = True
             self._errors.not_observed(_NOT_SHARDS, records.GRAD_NORM)
         counted = [param for param in spec if not self._sharding.is_counted_elsewhere(spec[param])]
-        return self._row_buffers(NORM_SHARE, self._for_norm, counted)
+        return self._row_buffers(SHARDED_NORM_TERM, self._for_norm, counted)
 
     def _note(self, kind: str, readings: dict[ParamInfo, _Reading], params: list[ParamInfo]) -> None:
         if has_peers():
@@ -238,8 +238,8 @@ class GradientCollector(Collector):
 
     def unconsumed(self) -> list[RowBuffer]:
         """Return the rows of the gradients that no optimizer has consumed on this rank in this step."""
-        rest = [param for param in self._unreduced if param not in self._settled]
-        return self._unreduced_rows(rest) + ([] if self._settled else self._norm_rows(rest))
+        rest = [param for param in self._unreduced if param not in self._finalized]
+        return self._unreduced_rows(rest) + ([] if self._finalized else self._norm_rows(rest))
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is not StepEnd.SPLIT:
@@ -249,13 +249,13 @@ class GradientCollector(Collector):
                 buffer.unreduced_covers = self._setup.unreduced_covers if is_cut else "all micro steps"
             self._forget_readings()
         if self._is_norm_partial:
-            buffer.drop(NORM_PART, NORM_SHARE)
+            buffer.drop(NORM_TERM, SHARDED_NORM_TERM)
         elif self._has_norm and self._is_norm_shared:
-            buffer.new_rows().add_scalar("", 0.0, NORM_SHARE)  # The reader needs a part from every rank.
+            buffer.new_rows().add_scalar("", 0.0, SHARDED_NORM_TERM)  # The reader needs a part from every rank.
         self._has_norm, self._is_norm_partial = self._has_norm and end is StepEnd.SPLIT, False
         del self._micro_steps_reduced[:-1]
         self._consumed.clear()
-        self._settled.clear()
+        self._finalized.clear()
 
     def detach(self) -> None:
         self._hooks.follow([])

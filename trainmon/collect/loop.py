@@ -14,11 +14,11 @@ from trainmon.collect.unused_params import UnusedParamTracker
 from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.autograd import leaf_just_accumulated
 from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers
-from trainmon.schema.loop import Groups, Key, LoopFacts, LoopHistory
+from trainmon.schema.loop import Groups, Key, LoopHistory, LoopReport
 
 
 class LoopCollector(Collector):
-    """The `LoopCollector` fills each step's `LoopFacts`, from which the rules find mistakes in the training loop.
+    """The `LoopCollector` fills each step's `LoopReport`, from which the rules find mistakes in the training loop.
 
     A correct loop that sets its gradients to None costs a few set operations per step, and no read of a tensor.
     """
@@ -33,7 +33,7 @@ class LoopCollector(Collector):
         self._unheld: dict[ParamInfo, int] = {}
         self._held_elsewhere: set[ParamInfo] = set()
         self._stale_grads = StaleGradTracker()
-        self._has_rival: bool | None = None
+        self._has_other_optimizer: bool | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -47,15 +47,14 @@ class LoopCollector(Collector):
         unused, uncleared = self._unused, [param.key for param in self._stale_grads.uncleared]
         streaks = [(param.key, streak) for param, streak in unused.streaks.items()]
         unheld = [(param.key, since) for param, since in self._unheld.items()]
-        return LoopHistory(
-            streaks, sorted(param.key for param in unused.fed), sorted(unused.switching), unheld, uncleared
-        )
+        reached = sorted(param.key for param in unused.with_gradient)
+        return LoopHistory(streaks, reached, sorted(unused.switching), unheld, uncleared)
 
     def resume(self, history: LoopHistory) -> None:
         """Go on counting from a history, for the parameters that the model still has."""
         params = {param.key: param for param in self._index.params}
         self._unused.streaks = {params[key]: streak for key, streak in history.streaks if key in params}
-        self._unused.fed = {params[key] for key in history.fed if key in params}
+        self._unused.with_gradient = {params[key] for key in history.with_gradient if key in params}
         self._unused.switching = set(history.switching)
         self._unheld = {params[key]: since for key, since in history.unheld if key in params}
         self._stale_grads.uncleared = [params[key] for key in history.uncleared if key in params]
@@ -79,7 +78,7 @@ class LoopCollector(Collector):
     def after_update(self, optimizer: AnyOptimizer) -> None:
         self._stepped.append(optimizer)
         if isinstance(optimizer, Optimizer):  # An engine clears the gradients itself.
-            self._steps.buffer.row_buffers += self._stale_grads.settle(self._index.params_of(optimizer))
+            self._steps.buffer.row_buffers += self._stale_grads.finalize(self._index.params_of(optimizer))
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
         if optimizer in self._optimizers and self._touched:
@@ -90,15 +89,15 @@ class LoopCollector(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if self._stepped:
             self._refresh()
-            buffer.loop = facts = LoopFacts(self._groups, cleared=_keys(self._cleared))
+            buffer.loop = report = LoopReport(self._groups, cleared=_keys(self._cleared))
             if self._touched:
-                facts.unheld = self._find_unheld(buffer.step)
+                report.unheld = self._find_unheld(buffer.step)
             # An engine may have gradients that no hook has shown.
             if self._touched or all(isinstance(one, Optimizer) for one in self._optimizers):
                 stepped = set().union(*(self._held[one] for one in self._stepped if one in self._held))
-                facts.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, buffer.module_calls)
+                report.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, buffer.module_calls)
             if 0 < self._discards == self._backwards - 1 and self._is_alone():
-                facts.discarded = _keys(self._touched)
+                report.discarded = _keys(self._touched)
         self._reset()
 
     def _refresh(self) -> None:
@@ -137,9 +136,9 @@ class LoopCollector(Collector):
 
     def _is_alone(self) -> bool:
         """Return whether one optimizer alone trains the model. With several, a loop rightly discards some gradients."""
-        if self._has_rival is None:
-            self._has_rival = any(self._index.params_in(_parameters(one)) for one in self._other_optimizers())
-        return len(self._optimizers) == 1 and not self._has_rival
+        if self._has_other_optimizer is None:
+            self._has_other_optimizer = any(self._index.params_in(_parameters(one)) for one in self._other_optimizers())
+        return len(self._optimizers) == 1 and not self._has_other_optimizer
 
 
 def _is_cleared(param: ParamInfo) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from trainmon.config import MonitorConfig
 from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.engine import AnyOptimizer, groups_of
-from trainmon.engines.module_hooks import member_tables
+from trainmon.engines.module_hooks import child_dicts
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import walk
 from trainmon.schema import kinds
@@ -122,9 +122,8 @@ class ModelIndex:
                 name = printable(raw_name)
                 is_entry = "." not in raw_name.removeprefix(prefix).removeprefix(".")
                 is_target = not is_wrapper and self._selects([(stage, name)], self._all_modules)
-                self.modules.append(
-                    ModuleInfo(module, stage, name, is_wrapper, raw_name == prefix, is_entry, is_target)
-                )
+                is_root = raw_name == prefix
+                self.modules.append(ModuleInfo(module, stage, name, is_wrapper, is_root, is_entry, is_target))
                 for key, parameter in self.setup.parameters_in(module):
                     alias = stage, printable(f"{name}.{key}" if name else key)
                     aliases.setdefault(id(parameter), (parameter, []))[1].append(alias)
@@ -152,7 +151,7 @@ class ModelIndex:
         self._held: dict[tuple[int, ...], list[ParamInfo]] = {}
         self._names = [(info.stage, info.name) for info in self.modules]
         self._names += [name for _, names in aliases.values() for name in names]
-        tables = (member_tables(m.module, self.setup.has_steady_parameters(m.module)) for m in self.modules)
+        tables = (child_dicts(m.module, self.setup.has_steady_parameters(m.module)) for m in self.modules)
         self._views = [table.values() for own in tables for table in own]
         self._contents = self._list_contents()
 

@@ -92,7 +92,7 @@ class ModuleCollector(Collector):
                 reader.outermost.add(hooked.key)
             steps.begin()
 
-        listener = compiler.ticket_for(guard(self.component, listen))
+        listener = compiler.handle_for(guard(self.component, listen))
         is_entry = hooked.info.is_entry
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainmon.collect.buffers import NORM_PART, NORM_SHARE
+from trainmon.collect.buffers import NORM_TERM, SHARDED_NORM_TERM
 from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.step_tracker import COMPONENT, StepTracker
 from trainmon.engines import scaler as scalers
@@ -48,7 +48,7 @@ class OptimizerHooks:
         self._optimizers = optimizers = setup.optimizers
         self._adopts = not optimizers
         self._is_complete = bool(optimizers)
-        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._since_scaler_update: set[int] = set()
         steps.look_ahead(len(optimizers) != 1)
         self._handles: dict[AnyOptimizer, list[Any]] = {}
@@ -96,7 +96,7 @@ class OptimizerHooks:
             handle.remove()
 
     def _adopt(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self._handles or optimizer in self._strangers or any(self._depth.values()):
+        if optimizer in self._handles or optimizer in self._unrelated or any(self._depth.values()):
             return
         held = _held_by(optimizer)
         replaced = next((listed for listed in self._optimizers if held & _held_by(listed)), None)
@@ -109,7 +109,7 @@ class OptimizerHooks:
             self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
             self._steps.look_ahead(len(self._optimizers) > 1 or not self._is_complete)
         else:
-            self._strangers.add(optimizer)
+            self._unrelated.add(optimizer)
             return
         self._hook(optimizer)
 
@@ -231,7 +231,7 @@ class OptimizerHooks:
         if steps.buffer.has_unscaled_backward and len(self._optimizers) == 1:
             steps.assume_scale(scale)
             evidence = kinds.where(lambda kind: kind.explains)
-            steps.buffer.drop(*evidence, kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED, NORM_PART, NORM_SHARE)
+            steps.buffer.drop(*evidence, kinds.ACTV_GRAD, kinds.GRAD_UNREDUCED, NORM_TERM, SHARDED_NORM_TERM)
             reason = "a backward did not begin at the scaled loss; from now on such a one is taken to be scaled"
             self._errors.not_observed(reason, f"gradients before the optimizer at step {steps.buffer.step}")
         self._end(optimizer, scale, skipped)

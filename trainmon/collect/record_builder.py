@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trainmon.collect.buffers import CARRIED, NORM_PART, NORM_SHARE, OWN_SCALAR, RowBuffer, measure_key
+from trainmon.collect.buffers import CARRIED, NORM_TERM, OWN_SCALAR, SHARDED_NORM_TERM, RowBuffer, measure_key
 from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
-from trainmon.schema.loop import LoopFacts
+from trainmon.schema.loop import LoopReport
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.stats.results import Transfer, row_of
 
 _POOLED_KINDS = (kinds.SCALARS, kinds.ACTV_GRAD_PART, kinds.COLLECTIVES)
-_NORMS = {NORM_PART: records.GRAD_NORM, NORM_SHARE: records.GRAD_NORM_PART}
+_NORMS = {NORM_TERM: records.GRAD_NORM, SHARDED_NORM_TERM: records.GRAD_NORM_PART}
 _NEED_ELEMENTS = [records.MIN, records.MAX, records.MEAN, records.STD, records.ZEROS]
 
 
@@ -24,12 +24,10 @@ class RecordBuilder:
     """A `RecordBuilder` starts the copy from the devices as it is made, so that `finish` can run on another thread."""
 
     def __init__(
-        self, step: int, row_buffers: Sequence[RowBuffer], errors: ErrorBoundary, loop: LoopFacts | None = None
+        self, step: int, buffers: Sequence[RowBuffer], errors: ErrorBoundary, loop: LoopReport | None = None
     ) -> None:
-        self._step = step
-        self._loop = loop
-        self._errors = errors
-        self._row_buffers = [rows for rows in row_buffers if rows.series]
+        self._step, self._loop, self._errors = step, loop, errors
+        self._row_buffers = [rows for rows in buffers if rows.series]
         tables = list(dict.fromkeys(rows.table for rows in self._row_buffers))
         self._transfer = Transfer(tables)
         self._offsets = dict(zip(tables, self._transfer.offsets, strict=False))
@@ -40,13 +38,13 @@ class RecordBuilder:
             return None
         series: list[Series] = []
         row_numbers: list[int] = []
-        seq_counter: list[int] = []
+        seqs: list[int] = []
         shapes: list[Any] = []
         dtypes: list[Any] = []
         for rows in self._row_buffers:
             series += _placed(rows)
             row_numbers += rows.table_rows
-            seq_counter += rows.seqs
+            seqs += rows.seqs
             shapes += rows.shapes
             dtypes += rows.dtypes
         offsets = np.repeat(
@@ -55,7 +53,7 @@ class RecordBuilder:
         table_rows = np.fromiter(row_numbers, np.int64, len(row_numbers)) + offsets
         measured = self._transfer.wait().take(table_rows, axis=0)
 
-        order = np.argsort(np.fromiter(seq_counter, np.int64, len(seq_counter)), kind="stable")
+        order = np.argsort(np.fromiter(seqs, np.int64, len(seqs)), kind="stable")
         order = order[self._observed(series, table_rows, measured)[order]]
         if not len(order):
             return None
@@ -77,9 +75,8 @@ class RecordBuilder:
         record.columns = record.layout.derive(_columns)
         added = (0, 0), (0, len(record.columns) - len(records.STATS))
         record.values, record.present = np.pad(record.values, added), np.pad(record.present, added)
-        finishes = {
-            self._offsets[s.table] + row: finish for s in self._row_buffers for row, finish in s.finishes.items()
-        }
+        buffers, offsets = self._row_buffers, self._offsets
+        finishes = {offsets[rows.table] + row: finish for rows in buffers for row, finish in rows.finishes.items()}
         for row in np.flatnonzero(record.layout.where(lambda kind: kind.measures)).tolist():
             with np.errstate(all="ignore"):
                 found = finishes[table_rows[row]](self._transfer.vectors[table_rows[row]].astype(float))

@@ -13,6 +13,7 @@ from trainmon.engines.shard_spec import LocalShard
 from trainmon.stats.kernel import Scale
 
 Fetch = Callable[[ParamAccessor], LocalShard | None]
+Shards = Mapping[ParamInfo, LocalShard]
 
 WEIGHT: Fetch = methodcaller("weight")
 UPDATED_WEIGHT: Fetch = methodcaller("updated_weight")
@@ -26,17 +27,12 @@ def fetch_shards(params: Iterable[ParamInfo], fetch: Fetch) -> dict[ParamInfo, L
     return {param: shard for param in params if (shard := fetch(param.accessor)) is not None}
 
 
-def tensors_of(shards: Mapping[ParamInfo, LocalShard]) -> list[torch.Tensor]:
+def tensors_of(shards: Shards) -> list[torch.Tensor]:
     return list(map(itemgetter(0), shards.values()))
 
 
 def add_shards(
-    rows: RowBuffer,
-    sharding: ShardingTracker,
-    kind: str,
-    shards: Mapping[ParamInfo, LocalShard],
-    scale: Scale = None,
-    checksum: bool = False,
+    rows: RowBuffer, sharding: ShardingTracker, kind: str, shards: Shards, scale: Scale = None, checksum: bool = False
 ) -> None:
     """Read `shards` into `rows` under `kind`, and note how they are sharded."""
     readings = rows.table.read_many(tensors_of(shards), scale, checksum)

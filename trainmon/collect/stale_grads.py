@@ -42,7 +42,7 @@ class StaleGradTracker:
         """Forget the gradients' versions, because unobserved steps follow."""
         self._versions = None
 
-    def settle(self, held: list[ParamInfo]) -> list[RowBuffer]:
+    def finalize(self, held: list[ParamInfo]) -> list[RowBuffer]:
         """Return the readings of the gradients that an optimizer has just used again. `held` lists its parameters."""
         row_buffers: dict[StatTable, RowBuffer] = {}
         uncleared = set(self.uncleared)

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import logging
 import traceback
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import StepEnd
 from trainmon.collect.model_index import ModuleInfo
 from trainmon.engines.module_hooks import ModuleHooks
+from trainmon.schema.errors import logger
 from trainmon.utils.files import replace_file
-
-logger = logging.getLogger("trainmon")
 
 _HIDDEN_FRAMES = (str(Path(__file__).parents[1]), str(Path(nn.modules.module.__file__)))
 

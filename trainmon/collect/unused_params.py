@@ -12,47 +12,44 @@ _CHOICES = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 # A branch is a container of modules or parameters, and the key of one item in it.
 _Branch = tuple[ModuleKey, str]
+_Calls = Collection[Mapping[ModuleKey, int]]
 
 
 class UnusedParamTracker:
     """An `UnusedParamTracker` keeps a `MissingGradStreak` for each parameter that goes without a gradient.
 
-    `fed` holds the parameters that have had a gradient. `switching` holds the containers in which an item has gone
-    without gradients and then had some.
+    `with_gradient` holds the parameters that have had a gradient. `switching` holds the containers in which an item
+    has gone without gradients and then had some.
     """
 
     def __init__(self, model_index: ModelIndex) -> None:
         self._index = model_index
         self._params: list[ParamInfo] = []
         self.streaks: dict[ParamInfo, MissingGradStreak] = {}
-        self.fed: set[ParamInfo] = set()
+        self.with_gradient: set[ParamInfo] = set()
         self.switching: set[ModuleKey] = set()
 
     def follow(
-        self,
-        step: int,
-        held: set[ParamInfo],
-        touched: Mapping[ParamInfo, object],
-        calls: Collection[Mapping[ModuleKey, int]],
+        self, step: int, held: set[ParamInfo], touched: Mapping[ParamInfo, object], calls: _Calls
     ) -> dict[Key, MissingGradStreak]:
         """Update the streaks for a step, and return the streaks that the step begins or extends.
 
         `held` holds the parameters of the optimizers that stepped, and `touched` the parameters that got a gradient.
         `calls` counts each forward's module calls.
         """
-        dry = {param for param in held - touched.keys() if param.parameter.requires_grad and _has_none(param)}
-        if not (dry or self.streaks):
-            self.fed = self.fed if held <= self.fed else self.fed | touched.keys()
+        missing = {param for param in held - touched.keys() if param.parameter.requires_grad and _has_none(param)}
+        if not (missing or self.streaks):
+            self.with_gradient.update(() if held <= self.with_gradient else touched)
             return {}
         self._refresh()
         for param in [param for param in self.streaks if param in touched or not param.parameter.requires_grad]:
             del self.streaks[param]
             self.switching.update(container for container, _ in self._branches.get(param, ()) if param in touched)
-        self.fed.update(touched)
+        self.with_gradient.update(touched)
         taken = {branch for param in touched for branch in self._branches.get(param, ())}
 
         found = {}
-        for param in (param for param in reversed(self._params) if param in dry and param.is_target):
+        for param in (param for param in reversed(self._params) if param in missing and param.is_target):
             module = param.stage, param.name.rpartition(".")[0]
             since, steps, count, *_ = self.streaks.get(param, (step, 0, 0))
             # A forward counts only once a backward reaches it, so with no backward the module is taken to have run.
@@ -60,8 +57,8 @@ class UnusedParamTracker:
             passed_over = [branch[0] for branch in self._branches[param] if branch not in taken]
             # A module that runs and gets no gradient is cut off, unless its container is known to switch.
             is_alternative = any(not count or container in self.switching for container in passed_over)
-            facts = module in self._leaves, param in self.fed, is_alternative
-            found[param.key] = self.streaks[param] = MissingGradStreak(since, steps + 1, count, *facts)
+            traits = module in self._leaves, param in self.with_gradient, is_alternative
+            found[param.key] = self.streaks[param] = MissingGradStreak(since, steps + 1, count, *traits)
         return found
 
     def _refresh(self) -> None:

@@ -22,9 +22,8 @@ class Renaming:
                 raise InputError(f"--map: {rule!r} is not of the form OLD=NEW")
             try:
                 is_pattern = old.startswith("re:")
-                pattern = re.compile(
-                    old[3:] if is_pattern else rf"^{re.escape(old)}(?:{'(?=[.]|$)' if new else '[.]'})"
-                )
+                end = "(?=[.]|$)" if new else "[.]"
+                pattern = re.compile(old[3:] if is_pattern else f"^{re.escape(old)}{end}")
                 self._rules.append((pattern, new if is_pattern else new.replace("\\", r"\\")))
                 pattern.sub(self._rules[-1][1], "")
             except (re.error, IndexError) as error:

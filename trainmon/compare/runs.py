@@ -36,9 +36,7 @@ _MSPROBES_ROUNDING = 1e-6
 def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, rtol: float) -> dict[str, Any]:
     """Compare the runs in two output folders, and return the result that `trainmon compare --json` prints."""
     notes: list[str] = []
-    runs = [
-        choose_run(require_runs(output_folder(path), notes), name) for path, name in zip(paths, wanted, strict=True)
-    ]
+    runs = [choose_run(require_runs(output_folder(one), notes), name) for one, name in zip(paths, wanted, strict=True)]
     leads = [run.attempts[-1].lead for run in runs]
     setups = [
         {"ranks": len(run.ranks), **lead.metadata.flat_setup(mapping)}
@@ -46,22 +44,21 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
     ]
     by_rank = runs[0].ranks == runs[1].ranks
     if not by_rank:
-        notes.append(
-            "the ranks differ, so activations and unreduced gradients, which are each rank's own, are left out"
-        )
+        local = "activations and unreduced gradients, which are each rank's own"
+        notes.append(f"the ranks differ, so {local}, are left out")
     tally = _Tally(rtol, 0.0 if all(lead.has_run_file for lead in leads) else _MSPROBES_ROUNDING)
     windows = list(_windows(runs))
     with file_progress("comparing", len(windows)) as advance:
         for window in windows:
-            tally.add(
-                *(_rows(run, window, to, by_rank, notes) for run, to in zip(runs, (rename, Renaming()), strict=True))
-            )
+            first = _rows(runs[0], window, rename, by_rank, notes)
+            tally.add(first, _rows(runs[1], window, Renaming(), by_rank, notes))
             advance(window)
     spans = [_span_of(run) for run in runs]
-    spelt = "A has steps {} to {}, and B {} to {}".format(*spans[0], *spans[1])
+    extent = "A has steps {} to {}, and B {} to {}".format(*spans[0], *spans[1])
     if not tally.kinds - {kinds.SCALARS}:
-        raise InputError(f"the runs have no statistic of a tensor in common; {spelt}; check collect, ops and --map")
-    notes += [f"{spelt}; only the steps that both recorded are compared"] * (spans[0] != spans[1] or tally.lacks_steps)
+        raise InputError(f"the runs have no statistic of a tensor in common; {extent}; check collect, ops and --map")
+    if spans[0] != spans[1] or tally.lacks_steps:
+        notes.append(f"{extent}; only the steps that both recorded are compared")
     if left_out := sorted(tally.seen - tally.kinds):
         notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
     if not all(lead.metadata.setup for lead in leads):
@@ -141,9 +138,8 @@ class _Tally:
         for names, rows in zip(self.weights, (first, second), strict=True):
             names.update(rows.name[rows.kind.isin(shared)].unique())
         self.seen.update(first.kind.unique(), second.kind.unique())
-        self.lacks_steps |= set(first.step[first.kind != kinds.SCALARS]) != set(
-            second.step[second.kind != kinds.SCALARS]
-        )
+        steps = [set(rows.step[rows.kind != kinds.SCALARS]) for rows in (first, second)]
+        self.lacks_steps |= steps[0] != steps[1]
         if len(first) and len(second) and first.micro_step.max() != second.micro_step.max():
             first = first[
                 ~first.kind.isin(kinds.where(lambda kind: kind.is_per_call))
@@ -219,6 +215,4 @@ def _setup_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> l
     sections = {key.partition(".")[0] for key in first} & {key.partition(".")[0] for key in second}
     keys = (key for key in {**first, **second} if key.partition(".")[0] in sections)
     keys = (key for key in keys if not key.startswith("packages.") or (key in first and key in second))
-    return [
-        {"key": key, "a": first.get(key), "b": second.get(key)} for key in keys if first.get(key) != second.get(key)
-    ]
+    return [{"key": key, "a": a, "b": b} for key in keys if (a := first.get(key)) != (b := second.get(key))]

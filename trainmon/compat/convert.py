@@ -1,9 +1,8 @@
 """This module offers `trainmon csv2tb` as a function with msProbe's name and arguments."""
 
-import logging
 import os
 
-from trainmon.schema.errors import InputError
+from trainmon.schema.errors import InputError, logger
 from trainmon.store.csv2tb import convert
 
 
@@ -21,4 +20,4 @@ def csv2tensorboard_by_step(
     kinds = [data_type_list] if isinstance(data_type_list, str) else data_type_list or None
     output = None if output_dirpath is None else os.fspath(output_dirpath)
     for note in convert(os.fspath(monitor_path), output, kinds, time_start, time_end, process_num).notes:
-        logging.getLogger("trainmon").warning("trainmon: %s", note)
+        logger.warning("trainmon: %s", note)

@@ -63,9 +63,8 @@ class MonitorConfig(Settings):
         if not changes:
             return self
         given = load_config(changes)
-        keys = (given.model_fields_set - {"format", "record_interval", "msprobe"}) | (
-            changes.keys() & vars(self).keys()
-        )
+        keys = given.model_fields_set - {"format", "record_interval", "msprobe"}
+        keys |= changes.keys() & vars(self).keys()
         msprobe = {key: getattr(given.msprobe, key) for key in given.msprobe.model_fields_set}
         update = {key: getattr(given, key) for key in keys}
         return self.model_copy(update={"msprobe": self.msprobe.model_copy(update=msprobe), **update})

@@ -87,9 +87,8 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-8 as a string, so this resolver makes it a float.
-_YamlLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+_EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
 
 
 def check_size(content: Any) -> None:

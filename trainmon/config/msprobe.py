@@ -23,13 +23,14 @@ def _regular_expression(text: str) -> str:
     return text
 
 
+_Regex = Annotated[str, AfterValidator(_regular_expression)]
+
+
 class Collectives(Settings):
     """`Collectives` holds msProbe's `cc_distribution` section, which configures the observation of collectives."""
 
     enable: StrictBool = False
-    cc_codeline: Annotated[
-        tuple[Annotated[str, AfterValidator(_regular_expression)], ...], BeforeValidator(as_list)
-    ] = ()
+    cc_codeline: Annotated[tuple[_Regex, ...], BeforeValidator(as_list)] = ()
     cc_pre_hook: StrictBool = False
     cc_log_only: StrictBool = False
 

@@ -30,11 +30,7 @@ def drawings(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     centres = SIDE / 2 - 1.5 + 2 * torch.rand(2, count, 1, 1)
     x, y = (torch.arange(SIDE) - centres[0]).abs(), (torch.arange(SIDE)[:, None] - centres[1]).abs()
     distance, edge = torch.hypot(x, y), torch.maximum(x, y)
-    shapes = (
-        distance < radius,
-        (distance - radius).abs() < 0.7,
-        (x * y < 1) & (edge < radius),
-        (edge - radius).abs() < 0.6,
-    )
+    disc, ring = distance < radius, (distance - radius).abs() < 0.7
+    shapes = disc, ring, (x * y < 1) & (edge < radius), (edge - radius).abs() < 0.6
     pictures = torch.stack(shapes)[labels, torch.arange(count)].float()
     return (pictures + 0.3 * torch.randn_like(pictures))[:, None], labels

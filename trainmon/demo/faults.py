@@ -63,7 +63,7 @@ class RootOfZero(NormWithoutEps):
 
 
 @fault("weight", LATER)
-class SpoiltWeight(Language):
+class InfiniteWeight(Language):
     """One weight is overwritten with infinity."""
 
     def batch(self) -> Any:

@@ -106,11 +106,8 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
 def _modules(record: StepRecord, like: int) -> set[str]:
     """Return the modules that have activation or activation gradient rows in the virtual stage of the row `like`."""
     stage = record.layout.series[like].vpp_stage
-    return {
-        split_slot(series.name)[0]
-        for series in record.layout.series
-        if series.kind in (kinds.ACTV, kinds.ACTV_GRAD) and series.vpp_stage == stage
-    }
+    own = (one for one in record.layout.series if one.kind in (kinds.ACTV, kinds.ACTV_GRAD) and one.vpp_stage == stage)
+    return {split_slot(series.name)[0] for series in own}
 
 
 def _parent(children: list[str], modules: set[str]) -> str | None:

@@ -3,19 +3,13 @@
 An episode is what one rule found on one rank over a range of steps. It is the unit that is stored.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainmon.detect import blame as blaming
 from trainmon.detect import order
-from trainmon.detect.blame import (
-    Blame,
-    came_through_collective,
-    demote_borrowed_loss,
-    find_origin,
-    module_of,
-    muted_source,
-)
+from trainmon.detect.blame import Blame
 from trainmon.detect.rule import Flags, Rule
 from trainmon.schema import kinds
 from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
@@ -35,6 +29,7 @@ _PLACES = {
 }
 
 
+@dataclass(eq=False)
 class StepFindings:
     """A `StepFindings` holds what one rule flagged in one step of one rank.
 
@@ -42,48 +37,43 @@ class StepFindings:
     observed step and this one.
     """
 
-    def __init__(
-        self,
-        rule: type[Rule],
-        record: StepRecord,
-        flags: Flags,
-        rank: int,
-        pp_stage: int,
-        unmuted: np.ndarray | None = None,
-        unobserved: range = range(0),
-    ) -> None:
-        self.rule, self._unmuted, self._unobserved = rule, unmuted, unobserved
-        self._record, self._flags, self._rank, self._pp_stage = record, flags, rank, pp_stage
+    rule: type[Rule]
+    record: StepRecord
+    flags: Flags
+    rank: int
+    pp_stage: int
+    unmuted: np.ndarray | None = None
+    unobserved: range = range(0)
 
     def __len__(self) -> int:
-        return len(self._flags.rows)
+        return len(self.flags.rows)
 
     @property
     def reaches_next_step(self) -> bool:
         """Return whether this fault can explain faults in later steps, because it may have reached the weights."""
         if self.rule.patience:
             return True
-        phase = self._record.layout.derive(order.phases)
+        phase = self.record.layout.derive(order.phases)
         lasting = ~np.isin(phase, (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.LOGGED))
-        return bool((lasting if lasting.any() else phase != Phase.LOGGED)[self._flags.rows].any())
+        return bool((lasting if lasting.any() else phase != Phase.LOGGED)[self.flags.rows].any())
 
     def listed(self, limit: int) -> list[Finding]:
         """Return the first `limit` findings in causal order."""
-        places = order.positions(self._record, self._pp_stage)
-        return [self._finding(row, places) for row in order.in_order(self._flags.rows, places)[:limit].tolist()]
+        places = order.positions(self.record, self.pp_stage)
+        return [self._finding(row, places) for row in order.in_order(self.flags.rows, places)[:limit].tolist()]
 
     def start_episode(self) -> Episode:
         """Build an episode that begins with these findings, with its origin, message and advice. Its count is 0."""
-        places = order.positions(self._record, self._pp_stage)
-        flagged = order.in_order(self._flags.rows, places).tolist()
-        if self._flags.since is not None:
-            flagged.sort(key=dict(zip(self._flags.rows.tolist(), self._flags.since.tolist(), strict=True)).__getitem__)
-        if self._flags.cause is not None:
-            blame = Blame(flagged[0], self._flags.cause, module_of(self._record.layout.series[flagged[0]]))
+        places = order.positions(self.record, self.pp_stage)
+        flagged = order.in_order(self.flags.rows, places).tolist()
+        if self.flags.since is not None:
+            flagged.sort(key=dict(zip(self.flags.rows.tolist(), self.flags.since.tolist(), strict=True)).__getitem__)
+        if self.flags.cause is not None:
+            blame = Blame(flagged[0], self.flags.cause, blaming.module_of(self.record.layout.series[flagged[0]]))
         else:
-            flagged = demote_borrowed_loss(self._record, flagged)
+            flagged = blaming.demote_borrowed_loss(self.record, flagged)
             blame = self._blame(flagged, places)
-        origin, step = self._finding(blame.row, places), self._record.step
+        origin, step = self._finding(blame.row, places), self.record.step
         advice = self.rule.advice.get(blame.cause) or self.rule.advice.get("", _ANY_ADVICE)
         return Episode(
             origin=origin,
@@ -91,7 +81,7 @@ class StepFindings:
             module=blame.module,
             inherited=blame.inherited,
             candidates=list(blame.candidates[:MAX_CANDIDATES]),
-            chain=[self._finding(row, places) for row in _outline(self._record, flagged)],
+            chain=[self._finding(row, places) for row in _outline(self.record, flagged)],
             message=self._describe(origin, blame),
             advice=advice,
             count=0,
@@ -100,12 +90,12 @@ class StepFindings:
         )
 
     def _blame(self, flagged: list[int], places: np.ndarray) -> Blame:
-        record, first, gap = self._record, flagged[0], self._unobserved
-        if came_through_collective(record, first):
+        record, first, gap = self.record, flagged[0], self.unobserved
+        if blaming.came_through_collective(record, first):
             return Blame(first, "collective", inherited=True)
-        if self._unmuted is not None and (muted := muted_source(record, first, self._unmuted)):
+        if self.unmuted is not None and (muted := blaming.muted_source(record, first, self.unmuted)):
             return Blame(first, "muted", inherited=True, source=f"It came from {muted.name}, which is muted.")
-        blame = find_origin(record, flagged, places, self._pp_stage)
+        blame = blaming.find_origin(record, flagged, places, self.pp_stage)
         if blame.cause == "weights" and gap and not self.rule.is_gradual:
             source = f"It began after step {gap.start - 1}, the last that was observed."
             return replace(blame, cause="unobserved steps", source=source)
@@ -120,23 +110,24 @@ class StepFindings:
         else:
             symptom = template.format(op=origin.op, value=origin.value, expected=origin.expected)
             symptom = symptom.replace(" value ", " ") if origin.op == "value" else symptom
-        if self._flags.cause is None:
+        if self.flags.cause is None:
             is_placeless = self.rule.is_gradual and blame.module is None and blame.cause != "data"
             return " ".join([f"{subject} {symptom}.", *([] if is_placeless else _whereabouts(origin, blame))])
-        others = len({self._record.layout.series[row].name for row in self._flags.rows.tolist()}) - 1
-        return f"{subject} {symptom}." + f" The same goes for {others:,} more." * bool(others) + self._flags.remark
+        others = len({self.record.layout.series[row].name for row in self.flags.rows.tolist()}) - 1
+        more = f" The same goes for {others:,} more." if others else ""
+        return f"{subject} {symptom}.{more}{self.flags.remark}"
 
     def _finding(self, row: int, places: np.ndarray) -> Finding:
-        record, index = self._record, int(np.searchsorted(self._flags.rows, row))
-        series, stat, expected = record.layout.series[row], self._flags.stats[index], self._flags.expected[index]
-        since, first_values = self._flags.since, self._flags.first_values
+        record, index = self.record, int(np.searchsorted(self.flags.rows, row))
+        series, stat, expected = record.layout.series[row], self.flags.stats[index], self.flags.expected[index]
+        since, first_values = self.flags.since, self.flags.first_values
         value = record.values[row, stat] if first_values is None else first_values[index]
         return Finding(
             rule=self.rule.name,
             step=record.step if since is None else int(since[index]),
             micro_step=series.micro_step,
-            rank=self._rank,
-            pp_stage=self._pp_stage,
+            rank=self.rank,
+            pp_stage=self.pp_stage,
             vpp_stage=series.vpp_stage,
             kind=series.kind,
             name=series.name,

@@ -55,10 +55,8 @@ class EpisodeTracker:
     def state_dict(self) -> dict[str, Any]:
         """Return the episodes that are still open, in plain types."""
         entries = (item for item in self._open.items() if item[1][1] > self.now)
-        return {
-            "now": self.now,
-            "open": [[list(key), until, strict_json(asdict(one))] for key, (one, until) in entries],
-        }
+        still_open = [[list(key), until, strict_json(asdict(one))] for key, (one, until) in entries]
+        return {"now": self.now, "open": still_open}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Reopen saved episodes. Each enters `episodes` only if it goes on, and then counts only its new findings."""

@@ -50,8 +50,8 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
         name, rule = episode.origin.rule, _rule_of(episode)
         # A mistake sorts before its step's symptoms, but after the faults that may explain it. A lasting fault says
         # more than the spike with which it began, unless the spike came in with the batch.
-        is_telling = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
-        turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if is_telling and _level(episode) else 2
+        goes_first = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
+        turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if goes_first and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
         return episode.origin.step, _level(episode), turn, episode.order, number
 
@@ -109,10 +109,9 @@ def fold(group: list[Episode]) -> Incident:
     for finding in [*first.chain, *origins.values()][: 2 * MAX_CHAIN]:
         key = (finding.step, finding.rank, finding.kind, finding.vpp_stage, finding.name, finding.micro_step)
         links.setdefault(key, finding)
-    tied = sorted(
-        {other.origin.rank for other in group if (other.tensor, other.order[:-1]) == (first.tensor, first.order[:-1])}
-    )
-    at_once = f" It showed there on {len(tied):,} ranks at once." * (len(tied) > 1)
+    place = first.tensor, first.order[:-1]
+    tied = sorted({other.origin.rank for other in group if (other.tensor, other.order[:-1]) == place})
+    at_once = f" It showed there on {len(tied):,} ranks at once." if len(tied) > 1 else ""
     candidates = first.candidates or [f"{origin.name} on rank {rank}" for rank in tied[:MAX_CANDIDATES] if at_once]
     return Incident(
         id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:12],

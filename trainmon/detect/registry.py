@@ -28,12 +28,9 @@ from trainmon.schema.findings import SEVERITIES
 
 # If several rules flag the same place, the finding of the rule that is listed first is the origin.
 _BUILT_IN = (
-    *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient),
-    *(OverflowRisk, Spike, Growth, DeadUnits, Vanishing),
-    *(UpdateRatio, StuckWeights, LossScale),
-    *(LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
-    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler),
-    *(RankStopped, SetupMismatch),
+    *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient, OverflowRisk, Spike, Growth, DeadUnits),
+    *(Vanishing, UpdateRatio, StuckWeights, LossScale, LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
+    *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped, SetupMismatch),
 )
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
 

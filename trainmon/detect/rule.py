@@ -54,7 +54,7 @@ class Rule:
     """A `Rule` detects one kind of fault. Its class attributes say how its findings are folded and described."""
 
     name: ClassVar[str]
-    severity: ClassVar[Severity]
+    severity: ClassVar[Severity] = "warning"
     is_default: ClassVar[bool] = True
     # The rule has something to check only if a run has rows of at least one of these kinds.
     needs: ClassVar[tuple[str, ...]] = ()
@@ -78,8 +78,6 @@ class Rule:
 
     class Args(Settings):
         """A subclass of `Args` declares the arguments that a config can give to the rule."""
-
-        pass
 
     def __init__(self, args: Mapping[str, Any]) -> None:
         self.args: Any = self.Args(**args)
@@ -114,8 +112,6 @@ class StepRule(Rule):
     class Memory(RuleMemory):
         """A subclass of `Memory` declares the state that the rule keeps for the whole run, not per series."""
 
-        pass
-
     def __init__(self, args: Mapping[str, Any]) -> None:
         super().__init__(args)
         self.baselines = Baselines(self.baseline_width)
@@ -124,12 +120,8 @@ class StepRule(Rule):
     def state_dict(self) -> dict[str, Any]:
         """Return the state in plain types, so that a checkpoint that holds it loads with `weights_only=True`."""
         series, memory = list(map(list, self.baselines.slot_of)), json.loads(self.memory.model_dump_json())
-        return {
-            "version": self.state_version,
-            "series": series,
-            "table": self.baselines.table.tolist(),
-            "memory": memory,
-        }
+        table = self.baselines.table.tolist()
+        return {"version": self.state_version, "series": series, "table": table, "memory": memory}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a saved state. If the state does not fit, raise an exception and change nothing."""

@@ -14,10 +14,10 @@ T = TypeVar("T")
 class AnomalySync:
     """An `AnomalySync` shares findings between ranks, at the cost of one small all-reduce when there are none."""
 
-    def __init__(self, launch_id: str, is_member: bool) -> None:
-        self.is_member = is_member and has_peers()
-        self._key = f"trainmon/{launch_id}/anomaly_sync"
-        if self.is_member:
+    def __init__(self, attempt_id: str, has_joined: bool) -> None:
+        self.has_joined = has_joined and has_peers()
+        self._key = f"trainmon/{attempt_id}/anomaly_sync"
+        if self.has_joined:
             default_store().add(f"{self._key}/members", 1)
 
     @cached_property
@@ -26,7 +26,7 @@ class AnomalySync:
 
         The first rank to ask decides for all ranks.
         """
-        if not self.is_member:
+        if not self.has_joined:
             return False
         has_all = default_store().add(f"{self._key}/members", 0) == dist.get_world_size()
         return bool(default_store().compare_set(f"{self._key}/is_complete", "", str(has_all)) == b"True")

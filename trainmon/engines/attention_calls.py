@@ -26,17 +26,17 @@ class AttentionCalls(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         if func is not functional.multi_head_attention_forward:
-            return self._telling(func, *args, **(kwargs or {}))
+            return self._reporting(func, *args, **(kwargs or {}))
         # A mode is disabled inside a call that it handles, so the inner SDPA and softmax calls must be patched.
         patches = Patches()
         for name in ("scaled_dot_product_attention", "softmax"):
-            patches.wrap(functional, name, self._telling)
+            patches.wrap(functional, name, self._reporting)
         try:
             return func(*args, **(kwargs or {}))
         finally:
             patches.remove()
 
-    def _telling(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _reporting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if (listener := self._listeners.get(function)) is not None:
             listener(args, kwargs)

@@ -50,12 +50,8 @@ def is_transformed() -> bool:
 @contextmanager
 def unintercepted() -> Iterator[None]:
     """Hide trainmon's ops from autograd, autocast and modes, so that selective checkpointing does not replay them."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
+    native = torch._C
+    with native.DisableTorchFunction(), native._DisableTorchDispatch(), native._DisableAutocast(), torch.no_grad():
         yield
 
 

@@ -1,6 +1,7 @@
 """This module inspects the call stack, which alone distinguishes a nested call from one after an interrupted call."""
 
-import inspect
+import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -9,13 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 
+def running_frames() -> Iterator[FrameType]:
+    """Yield the frames of this thread's call stack, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def _owners(code: CodeType) -> Iterator[Any]:
     """Yield the `self` of each running call of the method whose code is `code`, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is code:
-            yield frame.f_locals.get("self")
-        frame = frame.f_back
+    return (frame.f_locals.get("self") for frame in running_frames() if frame.f_code is code)
 
 
 def _is_running_twice(code: CodeType, owner: object) -> bool:

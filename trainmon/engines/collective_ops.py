@@ -22,13 +22,8 @@ class Op(NamedTuple):
 
 SEND, RECV = "send", "recv"
 _GATHERS = ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
-_GATHER_METHODS = (
-    "allgather",
-    "_allgather_base",
-    "all_gather_single",
-    "allgather_coalesced",
-    "all_gather_single_coalesced",
-)
+_GATHER_METHODS: tuple[str, ...] = ("allgather", "_allgather_base", "allgather_coalesced")
+_GATHER_METHODS += ("all_gather_single", "all_gather_single_coalesced")
 _SCATTERS = ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
 _SCATTER_METHODS = (
     "reduce_scatter",

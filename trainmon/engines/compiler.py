@@ -37,28 +37,28 @@ class Gradient(IntEnum):
     ON_TENSOR = 2
 
 
-class _Ticket(np.ndarray):
+class _Handle(np.ndarray):
     """This array holds the number of a Python object, and keeps the object alive while a tensor shares its memory."""
 
     content: Any
 
 
 _numbers = itertools.count(1)
-_tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
+_handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
 
 
-def ticket_for(content: Any) -> torch.Tensor:
+def handle_for(content: Any) -> torch.Tensor:
     """Return a handle tensor that stands for the Python object `content` in a graph, and keeps it alive."""
-    ticket = np.array([next(_numbers)], np.int64).view(_Ticket)
-    ticket.content = content
-    _tickets[int(ticket[0])] = ticket
+    handle = np.array([next(_numbers)], np.int64).view(_Handle)
+    handle.content = content
+    _handles[int(handle[0])] = handle
     with torch.inference_mode(False):
-        return torch.from_numpy(ticket)
+        return torch.from_numpy(handle)
 
 
-def _content(ticket: torch.Tensor) -> Any:
+def _content(handle: torch.Tensor) -> Any:
     with autograd.unintercepted():
-        found = _tickets.get(int(ticket))
+        found = _handles.get(int(handle))
     return None if found is None else found.content
 
 
@@ -66,13 +66,12 @@ def _on_tensors(
     listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor], places: list[int], has_grad: bool
 ) -> torch.Tensor:
     listen = _content(listener)
-    return ticket_for(listen and listen(is_output, slots.splitlines(), tensors, places, has_grad))
+    return handle_for(listen and listen(is_output, slots.splitlines(), tensors, places, has_grad))
 
 
-def _on_gradient(gradient: torch.Tensor, tickets: list[torch.Tensor], indexes: list[int]) -> None:
-    receivers: list[Any] = [
-        (*found, index) for found, index in zip(map(_content, tickets), indexes, strict=True) if found
-    ]
+def _on_gradient(gradient: torch.Tensor, handles: list[torch.Tensor], indexes: list[int]) -> None:
+    contents = zip(map(_content, handles), indexes, strict=True)
+    receivers: list[Any] = [(*found, index) for found, index in contents if found]
     # Two monitors may watch one tensor.
     for receive in dict.fromkeys(receiver[0] for receiver in receivers):
         receive([tokens[index] for own, tokens, index in receivers if own is receive and index < len(tokens)], gradient)
@@ -92,15 +91,12 @@ def _define(name: str, schema: str, function: Callable[..., Any], fake: Callable
 
 
 _library = torch.library.Library("trainmon", "DEF")
-_tensors_op = _define(
-    "tensors",
-    "(Tensor listener, bool is_output, str slots, Tensor[] tensors, int[] places, bool has_grad) -> Tensor",
-    _on_tensors,
-    lambda listener, *_: listener.new_empty(1),
+_TENSORS_SCHEMA = (
+    "(Tensor listener, bool is_output, str slots, Tensor[] tensors, int[] places, bool has_grad) -> Tensor"
 )
-_gradient_op = _define(
-    "gradient", "(Tensor gradient, Tensor[] tickets, int[] indexes) -> ()", _on_gradient, lambda *_: None
-)
+_tensors_op = _define("tensors", _TENSORS_SCHEMA, _on_tensors, lambda listener, *_: listener.new_empty(1))
+_GRADIENT_SCHEMA = "(Tensor gradient, Tensor[] handles, int[] indexes) -> ()"
+_gradient_op = _define("gradient", _GRADIENT_SCHEMA, _on_gradient, lambda *_: None)
 
 
 # This set collects the reasons why some compiled code has none of trainmon's ops.
@@ -146,10 +142,10 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
         # Neither Dynamo's own trial run nor the traced recomputation of a checkpoint gets here.
         places = [_place_of(tensor) for tensor in tensors]
         with _outside_checkpoints():
-            ticket = _tensors_op(listener, is_output, slots, list(map(local_of, tensors)), places, has_grad)
+            handle = _tensors_op(listener, is_output, slots, list(map(local_of, tensors)), places, has_grad)
         for index, tensor in enumerate(tensors):
             if places[index] == Gradient.IN_GRAPH:
-                _slots_of(tensor).append((ticket, index))
+                _slots_of(tensor).append((handle, index))
 
 
 @contextlib.contextmanager

@@ -17,9 +17,8 @@ def is_mutating(operator: Any) -> bool:
 
 
 def is_functorch_tensor(tensor: torch.Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(
-        tensor
-    )
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -28,14 +28,8 @@ def find_topology(pp_group: Any, tp_group: Any, dp_group: Any) -> Topology:
     else:
         rank, world_size = _from_launcher("RANK", 0), _from_launcher("WORLD_SIZE", 1)
     stages = _named_ranks("process_group", pp_group) or [rank]
-    return Topology(
-        rank,
-        world_size,
-        stages.index(rank),
-        stages,
-        _named_ranks("tp_group", tp_group),
-        _named_ranks("dp_group", dp_group),
-    )
+    tp_ranks, dp_ranks = _named_ranks("tp_group", tp_group), _named_ranks("dp_group", dp_group)
+    return Topology(rank, world_size, stages.index(rank), stages, tp_ranks, dp_ranks)
 
 
 def _from_launcher(variable: str, default: int) -> int:

@@ -147,9 +147,7 @@ class CollectiveInterceptor:
         describe = partial(self._describe, op, group, args, [value for value in given if type(value) is int])
         return self._pass(describe, partial(method, group, *args, **kwargs), lambda work: work)
 
-    def _pass(
-        self, describe: Callable[[], CollectiveCall | None], run: Callable[[], Any], work_in: Callable[[Any], Any]
-    ) -> Any:
+    def _pass(self, describe: Callable[[], Any], run: Callable[[], Any], work_in: Callable[[Any], Any]) -> Any:
         call, listeners = None, self._listeners
         with contextlib.suppress(Exception):  # The call itself will report any wrong arguments.
             call = describe()
@@ -189,17 +187,13 @@ class CollectiveInterceptor:
         `numbers` holds the call's integer arguments, which begin with the root, or with the peer and the tag.
         """
         sides = {"input": tensors_at(args, op.inputs), "output": tensors_at(args, op.outputs)}
-        if any(
-            tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
-            for side in sides.values()
-            for tensor in side
-        ):
+        if any(one.is_meta or torch._subclasses.fake_tensor.is_fake(one) for one in itertools.chain(*sides.values())):
             return None
         if op.rooted and numbers[0] != group.rank():
             sides[op.rooted] = []
         name = group.group_name
         if name not in self._labels:
-            self._labels[name] = f"{name[:8]} [{_spelt(ranks_of(group))}]"
+            self._labels[name] = f"{name[:8]} [{_format(ranks_of(group))}]"
         label = self._labels[name]
         if op.name in (SEND, RECV):
             label += self._channel(op, group, numbers)
@@ -226,7 +220,7 @@ class CollectiveInterceptor:
                 listener.on_waited(finished)
 
 
-def _spelt(ranks: tuple[int, ...]) -> str:
+def _format(ranks: tuple[int, ...]) -> str:
     """Format `ranks` briefly, as in `0 1`, `0-7` or `1-63 by 2`."""
     strides = {later - earlier for earlier, later in itertools.pairwise(ranks)}
     if len(ranks) < 3 or len(strides) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 
-class _Veil:
+class _HookHider:
     """This class hides trainmon's hooks by overriding two methods on a hook dict itself.
 
     Replacing the dict with a subclass would break the handles of the user's hooks.
@@ -26,7 +26,7 @@ class _Veil:
     def __call__(self, protocol: int) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self._kept().items())
 
-    def lift(self, key: int) -> None:
+    def reveal(self, key: int) -> None:
         self.hidden.discard(key)
         if not self.hidden:
             del vars(self.table)["__reduce_ex__"], vars(self.table)["values"]
@@ -40,20 +40,15 @@ class ModuleHooks:
 
     def __init__(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
         # Dynamo guards on a hook's key. With torch's own keys, unique to each hook, no two blocks would share a graph.
-        veil = vars(module._forward_hooks).get("__reduce_ex__")
-        taken = {*module._forward_hooks, *(veil.hidden if veil else ())}
+        hider = vars(module._forward_hooks).get("__reduce_ex__")
+        taken = {*module._forward_hooks, *(hider.hidden if hider else ())}
         self._key = next(key for key in itertools.count(-1, -1) if key not in taken)
         self._hooks = before, after
-        entries: list[tuple[Any, Any]] = [
-            (module._forward_pre_hooks, before),
-            (module._forward_hooks, after),
-            (module._forward_pre_hooks_with_kwargs, True),
-            (module._forward_hooks_always_called, True),
-        ]
-        self._tables = [table for table, _ in entries]
-        for table, value in entries:
+        self._tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+        self._tables += [module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called]
+        for table, value in zip(self._tables, (before, after, True, True), strict=True):
             table[self._key] = value
-            (vars(table).get("__reduce_ex__") or _Veil(table)).hidden.add(self._key)
+            (vars(table).get("__reduce_ex__") or _HookHider(table)).hidden.add(self._key)
 
     def move_last(self) -> None:
         """Move both hooks behind the user's hooks, which may replace the inputs and outputs."""
@@ -76,9 +71,9 @@ class ModuleHooks:
     def remove(self) -> None:
         for table in self._tables:
             table.pop(self._key, None)
-            vars(table)["__reduce_ex__"].lift(self._key)
+            vars(table)["__reduce_ex__"].reveal(self._key)
 
 
-def member_tables(module: nn.Module, with_parameters: bool) -> list[dict[str, Any]]:
+def child_dicts(module: nn.Module, with_parameters: bool) -> list[dict[str, Any]]:
     """Return the live dicts of a module's children and, if `with_parameters`, of its own parameters."""
     return [module._modules, module._parameters] if with_parameters else [module._modules]

@@ -37,9 +37,8 @@ class TrainingSetup:
         modules = [module for _, _, root in self.roots for module in root.modules()]
         self._engines = [engine for adapter in ADAPTERS if (engine := adapter.find(modules, given)) is not None]
         self._swapped = {module: own for engine in self._engines for module, own in engine.swapped.items()}
-        self.optimizers = self._resolve_optimizers(
-            given or [one for engine in self._engines for one in engine.own_optimizers()]
-        )
+        given = given or [one for engine in self._engines for one in engine.own_optimizers()]
+        self.optimizers = self._resolve_optimizers(given)
         self._patches = Patches()
 
         self.named_groups = frozenset(tuple(ranks) for ranks in (topology.tp_ranks, topology.dp_ranks) if ranks)
@@ -60,13 +59,10 @@ class TrainingSetup:
         for engine in self._engines:
             optimizers = [engine.optimizer_for(optimizer) for optimizer in optimizers]
         for one in optimizers:
-            if not (
-                isinstance(one, EngineOptimizer)
-                or (isinstance(one, Optimizer) and hasattr(one, "_optimizer_step_pre_hooks"))
-            ):
-                raise ConfigError(
-                    f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(one).__name__}"
-                )
+            takes_hooks = isinstance(one, Optimizer) and hasattr(one, "_optimizer_step_pre_hooks")
+            if not (takes_hooks or isinstance(one, EngineOptimizer)):
+                given_type = type(one).__name__
+                raise ConfigError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {given_type}")
         return list(dict.fromkeys(optimizers))
 
     def join_pipeline(self, ranks: Ranks) -> None:
@@ -156,8 +152,8 @@ def find_roots(model: Any) -> list[Root]:
     else:
         stages = model if isinstance(model, list | tuple) else [model]
         roots = [(number, "", pipelining.module_of(stage)) for number, stage in enumerate(stages)]
-    strangers = [type(module).__name__ for _, _, module in roots if not isinstance(module, nn.Module)]
-    if strangers or not roots:
-        found = strangers[0] if strangers else f"an empty {type(model).__name__}"
+    others = [type(module).__name__ for _, _, module in roots if not isinstance(module, nn.Module)]
+    if others or not roots:
+        found = others[0] if others else f"an empty {type(model).__name__}"
         raise ConfigError(f"model must be a torch.nn.Module, or a list or dict of them, not {found}")
     return roots

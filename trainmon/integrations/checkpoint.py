@@ -7,7 +7,6 @@ state in its folder.
 import contextlib
 import gzip
 import json
-import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +14,8 @@ from typing import Any
 from trainmon.engines.distributed import find_topology
 from trainmon.monitor import TrainerMon
 from trainmon.runtime.launch import Lineage
+from trainmon.schema.errors import logger
 from trainmon.utils.files import replace_file
-
-logger = logging.getLogger("trainmon")
 
 
 def pack(state: Mapping[str, Any]) -> bytes:
@@ -54,7 +52,5 @@ def resume(monitor: TrainerMon, saved: Mapping[str, Any] | None, step: int) -> N
         try:
             state = unpack(next(files).read_bytes())
         except (StopIteration, OSError, EOFError, ValueError, zlib.error):
-            logger.warning(
-                "trainmon: rank %d finds no state of its own in %s, so its rules learn anew", rank, config.output_dir
-            )
+            logger.warning("trainmon: rank %d finds no state in %s, so its rules learn anew", rank, config.output_dir)
     monitor.load_state_dict({**state, "step": step})

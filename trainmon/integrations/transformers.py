@@ -30,9 +30,8 @@ class TrainmonCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()  # An earlier `train()` that raised has left its patches and hooks in place.
         saved = state.stateful_callbacks.get(_STATE_KEY) or {}
-        resume(
-            self.monitor, unpack(base64.b64decode(saved["packed"])) if "packed" in saved else saved, state.global_step
-        )
+        saved = unpack(base64.b64decode(saved["packed"])) if "packed" in saved else saved
+        resume(self.monitor, saved, state.global_step)
         self.monitor.set_monitor(kwargs["model"], kwargs["optimizer"], start_iteration=state.global_step)
         # The trainer saves this table with each checkpoint, and loads it on a resume.
         state.stateful_callbacks[_STATE_KEY] = lineage_of(self.monitor.state_dict())

@@ -8,12 +8,8 @@ import torch
 
 MARKER = 0x5A5A5A5A
 INTACT, UNTESTED = "intact", "not tested"
-NEVER_WRITTEN, PARTLY_WRITTEN, WRITTEN_WRONG, NO_ANSWER = (
-    "never written",
-    "partly written",
-    "written wrong",
-    "no answer",
-)
+NEVER_WRITTEN, PARTLY_WRITTEN, WRITTEN_WRONG = "never written", "partly written", "written wrong"
+NO_ANSWER = "no answer"
 
 
 @dataclass
@@ -61,13 +57,10 @@ def judge(before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> 
     if not wrong.any():
         return INTACT, ""
     untouched = wrong & (after == before)
-    verdict = (
-        NEVER_WRITTEN
-        if torch.equal(after, before)
-        else PARTLY_WRITTEN
-        if torch.equal(untouched, wrong)
-        else WRITTEN_WRONG
-    )
+    if torch.equal(after, before):
+        verdict = NEVER_WRITTEN
+    else:
+        verdict = PARTLY_WRITTEN if torch.equal(untouched, wrong) else WRITTEN_WRONG
     return verdict, f"{int(wrong.sum()):,} of {len(wrong):,} words, from word {int(wrong.int().argmax()):,}"
 
 

@@ -19,7 +19,7 @@ from trainmon.engines.distributed import default_store
 from trainmon.linkcheck import checks
 from trainmon.linkcheck.checks import Result
 
-_launches = itertools.count()
+_probe_numbers = itertools.count()
 # Each rank sends pattern + rank * _STRIDE, so the ranks' words differ and their sum is known.
 _STRIDE = 0x01234567
 
@@ -38,9 +38,8 @@ def _exchange(shift: int, base: torch.Tensor) -> Trial:
     source, target = (rank - shift) % size, (rank + shift) % size
 
     def action(received: torch.Tensor, sent: torch.Tensor) -> None:
-        for work in dist.batch_isend_irecv(
-            [dist.P2POp(dist.isend, sent, target), dist.P2POp(dist.irecv, received, source)]
-        ):
+        operations = [dist.P2POp(dist.isend, sent, target), dist.P2POp(dist.irecv, received, source)]
+        for work in dist.batch_isend_irecv(operations):
             work.wait()
 
     return Trial(_words(base, rank), checks.marked(len(base)), _words(base, source), action)
@@ -62,9 +61,8 @@ def _collective(name: str, base: torch.Tensor) -> Trial:
         return Trial(own, marker if rank else own, _words(base, 0), lambda received, _: dist.broadcast(received, 0))
     if name == "all_gather":
         parts = torch.cat([_words(part, other) for other, part in enumerate(base.chunk(size))])
-        return Trial(
-            own.chunk(size)[rank], marker, parts, lambda got, sent: dist.all_gather(list(got.chunk(size)), sent)
-        )
+        share = own.chunk(size)[rank]
+        return Trial(share, marker, parts, lambda got, sent: dist.all_gather(list(got.chunk(size)), sent))
     if name == "reduce_scatter":
         part = total.chunk(size)[rank]
         return Trial(own, marker[: len(part)], part, lambda got, sent: dist.reduce_scatter(got, list(sent.chunk(size))))
@@ -80,7 +78,7 @@ def _schedule() -> Iterator[tuple[str, Callable[[torch.Tensor], Trial]]]:
 
 class _Meeting:
     def __init__(self, store: Any, limit: float) -> None:
-        self._store, self._limit = dist.PrefixStore(f"trainmon/probe/{next(_launches)}", store), limit
+        self._store, self._limit = dist.PrefixStore(f"trainmon/probe/{next(_probe_numbers)}", store), limit
         self._numbers = itertools.count()
 
     def all_say(self, word: Any) -> list[Any]:
@@ -107,20 +105,19 @@ def probe_ranks(device: torch.device, sizes: Sequence[int], repeats: int, limit:
             if is_broken:
                 result.add(checks.UNTESTED, "an earlier transfer had no answer")
                 break
-            is_broken = _attempt(make(checks.pattern(count, next(seeds))), device, limit, meeting, result)
+            is_broken = _run_trial(make(checks.pattern(count, next(seeds))), device, limit, meeting, result)
     pooled: dict[str, Result] = {}
     for rank, theirs in enumerate(meeting.all_say([dataclasses.astuple(result) for result in results])):
-        for what, verdict, detail, bandwidth in (
-            [(f"rank {rank}", checks.NO_ANSWER, "", 0)] if theirs is None else theirs
-        ):
-            where = f"on rank {rank}: " * bool(detail and not what.startswith("rank"))
+        silence = [(f"rank {rank}", checks.NO_ANSWER, "", 0)]
+        for what, verdict, detail, bandwidth in silence if theirs is None else theirs:
+            where = f"on rank {rank}: " if detail and not what.startswith("rank") else ""
             pooled.setdefault(what, Result(what)).add(verdict, where + detail, bandwidth)
     with contextlib.suppress(RuntimeError):  # The rank that hosts the store may have exited.
         meeting.all_say(True)
     return sorted(pooled.values(), key=lambda result: not result.what.startswith("rank"))
 
 
-def _attempt(trial: Trial, device: torch.device, limit: float, meeting: _Meeting, result: Result) -> bool:
+def _run_trial(trial: Trial, device: torch.device, limit: float, meeting: _Meeting, result: Result) -> bool:
     """Run `trial` and add its verdict to `result`. Return True if any rank gave no answer, which ends the test."""
     try:
         tensors = trial.before.to(device, copy=True), trial.sent.to(device, copy=True)

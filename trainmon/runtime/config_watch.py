@@ -1,15 +1,13 @@
 """This module notices edits to the config file of a live run, and takes part in msProbe's `dynamic_on` cycle."""
 
-import logging
 import os
 import re
 from pathlib import Path
 
 from trainmon.config import ConfigSource, MonitorConfig, load_config
 from trainmon.config.files import is_preset
+from trainmon.schema.errors import logger
 from trainmon.utils.files import replace_file
-
-logger = logging.getLogger("trainmon")
 
 _SWITCHED_ON = re.compile(rb"""(\bdynamic_on["']?\s*:\s*)(?:true|True|TRUE|yes|on)\b""")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import platform
 from dataclasses import replace
@@ -17,11 +16,9 @@ import torch
 from trainmon.config import MonitorConfig
 from trainmon.engines.distributed import agree
 from trainmon.schema import names
-from trainmon.schema.errors import ConfigError
+from trainmon.schema.errors import ConfigError, logger
 from trainmon.schema.metadata import RunMetadata, Topology
 from trainmon.store.runs import Run, find_runs
-
-logger = logging.getLogger("trainmon")
 
 
 class Lineage(NamedTuple):

@@ -1,6 +1,5 @@
 """This module runs one monitor on one rank, from `set_monitor` to `close`."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,13 +22,11 @@ from trainmon.runtime.config_watch import ConfigWatch, is_dynamic, is_switched_o
 from trainmon.runtime.setup_info import describe_setup
 from trainmon.runtime.worker import Worker
 from trainmon.schema.error_boundary import ErrorBoundary
-from trainmon.schema.errors import STATE_ERRORS, ConfigError
+from trainmon.schema.errors import STATE_ERRORS, ConfigError, logger
 from trainmon.schema.findings import Episode, Incident, current_episodes
 from trainmon.schema.loop import LOOP_HISTORY, LoopHistory
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
-
-logger = logging.getLogger("trainmon")
 
 
 class Session:
@@ -59,9 +56,8 @@ class Session:
         index = self._check(config)
 
         self.worker = Worker(self._metadata, errors)
-        self.steps = steps = StepTracker(
-            config, first_step, errors, setup.backward_scale, self._deliver, self._on_boundary
-        )
+        steps = StepTracker(config, first_step, errors, setup.backward_scale, self._deliver, self._on_boundary)
+        self.steps = steps
         self.collectors = collectors = CollectorSet(steps, errors, setup)
         self.pre_step_check = check = PreStepCheck(steps, errors, setup, collectors, self._judged_state, self.flush)
         self._optimizer_hooks = OptimizerHooks(steps, errors, setup, lambda: collectors.index, check.check)
@@ -197,9 +193,8 @@ class Session:
         if self.steps.has_ended_a_step:  # This is a rollback: steps that are done again need an attempt of their own.
             self.flush()
             self.worker.close()
-            self._earlier_episodes = current_episodes(
-                [*self._earlier_episodes, *self.worker.runner.episodes], state["step"]
-            )
+            so_far = self._earlier_episodes + self.worker.runner.episodes
+            self._earlier_episodes = current_episodes(so_far, state["step"])
             lineage = lineage._replace(attempt=max(lineage.attempt, self._metadata.attempt))
             self._metadata, self.folder = launch.begin_attempt(self.config, topology, state["step"]), None
             self.worker = Worker(self._metadata, self.errors)

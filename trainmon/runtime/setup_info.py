@@ -52,14 +52,8 @@ def describe_setup(model_index: ModelIndex) -> dict[str, Any]:
 def _repository() -> dict[str, Any]:
     """Return the git commit and dirty flag for the training script or, with no script, for the working folder."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    command = [
-        "git",
-        "--no-optional-locks",
-        "-c",
-        "core.fsmonitor=false",
-        "-C",
-        str(Path(script or "x").resolve().parent),
-    ]
+    folder = Path(script or "x").resolve().parent
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(folder)]
     try:
         command += ["status", "--porcelain=v2", "--branch", "--untracked-files=no"]
         done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_GIT_SECONDS, check=True)
@@ -73,11 +67,8 @@ def _repository() -> dict[str, Any]:
 def _name_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return (
-        f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-        if device.type == "cpu"
-        else device.type
-    )
+    processor = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+    return processor if device.type == "cpu" else device.type
 
 
 def _flags() -> dict[str, Any]:

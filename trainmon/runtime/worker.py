@@ -15,13 +15,12 @@ from trainmon.detect.episodes import StepFindings
 from trainmon.detect.incidents import fold, group_episodes
 from trainmon.detect.runner import RuleRunner
 from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.schema.errors import logger
 from trainmon.schema.findings import Episode, Incident
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
 from trainmon.sinks import SINKS
 from trainmon.sinks.sink import Sink, SinkContext
-
-logger = logging.getLogger("trainmon")
 
 # The worker only computes and always makes progress, so training may safely wait for room in its queue.
 QUEUE_STEPS = 8

@@ -1,14 +1,11 @@
 """This module keeps the monitor's own errors away from training, and records what could not be observed."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from trainmon.schema.errors import TrainingAnomaly
-
-logger = logging.getLogger("trainmon")
+from trainmon.schema.errors import TrainingAnomaly, logger
 
 MAX_NOTES = 1000
 NAMES_SHOWN = 3

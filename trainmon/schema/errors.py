@@ -1,13 +1,18 @@
-"""This module defines the errors that trainmon raises. Each message is one line that names the cause."""
+"""This module defines trainmon's logger and its errors. Each error's message is one line that names the cause."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainmon.utils.text import abridged
+
 if TYPE_CHECKING:
     from trainmon.schema.findings import Incident
 
+
+logger = logging.getLogger("trainmon")
 
 # Loading a saved state with an unexpected structure raises one of these errors.
 STATE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
@@ -43,6 +48,4 @@ def suggest(word: str, known: Iterable[str], count: int = 1) -> str:
     near = difflib.get_close_matches(word, choices, n=count)
     if near:
         return f"; did you mean {' or '.join(map(repr, near))}?"
-    if not choices:
-        return ""
-    return f"; known: {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}"
+    return f"; known: {abridged(choices, 12)}" if choices else ""

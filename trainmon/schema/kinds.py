@@ -93,6 +93,7 @@ _local = partial(KindSpec, is_mergeable=False)
 _gradient = partial(_local, subject="the gradient of {name}", is_gradient=True)
 _in_forward = partial(_local, Phase.FORWARD, is_per_call=True)
 _histogram = _local(signal="adam", measures=("min", "max", *BIN_COLUMNS))
+_REDUCED = "the gradient of {name} that the optimizer got"
 _ADAM = ("mg_direction", "gradient_to_moment", "under_eps")
 _ATTENTION = ("max_logit", "entropy", "relative_entropy", "softmax_max")
 _MOE = ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity")
@@ -100,9 +101,7 @@ _MOE = ("router_entropy", "load_imbalance", "load_spread", "router_weight_simila
 ACTV = _add("actv", _in_forward("{name}"))
 ACTV_GRAD = _add("actv_grad", _gradient(Phase.BACKWARD, is_per_call=True))
 GRAD_UNREDUCED = _add("grad_unreduced", _gradient(Phase.WEIGHT_GRADIENT))
-GRAD_REDUCED = _add(
-    "grad_reduced", KindSpec(Phase.REDUCTION, "the gradient of {name} that the optimizer got", is_gradient=True)
-)
+GRAD_REDUCED = _add("grad_reduced", _gradient(Phase.REDUCTION, subject=_REDUCED, is_mergeable=True))
 ACTV_GRAD_PART = _add("actv_grad_part", _gradient(Phase.BACKWARD, is_per_call=True, explains=ACTV_GRAD))
 GRAD_UNREDUCED_EARLIER = _add(
     "grad_unreduced_earlier", _gradient(Phase.WEIGHT_GRADIENT, is_per_call=True, explains=GRAD_UNREDUCED)

@@ -36,8 +36,8 @@ class Groups:
 
 
 @dataclass
-class LoopFacts:
-    """`LoopFacts` records what the training loop did with parameters and gradients in one step.
+class LoopReport:
+    """`LoopReport` records what the training loop did with parameters and gradients in one step.
 
     Parameters are listed in the order in which the backward pass reaches them.
     """
@@ -63,7 +63,7 @@ class LoopHistory(NamedTuple):
 
     streaks: Sequence[tuple[Key, MissingGradStreak]] = ()
     # These parameters have had a gradient.
-    fed: Sequence[Key] = ()
+    with_gradient: Sequence[Key] = ()
     # The model has been seen to switch between the children of these module lists and dicts, given as (stage, name).
     switching: Sequence[tuple[int, str]] = ()
     unheld: Sequence[tuple[Key, int]] = ()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from trainmon.schema import kinds
-from trainmon.schema.loop import LoopFacts
+from trainmon.schema.loop import LoopReport
 
 # Kernels fill the first ten statistics, from which `rms` and `absmax` are derived. A scalar's value is its `mean`.
 STATS = ("min", "max", "mean", "norm", "std", "zeros", "nans", "infs", "numel", "checksum", "rms", "absmax")
@@ -17,6 +17,8 @@ MIN, MAX, MEAN, NORM, STD, ZEROS, NANS, INFS, NUMEL, CHECKSUM, RMS, ABSMAX = ran
 MEASURED = CHECKSUM + 1
 MAGNITUDES = [NORM, MEAN, MAX, MIN, RMS, ABSMAX]
 COUNTS = ("nans", "infs", "numel", "checksum")
+# Attention masks fill in -1e4 or less, and this limit leaves room for the score that is added.
+MASK_FILL = -5e3
 
 LOSS = "loss"
 GRAD_NORM = "grad_norm"
@@ -124,7 +126,7 @@ class StepRecord:
     columns: tuple[str, ...] = STATS
     labels: Mapping[Series, Labels] = field(default_factory=dict)
     # `loop` is not stored, so it is None in a record that was read from files.
-    loop: LoopFacts | None = None
+    loop: LoopReport | None = None
 
     def scalar(self, name: str) -> float | None:
         row = self.layout.scalar_rows.get(name)

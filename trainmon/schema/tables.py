@@ -8,6 +8,7 @@ import numpy as np
 
 from trainmon.schema import records
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "seq", "call", "sequence", "bytes")
 TEXT_COLUMNS = ("name", "shape", "dtype", "op", "group", "site")
 
@@ -24,7 +25,7 @@ class Texts:
     def __getitem__(self, rows: np.ndarray) -> "Texts":
         return Texts(self.codes[rows], self.words)
 
-    def spelt(self) -> np.ndarray:
+    def decoded(self) -> np.ndarray:
         """Return the column as an array of strings."""
         return np.array(self.words, object)[self.codes]
 
@@ -128,3 +129,8 @@ def changes(*columns: np.ndarray) -> np.ndarray:
     for column in columns:
         changed[1:] |= column[1:] != column[:-1]
     return changed
+
+
+def as_float32(values: np.ndarray) -> np.ndarray:
+    """Narrow `values` to float32. A finite value stays finite, so that it is not mistaken for an overflow."""
+    return np.where(np.isinf(values), values, values.clip(-FLOAT32_MAX, FLOAT32_MAX)).astype(np.float32)

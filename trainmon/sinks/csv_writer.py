@@ -40,8 +40,9 @@ class _Template:
     """
 
     def __init__(
-        self, layout: Layout, kind: str, columns: list[str], stats: Sequence[str], present: np.ndarray
+        self, layout: Layout, kind: str, ops: Sequence[str], stats: Sequence[str], present: np.ndarray
     ) -> None:
+        columns = layout.csv_columns(kind, ops)
         self.header = (",".join(columns) + "\n").encode()
         self._rows = layout.rows_by_kind[kind]
         self._shaped_rows = self._rows.tolist() if "shape" in columns else []
@@ -110,10 +111,8 @@ class CsvWriter:
     """
 
     def __init__(self, folder: Path, ops: Sequence[str], ndigits: int, steps_per_file: int, first_step: int) -> None:
-        self._ops = ops
-        self._digits = min(ndigits, 17)
-        self._steps_per_file = steps_per_file
-        self._first_step = first_step
+        self._ops, self._digits = ops, min(ndigits, 17)
+        self._steps_per_file, self._first_step = steps_per_file, first_step
         self._templates = lru_cache(maxsize=8)(self._make_templates)
         self._path = lru_cache(maxsize=64)(folder.joinpath)
 
@@ -127,9 +126,8 @@ class CsvWriter:
     def _formatted(self, record: StepRecord, kind_names: Sequence[str]) -> Iterator[tuple[str, bytes, bytes]]:
         tensor_kinds = tuple(kind for kind in kind_names if not kinds.spec(kind).is_value)
         if tensor_kinds:
-            templates, cells, is_checksum, ends = self._templates(
-                record.layout, tensor_kinds, record.columns, record.present.tobytes()
-            )
+            key = record.layout, tensor_kinds, record.columns, record.present.tobytes()
+            templates, cells, is_checksum, ends = self._templates(*key)
             texts, done = format_values(record.values.take(cells), self._digits, is_checksum, ends), 0
             for kind, template in zip(tensor_kinds, templates, strict=True):
                 yield kind, template.header, template.fill(record, texts[done : (done := done + template.runs)])
@@ -145,9 +143,7 @@ class CsvWriter:
         positions at which a run of adjacent measures ends.
         """
         present = np.frombuffer(presence, bool).reshape(len(layout), -1)
-        templates = [
-            _Template(layout, kind, layout.csv_columns(kind, self._ops), stats, present) for kind in kind_names
-        ]
+        templates = [_Template(layout, kind, self._ops, stats, present) for kind in kind_names]
         cells = np.concatenate([template.measures for template in templates])
         ends = np.flatnonzero([ends for template in templates for ends in template.ends_run])
         return templates, cells, cells % present.shape[1] == records.CHECKSUM, ends

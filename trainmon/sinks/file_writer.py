@@ -1,16 +1,14 @@
 """This module writes files on a background thread, so that a failing or hung disk blocks neither rules nor training."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmon.schema.errors import logger
 from trainmon.utils.files import replace_file
-
-logger = logging.getLogger("trainmon")
 
 # This limit applies to the queue. A round that is stuck can hold as many bytes again.
 MAX_WAITING_BYTES = 32 << 20

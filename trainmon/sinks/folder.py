@@ -83,11 +83,8 @@ class FolderSink(Sink):
             writes += self._errors.guard("CSV output", lambda: list(self._csv.writes(record, kind_names)))() or []
         has_tensors = any(not kinds.spec(kind).is_value for kind in kind_names)
         # TensorBoard treats a decreasing step as a restart, and drops the later steps.
-        if (
-            "tensorboard" in self._formats
-            and kind_names
-            and not (has_tensors and record.step < self._latest_whole_step)
-        ):
+        is_behind = has_tensors and record.step < self._latest_whole_step
+        if "tensorboard" in self._formats and kind_names and not is_behind:
             writes += self._errors.guard("TensorBoard output", self._event)(record, kind_names) or []
             if has_tensors:
                 self._latest_whole_step = record.step

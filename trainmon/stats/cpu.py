@@ -1,6 +1,5 @@
 """This module loads the Numba kernel on first use and calls it."""
 
-import logging
 import os
 import platform
 from functools import cache
@@ -9,10 +8,9 @@ import numpy as np
 import torch
 
 from trainmon.engines.autograd import unintercepted
+from trainmon.schema.errors import logger
 from trainmon.stats.kernel import SAMPLE_COUNT, Kernel, Scale
 from trainmon.stats.results import ResultRows
-
-logger = logging.getLogger("trainmon")
 
 
 class CpuKernel(Kernel):

@@ -29,8 +29,8 @@ _FUSED = ("contract",)
 _WORD = ir.IntType(32)
 
 # A partial result is (count, min, max, mean, std, small, nans, infs), where `small` counts |x| < limit.
-Part = tuple[float, float, float, float, float, float, float, float]
-EMPTY: Part = (0.0, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
+Summary = tuple[float, float, float, float, float, float, float, float]
+EMPTY: Summary = (0.0, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 _PART = "UniTuple(f8, 8)"
@@ -107,9 +107,7 @@ class _Vectors:
     def extreme(self, comparison: str, vectors: list[Any]) -> Any:
         """Emit the elementwise minimum or maximum of `vectors`. A NaN invalidates it, but shows in the sums."""
         builder = self.builder
-        return reduce(
-            lambda one, other: builder.select(builder.fcmp_ordered(comparison, one, other), one, other), vectors
-        )
+        return reduce(lambda a, b: builder.select(builder.fcmp_ordered(comparison, a, b), a, b), vectors)
 
     def across(self, operation: str, *operands: Any) -> Any:
         name = f"vector.reduce.{operation}.v{self.reals.count}f{self.bits}"
@@ -133,9 +131,8 @@ def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes
     starts = reals(math.inf), reals(-math.inf), integers(0), *[reals(0)] * (1 + ways)
     low, high, small, total, *squares = (cgutils.alloca_once_value(builder, start) for start in starts)
     with cgutils.for_range_slice(builder, size.type(0), size, size.type(lanes * ways)) as (index, _):
-        at = builder.bitcast(
-            builder.gep(array.data, [index]), ir.VectorType(array.data.type.pointee, lanes).as_pointer()
-        )
+        vector_type = ir.VectorType(array.data.type.pointee, lanes)
+        at = builder.bitcast(builder.gep(array.data, [index]), vector_type.as_pointer())
         pointers = [builder.gep(at, [_WORD(way)]) for way in range(ways)]
         for pointer in pointers[:: 512 // (lanes * stored.bitwidth)]:  # Each cache line needs one prefetch.
             vectors.prefetch(pointer)
@@ -148,11 +145,8 @@ def _emit_sums(builder: Any, array: Any, stored: Any, settings: list[Any], lanes
             is_small = builder.icmp_signed("<", vectors.magnitude(values), builder.bitcast(limit, integers))
             builder.store(builder.sub(builder.load(small), builder.sext(is_small, integers)), small)
             builder.store(builder.fadd(builder.load(own), builder.fmul(moved, moved, flags=_FUSED), flags=_FUSED), own)
-    totals = (
-        builder.load(total),
-        reduce(builder.fadd, map(builder.load, squares)),
-        builder.sitofp(builder.load(small), reals),
-    )
+    square_sum = reduce(builder.fadd, map(builder.load, squares))
+    totals = builder.load(total), square_sum, builder.sitofp(builder.load(small), reals)
     ends = [vectors.across("fmin", builder.load(low)), vectors.across("fmax", builder.load(high))]
     return ends + [vectors.across("fadd", reals.element(0), vector) for vector in totals]
 
@@ -199,7 +193,7 @@ def _count_non_finite(block: Any) -> tuple[int, int, int]:
 
 
 @_generic
-def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Part, float, float]:
+def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Summary, float, float]:
     """Return the partial result of one block, and the gain and pivot to try on the next block."""
     real = type(limit)
     count = float(block.size)
@@ -230,7 +224,7 @@ def _summarise(block: Any, limit: Any, gain: float, pivot: float) -> tuple[Part,
 
 
 @_compiled(f"{_PART}, {_PART}")
-def _merge(left: Part, right: Part) -> Part:
+def _merge(left: Summary, right: Summary) -> Summary:
     if left[0] == 0:
         return right
     count = left[0] + right[0]
@@ -312,7 +306,7 @@ def _block_checksum(address: int, first: int, size: int, code: int) -> int:
 
 
 @_compiled(f"{_PART}, i8, f8, f8[::1]")
-def _store(part: Part, checksum: int, scale: float, row: Any) -> None:
+def _store(part: Summary, checksum: int, scale: float, row: Any) -> None:
     """Write a row in the order of `records.STATS`."""
     count, low, high, mean, std, small, nans, infs = part
     if nans:

@@ -1,29 +1,25 @@
 """This module loads the Triton kernel on first use, and launches it on the current stream without synchronizing."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from trainmon.engines.autograd import unintercepted
+from trainmon.schema.errors import logger
 from trainmon.stats import self_check, streams
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale
 from trainmon.stats.results import Partials, ResultRows
 from trainmon.stats.torch_kernel import PARTIAL_COLUMNS
-
-logger = logging.getLogger("trainmon")
 
 # A launch aims at this many programs, several for each multiprocessor. The longest span bounds float32's error.
 PROGRAMS, SHORTEST_SPAN, LONGEST_SPAN = 1024, 1 << 14, 1 << 17
 SPARE_LINES = 256
 
 
-@dataclass
-class _Workspace:
+class _Workspace(NamedTuple):
     """A `_Workspace` holds the scratch memory of one stream, whose launches run in turn and so can share it."""
 
     scratch: torch.Tensor
@@ -154,8 +150,7 @@ def load_kernel(device: torch.device) -> Kernel | None:
             self_check.compare_with_torch_ops(kernel, device)
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        logger.warning(
-            "trainmon: the Triton kernel is unusable on %s (%s); statistics use slower torch ops", device, reason
-        )
+        instead = "statistics use slower torch ops"
+        logger.warning("trainmon: the Triton kernel is unusable on %s (%s); %s", device, reason, instead)
         return None
     return kernel

@@ -9,6 +9,7 @@ Addresses are passed as integers and dtypes as codes, so that one compiled kerne
 
 import triton
 import triton.language as tl
+from triton.language import tensor as T  # Every value in a kernel that is not a constant has this type.
 
 FLOAT32, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = (tl.constexpr(code) for code in range(6))
 # A tile is DEPTH x LANES. With four warps each thread has whole columns, so that summing them needs no exchange.
@@ -22,7 +23,7 @@ JOB_WIDTH = tl.constexpr(7)
 # A scratch line holds count, low, high, mean, sum of squared deviations, small, nans, infs and checksum.
 SCRATCH_WIDTH = tl.constexpr(9)
 # An output line has the columns of `torch_kernel.PARTIAL_COLUMNS`.
-PART_WIDTH = tl.constexpr(13)
+OUTPUT_WIDTH = tl.constexpr(13)
 SAMPLE = tl.constexpr(1024)
 # No NaN may be a global: before each launch Triton checks that its globals still equal themselves.
 INF = tl.constexpr(float("inf"))
@@ -36,18 +37,18 @@ MEASURE_INTEGERS = (
 
 
 @triton.jit
-def _pointer(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def _pointer(address: T, TYPE: tl.constexpr) -> T:
     return address.to(tl.int64).to(tl.pointer_type(TYPE))
 
 
 @triton.jit
-def _mix(words: tl.tensor) -> tl.tensor:
+def _mix(words: T) -> T:
     """Return each 32-bit word's term of the checksum."""
     return words ^ ((words >> 16) & 0xFFFF)
 
 
 @triton.jit
-def _decode(words: tl.tensor, CODE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _decode(words: T, CODE: tl.constexpr) -> tuple[T, ...]:
     """Return the values of floats that were loaded as integers, and their terms of the checksum."""
     if CODE == FLOAT32:
         values, terms = words.to(tl.float32, bitcast=True), _mix(words)
@@ -61,7 +62,7 @@ def _decode(words: tl.tensor, CODE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _gather(address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, code: tl.tensor) -> tuple[tl.tensor, ...]:
+def _gather(address: T, offsets: T, mask: T, code: T) -> tuple[T, ...]:
     """Load any dtype and return (values, terms, rest). Element i adds `terms * (2 * i + 1) + rest` to the checksum."""
     rest = tl.zeros(offsets.shape, tl.int32)
     if code == FLOAT32:
@@ -85,15 +86,8 @@ def _gather(address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, code: tl.te
 
 @triton.jit
 def _sum_tiles(
-    pointer: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    limit: tl.tensor,
-    gain: tl.tensor,
-    pivot: tl.tensor,
-    CODE: tl.constexpr,
-    DIGEST: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    pointer: T, begin: T, end: T, limit: T, gain: T, pivot: T, CODE: tl.constexpr, DIGEST: tl.constexpr
+) -> tuple[T, ...]:
     """Sum whole, aligned tiles of floats in a fast loop with no mask. A NaN or infinity shows in the sums."""
     low, high = tl.full([LANES], INF, tl.float32), tl.full([LANES], -INF, tl.float32)
     total, squares = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
@@ -115,17 +109,8 @@ def _sum_tiles(
 
 @triton.jit
 def _sum_any(
-    address: tl.tensor,
-    code: tl.tensor,
-    length: tl.tensor,
-    stride: tl.tensor,
-    line_stride: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    limit: tl.tensor,
-    gain: tl.tensor,
-    pivot: tl.tensor,
-) -> tuple[tl.tensor, ...]:
+    address: T, code: T, length: T, stride: T, line_stride: T, begin: T, end: T, limit: T, gain: T, pivot: T
+) -> tuple[T, ...]:
     """Sum what `_sum_tiles` cannot: tails, integers, non-finite values and strided lines of `length` elements."""
     low, high = tl.full([FEW_LANES], INF, tl.float32), tl.full([FEW_LANES], -INF, tl.float32)
     total, squares = tl.zeros([FEW_LANES], tl.float32), tl.zeros([FEW_LANES], tl.float32)
@@ -152,18 +137,18 @@ def _sum_any(
 
 @triton.jit
 def _sums(
-    address: tl.tensor,
-    code: tl.tensor,
-    length: tl.tensor,
-    stride: tl.tensor,
-    line_stride: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    limit: tl.tensor,
-    gain: tl.tensor,
-    pivot: tl.tensor,
+    address: T,
+    code: T,
+    length: T,
+    stride: T,
+    line_stride: T,
+    begin: T,
+    end: T,
+    limit: T,
+    gain: T,
+    pivot: T,
     DIGEST: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tuple[T, ...]:
     is_plain = (code <= FLOAT16) & (stride == 1) & (length >= end) & (address % 16 == 0)
     middle = tl.where(is_plain, end - (end - begin) % TILE, begin)
     if code == FLOAT32:
@@ -188,16 +173,7 @@ def _sums(
 
 @triton.jit
 def _measure_span(
-    address: tl.tensor,
-    code: tl.tensor,
-    length: tl.tensor,
-    stride: tl.tensor,
-    line_stride: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    limit: tl.tensor,
-    part: tl.tensor,
-    DIGEST: tl.constexpr,
+    address: T, code: T, length: T, stride: T, line_stride: T, begin: T, end: T, limit: T, part: T, DIGEST: tl.constexpr
 ) -> None:
     gain, pivot = tl.full([], 1.0, tl.float32), tl.full([], 0.0, tl.float32)
     stop, passes = tl.minimum(begin + TILE, end), tl.full([], 0, tl.int32)
@@ -234,17 +210,7 @@ def _measure_span(
 
 @triton.jit
 def _store_row(
-    row: tl.tensor,
-    count: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    mean: tl.tensor,
-    variance: tl.tensor,
-    small: tl.tensor,
-    nans: tl.tensor,
-    infs: tl.tensor,
-    scale: tl.tensor,
-    digest: tl.tensor,
+    row: T, count: T, low: T, high: T, mean: T, variance: T, small: T, nans: T, infs: T, scale: T, digest: T
 ) -> None:
     tl.store(row, count)
     tl.store(row + 1, tl.where(nans > 0, float("nan"), low))
@@ -262,7 +228,7 @@ def _store_row(
 
 
 @triton.jit
-def _merge(partials: tl.tensor, part_count: tl.tensor, count: tl.tensor, scale: tl.tensor, row: tl.tensor) -> None:
+def _merge(partials: T, part_count: T, count: T, scale: T, row: T) -> None:
     # Loads are volatile, as other programs wrote the data. Deviations start from the first span's mean, then shift.
     origin = tl.load(partials + 3, volatile=True)
     low, high = tl.full([128], INF, tl.float64), tl.full([128], -INF, tl.float64)
@@ -339,7 +305,11 @@ def measure(
     if tl.atomic_add(arrived, 1, sem="acq_rel") == part_count - 1:
         tl.store(arrived, 0)
         _merge(
-            partials + first * SCRATCH_WIDTH, part_count, count, scale, _pointer(output, tl.float64) + job * PART_WIDTH
+            partials + first * SCRATCH_WIDTH,
+            part_count,
+            count,
+            scale,
+            _pointer(output, tl.float64) + job * OUTPUT_WIDTH,
         )
 
 
@@ -359,7 +329,7 @@ def sample(jobs: tl.int64, samples: tl.int64, output: tl.int64, eps: tl.float32)
         norm, mean = tl.sqrt(tl.sum(before * before, 0)), tl.sum(change, 0) / count
         deviation = tl.where(mask, change - mean, 0.0)
         _store_row(
-            _pointer(output, tl.float64) + job * PART_WIDTH,
+            _pointer(output, tl.float64) + job * OUTPUT_WIDTH,
             tl.where(norm == 0, 0.0, count),
             tl.min(tl.where(mask, change, INF), 0),
             tl.max(tl.where(mask, change, -INF), 0),

@@ -16,19 +16,8 @@ CHUNK = 1 << 20
 # For `count` elements, before division by `scale`, mean = (pivot + offset) * unit and
 # variance = (squares - offset**2) * unit**2. The checksum is even + odd * 65536.
 PARTIAL_COLUMNS = (
-    "count",
-    "low",
-    "high",
-    "unit",
-    "pivot",
-    "offset",
-    "squares",
-    "small",
-    "nans",
-    "infs",
-    "scale",
-    "even",
-    "odd",
+    *("count", "low", "high", "unit", "pivot", "offset", "squares"),
+    *("small", "nans", "infs", "scale", "even", "odd"),
 )
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
@@ -43,7 +32,8 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from _chunks(piece)
 
 
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` as float32, unless it is float64."""
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
@@ -61,7 +51,7 @@ def measure(tensor: torch.Tensor, eps: float, scale: torch.Tensor | None, digest
     """Return one line of partial results per chunk of `tensor`, which must be strided and not empty."""
     rows, first = [], 0
     for chunk in _chunks(tensor):
-        values = _widen(chunk)
+        values = widened(chunk)
         divisor = values.new_ones(()) if scale is None else scale.reshape(()).to(values, non_blocking=True)
         low, high = values.min(), values.max()
         limits = torch.finfo(values.dtype)
@@ -109,7 +99,7 @@ def combine(partials: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     hop, size = sample_plan(tensor.numel())
     positions = torch.arange(size, device=tensor.device) * hop % tensor.numel()
-    return _widen(tensor.reshape(-1)[positions])
+    return widened(tensor.reshape(-1)[positions])
 
 
 def measure_change(before: torch.Tensor, after: torch.Tensor, eps: float) -> torch.Tensor:

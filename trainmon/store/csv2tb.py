@@ -15,7 +15,7 @@ from trainmon.schema.errors import InputError
 from trainmon.schema.records import StepRecord
 from trainmon.store.events import EventEncoder, file_header
 from trainmon.store.gather import Gatherer
-from trainmon.store.merge import Merger, told_apart
+from trainmon.store.merge import Merger, with_unique_names
 from trainmon.store.reader import RecordReader, Selection, check_kinds
 from trainmon.store.runs import CsvFile, RankFolder, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
@@ -105,15 +105,14 @@ class _MergedJob(_Job):
         for _, sources in itertools.groupby(self.sources, lambda source: source[0].id):
             folders, selections = zip(*sources, strict=True)
             merger = Merger(Sharding(list(folders), self.notes), Gatherer(self.notes, on_file))
-            for kind_names in merger.merge(selections[0]):
-                yield from reader.records_of(told_apart(kind_names))
+            for tables in merger.merge(selections[0]):
+                yield from reader.records_of(with_unique_names(tables))
 
 
 def _jobs(run: Run, output: Path, kind_names: Collection[str] | None) -> Iterator[_Job]:
     yield from (_Job(output / run.label / f"rank{rank}", run.stretches(rank), kind_names) for rank in run.ranks)
-    launches = [attempt for attempt in run.attempts if attempt.described]
-    if len(run.ranks) > 1 and any(Sharding(attempt.described, []).shares_model for attempt in launches):
-        stretches = [(folder, attempt.abandoned_from) for attempt in launches for folder in attempt.described]
+    if len(run.ranks) > 1 and any(Sharding(one.described, []).shares_model for one in run.attempts if one.described):
+        stretches = [(folder, attempt.abandoned_from) for attempt in run.attempts for folder in attempt.described]
         yield _MergedJob(output / run.label / MERGED, stretches, kind_names)
 
 
@@ -155,9 +154,8 @@ def convert(
     result.converted = [job.folder for job, is_written in zip(due, written, strict=True) if is_written]
     result.notes += dict.fromkeys(note for job in due for note in job.notes)
     if not (result.converted or result.up_to_date):
-        raise InputError(
-            result.notes[0] if result.notes else f"{source}: holds no CSV rows{' of those kinds' * bool(kind_names)}"
-        )
+        which = " of those kinds" if kind_names else ""
+        raise InputError(result.notes[0] if result.notes else f"{source}: holds no CSV rows{which}")
     return result
 
 

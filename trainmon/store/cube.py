@@ -92,17 +92,15 @@ class Cubes:
         The kind is None unless no scalar holds the norm and it is computed from the per-parameter norms of that kind.
         """
         if (cube := self.scalar(records.GRAD_NORM_PART, span)) is not None:
-            return replace(
-                cube, values=_total_norms(cube.values, 0), present=np.logical_and.reduce(cube.present)[None]
-            ), None
+            present = np.logical_and.reduce(cube.present)[None]
+            return replace(cube, values=_total_norms(cube.values, 0), present=present), None
         cube, ops = self.scalar(records.GRAD_NORM, span), self._index.ops()
         kind = next((kind for kind in (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED) if "norm" in ops.get(kind, ())), None)
         if cube is not None or kind is None:
             return cube, None
         cube = self.get(kind, "norm", span)
-        return replace(
-            cube, values=_total_norms(cube.values, 1), present=np.logical_or.reduce(cube.present, 1)[:, None]
-        ), kind
+        present = np.logical_or.reduce(cube.present, 1)[:, None]
+        return replace(cube, values=_total_norms(cube.values, 1), present=present), kind
 
     def layers(self, kind: str) -> tuple[list[Layer], list[str]]:
         """Return the layers of `kind` in the model's order, and their labels."""
@@ -121,7 +119,7 @@ class Cubes:
 
         layers = sorted(found, key=place)
         stages = {stage: number for number, stage in enumerate(sorted({layer[1:] for layer in layers}))}
-        return layers, [f"{stages[layer[1:]]}:" * (len(stages) > 1) + layer[0] for layer in layers]
+        return layers, [f"{stages[layer[1:]]}:{layer[0]}" if len(stages) > 1 else layer[0] for layer in layers]
 
     def _in_execution_order(self, kind: str) -> list[Layer]:
         stages = {
@@ -139,9 +137,8 @@ class Cubes:
         if label is not None:
             layers = [layer for layer, own in zip(layers, labels, strict=True) if own == label]
             labels = [label] * len(layers)
-        found = [
-            one for one in self._index.segments_of(kind) if one[2].first_step <= span[1] and span[0] <= one[2].last_step
-        ]
+        segments = self._index.segments_of(kind)
+        found = [one for one in segments if one[2].first_step <= span[1] and span[0] <= one[2].last_step]
         ranks = sorted({folder.rank for folder, *_ in found})
         every = [np.empty(0, int), *(segment.steps[segment.steps < stop] for _, stop, segment in found)]
         steps = np.unique(np.concatenate(every))
@@ -152,9 +149,8 @@ class Cubes:
         rows = {layer: row for row, layer in enumerate(layers)}
         for folder, stop, segment in found:
             for codes, at, numbers in _points(segment, op):
-                row = np.array([rows.get((*name, self._stage(kind, folder.pp_stage)), -1) for name in segment.names])[
-                    codes
-                ]
+                stage = self._stage(kind, folder.pp_stage)
+                row = np.array([rows.get((*name, stage), -1) for name in segment.names])[codes]
                 kept = (row >= 0) & (at < stop) & (span[0] <= at) & (at <= span[1])
                 cells = row[kept] * shape[2] + np.searchsorted(steps, at[kept]) // pool
                 plane = ranks.index(folder.rank)

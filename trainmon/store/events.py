@@ -10,8 +10,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.tables import FLOAT32_MAX, as_float32
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _HISTOGRAM = "histogram"
 
 # A tag's key is (kind, name with its stage, op).
@@ -54,7 +54,7 @@ def _histograms(record: StepRecord, rows: Mapping[str, int]) -> bytes:
     bins = [record.columns.index(name) for name in kinds.BIN_COLUMNS]
     for tag, row in rows.items():
         counts, ends = record.values[row, bins], record.values[row, [records.MIN, records.MAX]]
-        low, high = np.nan_to_num(ends).clip(-_FLOAT32_MAX, _FLOAT32_MAX)
+        low, high = np.nan_to_num(ends).clip(-FLOAT32_MAX, FLOAT32_MAX)
         histogram = event.summary.value.add(tag=tag).histo
         histogram.min, histogram.max, histogram.num = low, high, counts.sum()
         histogram.bucket_limit.extend([*np.linspace(-1, 1, kinds.BINS + 1), max(high, 1.0)])
@@ -127,9 +127,7 @@ def _scalars(record: StepRecord, tags: _Tags) -> bytes:
     shown = present[tags.groups, tags.stats]
     if not shown.any():
         return b""
-    numbers = values[tags.groups, tags.stats][shown]
-    # TensorBoard stores float32, in which a large finite value would become a false infinity.
-    numbers = np.where(np.isinf(numbers), numbers, numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX))
+    numbers = as_float32(values[tags.groups, tags.stats][shown])
     template, offsets = tags.template(shown.tobytes())
     data = template.copy()
     data[offsets] = numbers.astype("<f4").view(np.uint8)

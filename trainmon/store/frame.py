@@ -1,6 +1,5 @@
 """This module loads runs as tidy pandas DataFrames."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trainmon.schema import records
-from trainmon.schema.errors import InputError
+from trainmon.schema.errors import InputError, logger
 from trainmon.schema.kinds import CALL_LABELS, spec
 from trainmon.schema.records import StepRecord
 from trainmon.schema.tables import RowTable
@@ -20,23 +19,9 @@ from trainmon.store.runs import Attempt, Run, choose_run, output_folder, require
 from trainmon.store.sharding import Sharding
 from trainmon.utils.patterns import Patterns
 
-logger = logging.getLogger("trainmon")
-
 _KEY = ["run", "attempt", "rank", "pp_stage", "kind", "vpp_stage", "name", "step", "micro_step", "call"]
 _FIRST = _KEY[:-1]
-_LAST = [
-    "value",
-    "shape",
-    "dtype",
-    "infs",
-    "numel",
-    "seq",
-    "call",
-    "checksum",
-    *CALL_LABELS,
-    "partial",
-    "abandoned",
-]
+_LAST = ["value", "shape", "dtype", "infs", "numel", "seq", "call", "checksum", *CALL_LABELS, "partial", "abandoned"]
 _TYPES = {**dict.fromkeys(("micro_step", "seq", "call", "checksum", "sequence", "bytes"), "Int64"), "partial": "bool"}
 
 
@@ -103,8 +88,8 @@ def _read(
 ) -> Iterator[tuple[RowTable, dict[str, Any]]]:
     """Yield an attempt's row tables, each with the constant columns that the table lacks, such as `rank`."""
     merged = attempt.described if merge else []
-    for kinds in Merger(Sharding(merged, notes), Gatherer(notes)).merge(selection) if merged else ():
-        for rows in kinds:
+    for tables in Merger(Sharding(merged, notes), Gatherer(notes)).merge(selection) if merged else ():
+        for rows in tables:
             yield rows if ranks is None else rows.take(np.flatnonzero(np.isin(rows.keys["rank"], list(ranks)))), {}
     for folder in attempt.folders:
         owner = {"rank": folder.rank, **({"pp_stage": folder.pp_stage, "partial": False} if merge else {})}
@@ -114,10 +99,10 @@ def _read(
                 yield found, owner
 
 
-def record_frame(parts: Sequence[StepRecord], ops: Sequence[str], run: str, rank: int) -> pd.DataFrame:
+def record_frame(step_records: Sequence[StepRecord], ops: Sequence[str], run: str, rank: int) -> pd.DataFrame:
     """Return the DataFrame that `load` would return for the in-memory records of one step."""
     frames = []
-    for record in parts:
+    for record in step_records:
         for kind, rows in record.layout.rows_by_kind.items():
             series = [record.layout.series[row] for row in rows]
             cells: dict[str, Any] = {
@@ -164,7 +149,7 @@ def _filtered(rows: RowTable, patterns: Patterns | None, steps: Any) -> RowTable
 
 def _frame(rows: RowTable) -> pd.DataFrame:
     measures = dict(zip(rows.measures, np.where(rows.present, rows.values, np.nan).T, strict=True))
-    texts = {name: column.spelt() for name, column in rows.texts.items()}
+    texts = {name: column.decoded() for name, column in rows.texts.items()}
     return pd.DataFrame({**rows.keys, **texts, **measures, "kind": rows.kind})
 
 

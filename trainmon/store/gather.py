@@ -64,9 +64,7 @@ class Gatherer:
 
         If a rank has several rows for one step and shard, the last row wins.
         """
-        blocks = [
-            self._block(sharding, index, rows, stats) for index, rows in self.rows(sharding.folders, window, kind)
-        ]
+        blocks = [self._block(sharding, *found, stats) for found in self.rows(sharding.folders, window, kind)]
         if not blocks:
             return None
         found = Gathered(*(np.concatenate([vars(block)[column] for block in blocks]) for column in vars(blocks[0])))

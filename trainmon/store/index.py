@@ -38,17 +38,13 @@ class Index:
 
     @property
     def notes(self) -> list[str]:
-        return [
-            *self._troubles,
-            *(note for segments in self._segments.values() for segment in segments for note in segment.notes),
-        ]
+        segments = itertools.chain(*self._segments.values())
+        return [*self._troubles, *(note for segment in segments for note in segment.notes)]
 
     def segments_of(self, kind: str) -> Iterator[tuple[RankFolder, float, Segment]]:
         """Yield (rank folder, the folder's first abandoned step, segment) for each non-empty segment of `kind`."""
         for folder, stop in self._stretches:
-            yield from (
-                (folder, stop, segment) for segment in self._segments.get((folder.path, kind), ()) if segment.size
-            )
+            yield from ((folder, stop, one) for one in self._segments.get((folder.path, kind), ()) if one.size)
 
     def ops(self) -> dict[str, list[str]]:
         """Return the columns that can be plotted, by kind."""
@@ -75,9 +71,8 @@ class Index:
             fresh = {}
             for folder, _ in stretches:
                 kind_index = _KindIndex(folder, kind, self._folder, self._segments.get((folder.path, kind)))
-                fresh[folder.path, kind] = kind_index.take_in(
-                    by_kind[kind].get(folder, []), partial(on_progress, total), troubles
-                )
+                files = by_kind[kind].get(folder, [])
+                fresh[folder.path, kind] = kind_index.take_in(files, partial(on_progress, total), troubles)
             if has_moved or any(segments != self._segments.get(key) for key, segments in fresh.items()):
                 self._segments = {**self._segments, **fresh}
                 self.versions[kind] = self.version = self.version + 1
@@ -116,16 +111,14 @@ class _KindIndex:
             try:
                 if sources.get(file.path.name, [0])[1:3] != _size_and_time(file.path.stat()):
                     if builder is None:
-                        builder = SegmentBuilder(
-                            self._segments.pop() if self._segments and self._segments[-1].size < SEGMENT_ROWS else None
-                        )
+                        has_room = self._segments and self._segments[-1].size < SEGMENT_ROWS
+                        builder = SegmentBuilder(self._segments.pop() if has_room else None)
                     self._read(file, sources, builder)
             except OSError as error:
                 troubles.append(f"{file.path}: skipped: {error.strerror}")
             if builder is not None and (builder.size >= SEGMENT_ROWS or file is files[-1]):
-                self._segments.append(
-                    builder.finish(dict(sources), _digest(self._segments), self._path(len(self._segments)))
-                )
+                path = self._path(len(self._segments))
+                self._segments.append(builder.finish(dict(sources), _digest(self._segments), path))
                 builder = None
             on_file()
         return self._segments

@@ -81,9 +81,8 @@ class Merger:
         merged.present[terms > 1] &= np.isin(_ALL_STATS, (MEAN, NUMEL))
         merged.present[(terms > 1) & ~is_sum, MEAN] = False
         if not is_whole.all():
-            self._gatherer.notes.append(
-                f"some tensors of {kind} are left out of the merge: not all their shards were recorded"
-            )
+            note = f"some tensors of {kind} are left out of the merge: not all their shards were recorded"
+            self._gatherer.notes.append(note)
         return is_whole
 
     def _merge_scalars(self, found: Gathered, starts: np.ndarray, merged: Gathered) -> np.ndarray:
@@ -124,16 +123,15 @@ class Merger:
             return RowTable(kind, keys, texts, ["value"], merged.values[:, [MEAN]], merged.present[:, [MEAN]])
         texts.update((name, Texts(vars(merged)[name], self._gatherer.texts.keys)) for name in ("shape", "dtype"))
         stats = [stat for stat in _ALL_STATS if is_known[stat] and records.STATS[stat] in self._gatherer.measures]
-        return RowTable(
-            kind, keys, texts, [records.STATS[s] for s in stats], merged.values[:, stats], merged.present[:, stats]
-        )
+        measures = [records.STATS[stat] for stat in stats]
+        return RowTable(kind, keys, texts, measures, merged.values[:, stats], merged.present[:, stats])
 
 
-def told_apart(kind_names: list[RowTable]) -> list[RowTable]:
+def with_unique_names(tables: list[RowTable]) -> list[RowTable]:
     """Prefix each name that stands for several tensors with its pipeline stage or, if that is ambiguous, its rank."""
     owners: dict[tuple[int, str], set[tuple[int, int]]] = {}
     keyed = []
-    for rows in kind_names:
+    for rows in tables:
         columns = [rows.keys["vpp_stage"], rows.texts["name"].codes, rows.keys["pp_stage"], rows.keys["rank"]]
         distinct, inverse = np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)
         keys = [(stage, rows.texts["name"].words[code], *owner) for stage, code, *owner in distinct.tolist()]
@@ -141,12 +139,13 @@ def told_apart(kind_names: list[RowTable]) -> list[RowTable]:
         for key in keys:
             owners.setdefault(key[:2], set()).add(key[2:])
 
-    def spelt(vpp_stage: int, name: str, pp_stage: int, rank: int) -> str:
-        rivals = owners[vpp_stage, name]
-        if len(rivals) == 1:
+    def unique_name(vpp_stage: int, name: str, pp_stage: int, rank: int) -> str:
+        holders = owners[vpp_stage, name]
+        if len(holders) == 1:
             return name
-        return f"stage{pp_stage}/{name}" if len({stage for stage, _ in rivals}) == len(rivals) else f"rank{rank}/{name}"
+        is_one_per_stage = len({stage for stage, _ in holders}) == len(holders)
+        return f"stage{pp_stage}/{name}" if is_one_per_stage else f"rank{rank}/{name}"
 
-    for rows, (keys, inverse) in zip(kind_names, keyed, strict=True):
-        rows.texts["name"] = Texts(inverse, [spelt(*key) for key in keys])
-    return kind_names
+    for rows, (keys, inverse) in zip(tables, keyed, strict=True):
+        rows.texts["name"] = Texts(inverse, [unique_name(*key) for key in keys])
+    return tables

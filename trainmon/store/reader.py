@@ -11,7 +11,7 @@ import numpy as np
 from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
 from trainmon.schema.records import Layout, Series, StepRecord
-from trainmon.schema.tables import RowTable
+from trainmon.schema.tables import Numbering, RowTable
 from trainmon.store import msprobe_rows as msprobe
 from trainmon.store.csv_reader import read_rows
 from trainmon.store.runs import CsvFile, RankFolder, Run
@@ -41,9 +41,8 @@ def kind_of(file: CsvFile) -> str:
 
 def check_kinds(kind_names: Collection[str] | None, runs: Sequence[Run]) -> None:
     """Raise InputError for an unknown kind. A known kind that `runs` merely lack is not an error."""
-    known = (
-        {kind_of(file) for run in runs for folder in run.folders for file in folder.csv_files} if kind_names else set()
-    )
+    folders = (folder for run in runs for folder in run.folders) if kind_names else ()
+    known = {kind_of(file) for folder in folders for file in folder.csv_files}
     for kind in kind_names or ():
         if kind not in {*known, *kinds.KINDS, "exp_avg", "exp_avg_sq"}:
             raise InputError(f"no kind {kind!r}{suggest(str(kind), sorted(known))}")
@@ -92,10 +91,8 @@ class RecordReader:
     """
 
     def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
-        self._notes = notes
-        self._on_file = on_file
-        self._ids: dict[tuple[Series, str], int] = {}
-        self._known: list[tuple[Series, str]] = []
+        self._notes, self._on_file = notes, on_file
+        self._ids: Numbering[tuple[Series, str]] = Numbering()
         self._layout = lru_cache(maxsize=16)(self._make_layout)
 
     def read(self, folder: RankFolder, selection: Selection) -> Iterator[StepRecord]:
@@ -115,10 +112,10 @@ class RecordReader:
         for step in sorted(pending):
             yield self._record(step, pending[step])
 
-    def records_of(self, kind_names: list[RowTable]) -> Iterator[StepRecord]:
+    def records_of(self, tables: list[RowTable]) -> Iterator[StepRecord]:
         """Combine row tables of several kinds into records, in ascending order of step."""
         by_step: dict[int, list[_Block]] = {}
-        for step, block in (item for rows in kind_names for item in self._blocks(rows)):
+        for step, block in (item for rows in tables for item in self._blocks(rows)):
             by_step.setdefault(step, []).append(block)
         return (self._record(step, by_step[step]) for step in sorted(by_step))
 
@@ -145,19 +142,14 @@ class RecordReader:
         for row in firsts.tolist():
             micro_step = None if micro_steps is None else int(micro_steps[row])
             call = 0 if calls is None else int(calls[row])
-            series = Series(
-                rows.kind, names.words[names.codes[row]], int(rows.keys["vpp_stage"][row]), micro_step, call
-            )
-            key = series, dtypes.words[dtypes.codes[row]] if dtypes else ""
-            if key not in self._ids:
-                self._ids[key] = len(self._known)
-                self._known.append(key)
-            ids.append(self._ids[key])
+            name, stage = names.words[names.codes[row]], int(rows.keys["vpp_stage"][row])
+            series = Series(rows.kind, name, stage, micro_step, call)
+            ids.append(self._ids((series, dtypes.words[dtypes.codes[row]] if dtypes else "")))
         return np.array(ids, np.int64)[inverse]
 
     def _make_layout(self, ids: bytes) -> tuple[Layout, np.ndarray]:
         """Return the layout for `ids` and the indices of its rows. If a series repeats, its last row wins."""
-        known = [self._known[number] for number in np.frombuffer(ids, np.int64).tolist()]
+        known = [self._ids.keys[number] for number in np.frombuffer(ids, np.int64).tolist()]
         rows = list({series: row for row, (series, _) in enumerate(known)}.values())
         return Layout(tuple(known[row][0] for row in rows), tuple(known[row][1] for row in rows)), np.array(rows)
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainmon.schema import records
 from trainmon.schema.tables import KEY_COLUMNS, TEXT_COLUMNS
-from trainmon.utils.text import decode
+from trainmon.utils.text import counted, decode
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
@@ -44,9 +44,9 @@ def read_resaved(data: bytes, note: Callable[[str], None]) -> Any:
         for column, value in zip(columns.values(), row, strict=True):
             column.append(value)
     if skipped:
-        note(f"skipped {len(skipped)} malformed row{'s' * (len(skipped) > 1)}; {skipped[0]}")
-    kind_names = {**dict.fromkeys(TEXT_COLUMNS, pa.string()), **dict.fromkeys(KEY_COLUMNS, pa.int64())}
-    return pa.table({name: pa.array(column, kind_names.get(name, pa.float64())) for name, column in columns.items()})
+        note(f"skipped {counted(len(skipped), 'malformed row')}; {skipped[0]}")
+    types = {**dict.fromkeys(TEXT_COLUMNS, pa.string()), **dict.fromkeys(KEY_COLUMNS, pa.int64())}
+    return pa.table({name: pa.array(column, types.get(name, pa.float64())) for name, column in columns.items()})
 
 
 def _split(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:

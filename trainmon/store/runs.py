@@ -181,9 +181,8 @@ def _rank_folder(path: Path, notes: list[str], by_content: bool = False) -> Rank
         if folder is not None or not (named or by_content):
             return folder
         if named:
-            return _undescribed(
-                path, int(named["rank"]), named["stamp"], named["id"], _guess_time(named["stamp"], path)
-            )
+            stamp = named["stamp"]
+            return _undescribed(path, int(named["rank"]), stamp, named["id"], _guess_time(stamp, path))
         rank = re.search(r"rank(\d+)", path.absolute().name)
         folder = _undescribed(path, int(rank[1]) if rank else 0, "", "unnamed", datetime.fromtimestamp(0, timezone.utc))
         return folder if folder.csv_files else None

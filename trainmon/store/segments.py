@@ -11,13 +11,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from trainmon.schema.tables import RowTable, Texts
+from trainmon.schema.tables import RowTable, Texts, as_float32
 from trainmon.utils.files import replace_file
 
 VERSION = 1
 KEYS = ("step", "micro_step", "call", "seq")
 _NO_OPS = ("code", *KEYS, "checksum")
-_LARGEST = np.finfo(np.float32).max
 
 # A `Name` pairs a name with its virtual stage.
 Name = tuple[str, int]
@@ -73,15 +72,14 @@ class SegmentBuilder:
 
     def add(self, rows: RowTable) -> None:
         names, stages = rows.texts["name"], np.unique(rows.keys["vpp_stage"], return_inverse=True)
-        _, firsts, inverse = np.unique(
-            stages[1] * len(names.words) + names.codes, return_index=True, return_inverse=True
-        )
+        combined = stages[1] * len(names.words) + names.codes
+        _, firsts, inverse = np.unique(combined, return_index=True, return_inverse=True)
         codes = np.empty(len(firsts), np.int32)
         for place in np.argsort(firsts).tolist():  # Codes are assigned in execution order.
             name = names.words[names.codes[firsts[place]]], int(rows.keys["vpp_stage"][firsts[place]])
             codes[place] = self._codes.setdefault(name, len(self._codes))
         columns = {"code": codes[inverse], **{key: rows.keys[key] for key in KEYS if key in rows.keys}}
-        narrow = np.where(np.isinf(rows.values), rows.values, rows.values.clip(-_LARGEST, _LARGEST)).astype(np.float32)
+        narrow = as_float32(rows.values)
         for index, op in enumerate(rows.measures):
             if op not in _NO_OPS:
                 columns[op] = pa.array(narrow[:, index], mask=~rows.present[:, index])
@@ -94,8 +92,8 @@ class SegmentBuilder:
         table = pa.concat_tables(self._tables or [empty], promote_options="default")
         steps = table["step"].to_numpy()
         ends = {"first_step": int(steps.min(initial=2**62)), "last_step": int(steps.max(initial=-1))}
-        facts = {"names": list(self._codes), "sources": sources, "follows": follows, "notes": self.notes, **ends}
-        sink, about = pa.BufferOutputStream(), {"trainmon": json.dumps([VERSION, facts])}
+        fields = {"names": list(self._codes), "sources": sources, "follows": follows, "notes": self.notes, **ends}
+        sink, about = pa.BufferOutputStream(), {"trainmon": json.dumps([VERSION, fields])}
         keys = [name for name in ("code", *KEYS, "nans", "infs", "numel") if name in table.column_names]
         parquet.write_table(table.replace_schema_metadata(about), sink, use_dictionary=keys, write_statistics=False)
         data = sink.getvalue().to_pybytes()
@@ -122,8 +120,8 @@ def open_segment(path: Path) -> Segment | None:
 
 def _segment_of(data: Any) -> Segment:
     file = parquet.ParquetFile(pa.BufferReader(data))
-    version, facts = json.loads(file.schema_arrow.metadata[b"trainmon"])
+    version, fields = json.loads(file.schema_arrow.metadata[b"trainmon"])
     if version != VERSION:
         raise ValueError("another version")
-    facts["names"] = [(str(name), int(stage)) for name, stage in facts["names"]]
-    return Segment(data, **facts, size=file.metadata.num_rows, columns=file.schema_arrow.names)
+    fields["names"] = [(str(name), int(stage)) for name, stage in fields["names"]]
+    return Segment(data, **fields, size=file.metadata.num_rows, columns=file.schema_arrow.names)

@@ -65,22 +65,18 @@ class Sharding:
         try:
             for entry in folder.metadata.sharding.get(sharding_key(vpp_stage, name), ()):
                 if kind in entry["kinds"]:
-                    return (
-                        ShardKey(folder.rank, vpp_stage, name)
-                        if entry.get("own")
-                        else _shard(home, vpp_stage, name, entry)
-                    )
+                    is_own = entry.get("own")
+                    return ShardKey(folder.rank, vpp_stage, name) if is_own else _shard(home, vpp_stage, name, entry)
         except (AttributeError, KeyError, TypeError, ValueError):
-            self._notes.append(f"{folder.path}: its run.json has a damaged placement; such tensors stay per rank")
+            self._notes.append(f"{folder.path}: its run.json has a damaged sharding entry; such tensors stay per rank")
             home = folder.rank
         return ShardKey(home, vpp_stage, name)
 
 
 def _shard(home: int, vpp_stage: int, name: str, entry: dict[str, Any]) -> ShardKey:
     shape, terms = tuple(map(int, entry["shape"])), int(entry.get("terms", 1))
-    return ShardKey(
-        home, vpp_stage, name, str(entry["part"]), shape, int(entry["size"]), str(entry.get("partial", "")), terms
-    )
+    part, reduction = str(entry["part"]), str(entry.get("partial", ""))
+    return ShardKey(home, vpp_stage, name, part, shape, int(entry["size"]), reduction, terms)
 
 
 def _found_replicas(folders: list[RankFolder]) -> list[list[int]]:
@@ -103,7 +99,7 @@ def _first_update(folder: RankFolder) -> object:
         return None
     for step in np.unique(known[1].keys["step"]).tolist():
         before, after = (
-            set(zip(own.texts["name"].spelt(), own.values[:, own.measures.index("checksum")], strict=True))
+            set(zip(own.texts["name"].decoded(), own.values[:, own.measures.index("checksum")], strict=True))
             for own in (rows.take(np.flatnonzero(rows.keys["step"] == step)) for rows in known)
         )
         if not after <= before:

@@ -1,4 +1,4 @@
-"""This module decodes text as editors and spreadsheets save it, and makes users' text safe to print."""
+"""This module decodes text as editors and spreadsheets save it, and formats text for messages."""
 
 import codecs
 import re
@@ -27,3 +27,13 @@ def decode(data: bytes) -> str:
 def printable(text: str) -> str:
     """Return `text` on one line, with control characters escaped."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 rank" or "1,024 ranks"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def abridged(items: list[str], limit: int) -> str:
+    """Join the first `limit` items with commas, and end with an ellipsis if there are more."""
+    return ", ".join([*items[:limit], "..."] if len(items) > limit else items)

@@ -10,12 +10,12 @@ from trainmon.collect.buffers import StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import StepEnd
 from trainmon.collect.model_index import ParamInfo
-from trainmon.collect.signals.common import plain, widened
+from trainmon.collect.signals.common import plain
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer, states_of
 from trainmon.engines.scaler import scale_left_in_gradients
 from trainmon.schema import kinds
-from trainmon.stats.torch_kernel import CHUNK
+from trainmon.stats.torch_kernel import CHUNK, widened
 from trainmon.stats.views import Unobservable
 
 
@@ -37,13 +37,13 @@ class AdamSignal(Collector):
         super().__init__(context)
         # These sums compare the gradient with the moments from before the update.
         self._before: dict[ParamInfo, torch.Tensor] = {}
-        self._fed: set[ParamInfo] = set()
+        self._with_gradient: set[ParamInfo] = set()
         self._has_rows = False
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
         scale = scale_left_in_gradients(optimizer)
         gradients = {param: param.accessor.consumed_gradient() for param in self._index.params_of(optimizer)}
-        self._fed.update(param for param, shard in gradients.items() if shard is not None)
+        self._with_gradient.update(param for param, shard in gradients.items() if shard is not None)
         with unintercepted():
             for param, moments in self._moments(optimizer, "exp_avg_sq"):
                 if (shard := gradients[param]) is not None and shard[0].layout is torch.strided:
@@ -53,7 +53,7 @@ class AdamSignal(Collector):
         rows = self._steps.buffer.new_rows()
         with unintercepted():
             for param, moments in self._moments(optimizer, "max_exp_avg_sq"):
-                under_eps, update, ratio = _survey(moments)
+                under_eps, update, ratio = _measure_moments(moments)
                 numbers = torch.cat([under_eps, self._before.pop(param, under_eps[:0])])
                 rows.add_measures(param.series[kinds.ADAM], numbers, _finish)
                 rows.add_measures(param.series[kinds.ADAM_UPDATE], update, _finish_histogram)
@@ -70,7 +70,7 @@ class AdamSignal(Collector):
         for param in self._index.params_of(optimizer):
             accessor = param.accessor
             state, group = states.get(accessor.master) or {}, groups.get(id(accessor.master), {})
-            if not (param.is_target and param in self._fed and {"betas", "eps"} <= group.keys()):
+            if not (param.is_target and param in self._with_gradient and {"betas", "eps"} <= group.keys()):
                 continue
             tensors = state.get("exp_avg"), state.get(second_key, state.get("exp_avg_sq"))
             first, second = (accessor.share_of(tensor) for tensor in tensors)
@@ -82,10 +82,10 @@ class AdamSignal(Collector):
                     self._errors.not_observed(str(reason), f"{kinds.ADAM}/{param.name}")
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
-        if self._fed and not self._has_rows and not any(map(_may_have_skipped, self._setup.optimizers)):
+        if self._with_gradient and not self._has_rows and not any(map(_may_have_skipped, self._setup.optimizers)):
             self._errors.not_observed("no optimizer has Adam's two moments", kinds.ADAM)
         self._before.clear()
-        self._fed.clear()
+        self._with_gradient.clear()
 
 
 def _may_have_skipped(optimizer: AnyOptimizer) -> bool:
@@ -119,7 +119,7 @@ def _compare(gradient: torch.Tensor, scale: torch.Tensor | None, moments: _Momen
     return torch.stack(sums).sum(0)
 
 
-def _survey(moments: _Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _measure_moments(moments: _Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return `[numel, count(sqrt(v) < eps)]` and the histograms of `m / (sqrt(v) + eps)` and of `m / sqrt(v)`.
 
     m and v are the bias-corrected moments.
@@ -146,11 +146,9 @@ def _histogram(values: torch.Tensor) -> torch.Tensor:
 
 def _finish(numbers: np.ndarray) -> dict[str, float]:
     count, under_eps, *before = numbers.tolist()
-    found = (
-        {"mg_direction": (before[0] / count + 1) / 2, "gradient_to_moment": (before[1] / count) ** 0.5}
-        if before
-        else {}
-    )
+    found = {}
+    if before:
+        found = {"mg_direction": (before[0] / count + 1) / 2, "gradient_to_moment": (before[1] / count) ** 0.5}
     return {**found, "under_eps": under_eps / count}
 
 

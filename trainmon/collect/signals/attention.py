@@ -10,15 +10,15 @@ import torch
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.forward import Forward
 from trainmon.collect.model_index import ModuleInfo
-from trainmon.collect.signals.common import ForwardSignal, named_by, plain, widened
+from trainmon.collect.signals.common import ForwardSignal, named_by, plain
 from trainmon.engines.attention_calls import AttentionCalls
 from trainmon.engines.call_stack import running_modules
 from trainmon.schema import kinds
+from trainmon.schema.records import MASK_FILL
+from trainmon.stats.torch_kernel import widened
 from trainmon.utils.patterns import Pattern
 
 HEADS, QUERIES = 32, 64
-# A logit at or below this value counts as masked: masks fill in -inf, the dtype's minimum, -1e9 or -1e4.
-MASKED = -5e3
 _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
@@ -140,7 +140,7 @@ def _measure(logits: torch.Tensor) -> torch.Tensor | None:
     if not logits.numel():
         return None
     logits = widened(logits)
-    keys = (~(logits <= MASKED)).sum(-1)
+    keys = (~(logits <= MASK_FILL)).sum(-1)
     shares = logits.softmax(-1)
     per_query = [torch.ones_like(keys), torch.special.entr(shares).sum(-1), keys.log(), shares.amax(-1)]
     count, *sums = (torch.where(keys > 0, numbers, 0).sum().to(logits.dtype) for numbers in per_query)

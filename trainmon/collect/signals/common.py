@@ -38,11 +38,6 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Return `tensor` as float32, unless it is float64."""
-    return tensor if tensor.dtype is torch.float64 else tensor.float()
-
-
 class ForwardSignal(Collector):
     """A `ForwardSignal` adds rows to the running training forward. It does not see into compiled code.
 

@@ -11,16 +11,17 @@ from torch.nn import functional
 
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.model_index import ModuleInfo
-from trainmon.collect.signals.common import ForwardSignal, named_by, plain, widened
+from trainmon.collect.signals.common import ForwardSignal, named_by, plain
 from trainmon.collect.slots import output_tensors
 from trainmon.engines.dtensor import is_split
-from trainmon.engines.module_hooks import member_tables
+from trainmon.engines.module_hooks import child_dicts
 from trainmon.schema import kinds, records
+from trainmon.stats.torch_kernel import widened
 
 _ROUTER_WORDS = ("router", "gate", "gating", "gating_network", "wg")
 _TOP_K_NAMES = ("top_k", "topk", "k", "num_experts_per_tok", "num_selected_experts")
 # With fewer choices per expert than this, an uneven load is chance.
-TELLING_LOAD = 4
+MIN_LOAD = 4
 
 
 class MoeSignal(ForwardSignal):
@@ -51,7 +52,7 @@ class MoeSignal(ForwardSignal):
 
     def _is_router(self, info: ModuleInfo) -> bool:
         word = info.name.rpartition(".")[2].lower()
-        siblings = (name for table in member_tables(self._parent(info), with_parameters=True) for name in table)
+        siblings = (name for table in child_dicts(self._parent(info), with_parameters=True) for name in table)
         has_experts = any("expert" in name.lower() for name in siblings)
         return info.is_target and (word == "router" or (word in _ROUTER_WORDS and has_experts))
 
@@ -59,9 +60,8 @@ class MoeSignal(ForwardSignal):
         matrices = [one for one in info.module.parameters() if one.ndim == 2]
         weight = matrices[-1] if matrices and not is_split(matrices[-1]) else None
         tensors = [tensor for _, tensor in output_tensors(output) if tensor.ndim]
-        floats = [
-            one for one in tensors if one.is_floating_point() and (weight is None or one.shape[-1] == len(weight))
-        ]
+        fitting = [one for one in tensors if weight is None or one.shape[-1:] == weight.shape[:1]]
+        floats = [one for one in fitting if one.is_floating_point()]
         if not floats:
             self._errors.not_observed("it gives no score for each expert", f"{self.kind}/{info.name}")
             return
@@ -104,7 +104,7 @@ def _finish(numbers: np.ndarray) -> dict[str, float]:
     if load.any():
         found["load_imbalance"] = load.max() / load.mean()
     shares, per_token = load[load > 0] / load.sum(), load.sum() / tokens
-    if load.mean() >= TELLING_LOAD and per_token < len(load):
+    if load.mean() >= MIN_LOAD and per_token < len(load):
         found["load_spread"] = (math.exp(-(shares * np.log(shares)).sum()) - per_token) / (len(load) - per_token)
     return found
 

@@ -7,10 +7,11 @@ import torch
 
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.model_index import ParamInfo
-from trainmon.collect.signals.common import named_by, plain, widened
+from trainmon.collect.signals.common import named_by, plain
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds
+from trainmon.stats.torch_kernel import widened
 
 # By Kuczynski and Wozniakowski's bound for a random start, under 1 in 4,000 matrices of side 10,000 is off by 1%.
 LANCZOS_STEPS = 48

@@ -18,7 +18,7 @@ from trainmon.schema.validation import Number, Settings
 
 RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
 # Tensors with fewer elements than this say little about how noisy a run is.
-TELLING_SIZE = 64
+MIN_NUMEL = 64
 # A gradient under this share of the step's largest is rounding noise, as that of an attention key's bias is.
 NEGLIGIBLE = 1e-4
 # These columns hold a tensor's history, in logarithms. A SPREAD of zero means that the tensor has no history yet.
@@ -29,7 +29,6 @@ class RankOutlier(CrossRankRule):
     """`RankOutlier` flags a rank whose gradient norms before the reduction are far from those of its peers."""
 
     name = "rank_outlier"
-    severity = "warning"
     reads = (kinds.GRAD_UNREDUCED,)
     advice: ClassVar = {
         "": "Look at that rank's batch and its loss. If it is the same rank each time, whatever its data, move it to "
@@ -86,16 +85,14 @@ class RankOutlier(CrossRankRule):
             return
 
         counts, first = np.diff(starts, append=len(level)), past[starts]
-        mean, square = (
-            np.add.reduceat(one, starts) / counts for one in (level, np.minimum((level - usual) ** 2, limit**2))
-        )
+        mean = np.add.reduceat(level, starts) / counts
+        square = np.add.reduceat(np.minimum((level - usual) ** 2, limit**2), starts) / counts
         tensors = found.shard[starts]
-        self._history[tensors, LEVEL] = np.where(
-            has_past[starts], first[:, LEVEL] + RATE * (mean - first[:, LEVEL]), mean
-        )
+        moved = first[:, LEVEL] + RATE * (mean - first[:, LEVEL])
+        self._history[tensors, LEVEL] = np.where(has_past[starts], moved, mean)
         self._history[tensors, SPREAD] = np.sqrt((1 - RATE) * spread[starts] ** 2 + RATE * square)
         self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * first[:, PEAK], np.maximum.reduceat(excess, starts))
-        self._peak = excess[matters & (found.values[:, 1] >= TELLING_SIZE)].max(initial=(1 - PEAK_RATE) * self._peak)
+        self._peak = excess[matters & (found.values[:, 1] >= MIN_NUMEL)].max(initial=(1 - PEAK_RATE) * self._peak)
 
     def _report(self, window: RankWindow, found: Gathered, usual: np.ndarray, total: int) -> None:
         info, findings = window.ranks[found.folder[0]], []

@@ -1,5 +1,6 @@
 """This module defines the `replica_mismatch` rule, which compares the checksums of replicated weights."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from trainmon.schema import kinds, records
 from trainmon.schema.kinds import Phase
 from trainmon.schema.records import Series
 from trainmon.schema.tables import Gathered, changes
+from trainmon.utils.text import counted
 
 
 class ReplicaMismatch(CrossRankRule):
@@ -69,13 +71,11 @@ class ReplicaMismatch(CrossRankRule):
             phase = Phase.WEIGHTS if is_origin else Phase.OPTIMIZER
             found.append(RankFinding(*where, phase, int(one.seq[row]), "checksum", *checksums))
         (odd, is_tie), infos = verdicts[0], [window.ranks[index] for index in replicas[0].folder]
-        sides = [
-            listed(info.rank for info, is_odd in zip(infos, odd, strict=True) if is_odd == side) for side in (1, 0)
-        ]
+        sides = [listed(info.rank for info in itertools.compress(infos, side)) for side in (odd, ~odd)]
         sentences = [f"{found[0].series.name} on {sides[0]} differs from that on {sides[1]}."]
         sentences.append("They differed before the update." if is_origin else "They were equal before the update.")
-        sentences += [f"So did {len(found) - 1:,} more weight{'s' * (len(found) > 2)}."] * (len(found) > 1)
-        sentences += ["Which side is right cannot be told."] * is_tie
+        sentences += [f"So did {counted(len(found) - 1, 'more weight')}."] if len(found) > 1 else []
+        sentences += ["Which side is right cannot be told."] if is_tie else []
         episode = self.report(found, " ".join(sentences), math.inf)
         if is_tie:
             name_candidates(episode, infos)

@@ -58,8 +58,8 @@ class RankFinding(NamedTuple):
     phase: Phase
     seq: int
     op: str
-    value: float | None
-    expected: float | None
+    value: float | None = None
+    expected: float | None = None
 
 
 class CrossRankRule(Rule):
@@ -92,9 +92,8 @@ class CrossRankRule(Rule):
         episode = self.tracker.find((subject,))
         if episode is None:
             chain = [self._finding(one) for one in found[:MAX_CHAIN]]
-            episode = Episode(
-                chain[0], self.severity, None, False, [], chain, message, self.advice[""], 0, step, step + 1
-            )
+            advice = self.advice[""]
+            episode = Episode(chain[0], self.severity, None, False, [], chain, message, advice, 0, step, step + 1)
         self.tracker.extend(episode, step, count or len(found), (subject,), quiet_steps)
         return episode
 

@@ -19,7 +19,6 @@ class SetupMismatch(CrossRankRule):
     """`SetupMismatch` flags the ranks of an attempt that were set up differently from the majority."""
 
     name = "setup_mismatch"
-    severity = "warning"
     stands_alone = True
     spans_attempts = False
     advice: ClassVar = {"": "Give that rank's machine the same code, packages and settings as the others."}
@@ -39,9 +38,7 @@ class SetupMismatch(CrossRankRule):
             odd = [info for info, value in by_rank.items() if value != usual]
             if odd and key != "seed" and not mutes.is_muted(self.name, key):
                 step = odd[0].metadata.first_step
-                found += [
-                    RankFinding(one, step, Series(KIND, key), Phase.WEIGHTS, 0, "value", None, None) for one in odd
-                ]
+                found += [RankFinding(one, step, Series(KIND, key), Phase.WEIGHTS, 0, "value") for one in odd]
                 others = listed(info.rank for info, value in by_rank.items() if value == usual)
                 messages.append(f"{key} is {by_rank[odd[0]]} on rank {odd[0].rank}, and {usual} on {others}.")
         if found:

@@ -17,7 +17,6 @@ class RankStopped(CrossRankRule):
     """`RankStopped` flags a rank whose records end before those of the other ranks."""
 
     name = "rank_stopped"
-    severity = "warning"
     stands_alone = True
     spans_attempts = False
     advice: ClassVar = {
@@ -28,9 +27,8 @@ class RankStopped(CrossRankRule):
     def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
         """Compare the ranks' last steps afresh, since a rank may catch up. Only the latest attempt is checked."""
         self.tracker = EpisodeTracker()
-        ranks = sorted(
-            (info for info in ranks if is_latest and not _may_stop_early(info)), key=lambda info: info.last_step
-        )
+        ranks = [info for info in ranks if is_latest and not _may_stop_early(info)]
+        ranks.sort(key=lambda info: info.last_step)
         self.has_compared = len(ranks) > 1
         furthest = ranks[-1].last_step if ranks else 0
         has_ended = any(info.metadata.closed for info in ranks if info.last_step == furthest)

@@ -22,7 +22,6 @@ class Straggler(CrossRankRule):
     """`Straggler` flags a rank that takes longer over its own work than its peers, which then have to wait for it."""
 
     name = "straggler"
-    severity = "warning"
     stands_alone = True
     reads = (kinds.TIMING,)
     advice: ClassVar = {

@@ -1,5 +1,6 @@
 """This module defines the `collective_mismatch` rule, which compares the checksums of communicated tensors."""
 
+import itertools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -77,12 +78,11 @@ class CollectiveMismatch(CrossRankRule):
         checksums = float(first[CHECKSUM]), float(right[CHECKSUM])
         where = info, int(first[STEP]), Series(kinds.COLLECTIVES, name)
         found = RankFinding(*where, Phase.TRANSFER, int(first[SEQ]), "checksum", *checksums)
-        wrong, others = (
-            listed(sorted({f.rank for f, o in zip(infos, odd, strict=True) if o == side})) for side in (1, 0)
-        )
+        wrong, others = (listed(sorted({one.rank for one in itertools.compress(infos, side)})) for side in (odd, ~odd))
         what = f"{name.partition('.')[0]} {first[SEQUENCE]} of group {group}, at {sites[first[SITE]]},"
         than = f"what rank {infos[0].rank} sent" if has_source else f"what it gave {others}"
-        message = f"what {what} gave {wrong} differs from {than}." + " Which side is right cannot be told." * is_tie
+        doubt = " Which side is right cannot be told." if is_tie else ""
+        message = f"what {what} gave {wrong} differs from {than}.{doubt}"
         episode = self.report([found], message, self.patience * info.metadata.step_interval)
         if is_tie and episode.count == 1:
             name_candidates(episode, infos)

@@ -17,7 +17,7 @@ FALL = 20
 # If rms >= FLAT * absmax, all elements have practically the same magnitude.
 FLAT = 0.9995
 # An output that has never been alive may just be starting from zero, so its streak must be this many times as long.
-STILLBORN_WAIT = 4
+DEAD_FROM_START_WAIT = 4
 # This column holds the largest share of an activation's elements that were alive at once.
 BEST = streaks.WIDTH
 
@@ -26,7 +26,6 @@ class DeadUnits(StepRule):
     """`DeadUnits` flags an activation whose elements stay almost all zero, or all of one magnitude."""
 
     name = "dead_units"
-    severity = "warning"
     needs = (kinds.ACTV,)
     is_lasting = True
     follows = ("vanishing",)
@@ -60,18 +59,18 @@ class DeadUnits(StepRule):
         state, zeros, peak = self.baselines.table[slots], values[:, records.ZEROS], values[:, records.ABSMAX]
         alive = (1 - zeros) * (values[:, records.RMS] < FLAT * peak)
         holds, is_zero = alive <= 1 - self.args.share, zeros >= self.args.share
-        is_stillborn = state[:, BEST] <= 2 * (1 - self.args.share)
+        was_never_alive = state[:, BEST] <= 2 * (1 - self.args.share)
         if holds.any():
             # A top-k is sparse by design, and is recognised by keeping the same share at every step.
             is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] <= 1)
-            holds &= np.where(is_stillborn, ~is_by_design, alive * FALL <= state[:, BEST])
-            doubtful = np.flatnonzero(holds & (is_stillborn | is_input))
+            holds &= np.where(was_never_alive, ~is_by_design, alive * FALL <= state[:, BEST])
+            doubtful = np.flatnonzero(holds & (was_never_alive | is_input))
             holds[doubtful] = _was_killed(record, rows[doubtful], sources[doubtful], self.args.share)
         streaks.extend(state, holds, record.step, np.where(is_zero, zeros, peak))
         state[:, BEST] = np.maximum(state[:, BEST], alive)
         self.baselines.table[slots] = state
 
-        flagged = state[:, streaks.LENGTH] >= self.args.steps * np.where(is_stillborn, STILLBORN_WAIT, 1)
+        flagged = state[:, streaks.LENGTH] >= self.args.steps * np.where(was_never_alive, DEAD_FROM_START_WAIT, 1)
         if not flagged.any():
             return NOTHING
         first = np.flatnonzero(flagged)[np.lexsort((record.seq[rows[flagged]], state[flagged, streaks.SINCE]))[0]]

@@ -30,7 +30,6 @@ class Growth(StepRule):
     """
 
     name = "growth"
-    severity = "warning"
     is_gradual = True
     baseline_width = FIRST + 1
     symptoms: ClassVar = {"": "has grown to {op} {value:.4g}, where its history explains up to {expected:.4g}"}

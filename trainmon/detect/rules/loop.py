@@ -11,7 +11,7 @@ from pydantic import Field
 
 from trainmon.detect.rule import Flags, RuleMemory, StepRule
 from trainmon.schema import kinds, records
-from trainmon.schema.loop import Key, LoopFacts, MissingGradStreak
+from trainmon.schema.loop import Key, LoopReport, MissingGradStreak
 from trainmon.schema.names import sharding_key
 from trainmon.schema.records import Layout, Series, StepRecord, split_slot
 from trainmon.schema.validation import Positive, Settings
@@ -35,7 +35,6 @@ class LoopRule(StepRule):
     row of that record.
     """
 
-    severity = "warning"
     needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
     needs_live = "wholly"
     is_lasting = is_mistake = True
@@ -47,7 +46,7 @@ class LoopRule(StepRule):
         checksums: dict[str, float] = Field(default_factory=dict)
         changed: set[Key] = Field(default_factory=set)
 
-    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+    def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         """Return the parameters to flag in this step, or None."""
         raise NotImplementedError
 
@@ -101,7 +100,7 @@ class NotInOptimizer(LoopRule):
         "to stay as it is, set requires_grad=False."
     }
 
-    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+    def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         self.forget_all_but(loop.unheld)
         if not loop.unheld:
             return None
@@ -130,14 +129,18 @@ class NoGradient(LoopRule):
 
         steps: Positive = 10
 
-    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+    def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         self.forget_all_but(loop.missing_grads)
         if not loop.missing_grads:
             return None
-        dry = {key: loop.missing_grads[key] for key in self.unchanged(record, loop.missing_grads)}
-        dry = {key: streak for key, streak in dry.items() if self._is_too_long(streak)}
-        called = {key: streak.since for key, streak in dry.items() if streak.calls}
-        return Suspects("cut", called, {}) if called else Suspects("unused", {key: dry[key].since for key in dry}, {})
+        missing = {key: loop.missing_grads[key] for key in self.unchanged(record, loop.missing_grads)}
+        missing = {key: streak for key, streak in missing.items() if self._is_too_long(streak)}
+        called = {key: streak.since for key, streak in missing.items() if streak.calls}
+        return (
+            Suspects("cut", called, {})
+            if called
+            else Suspects("unused", {key: missing[key].since for key in missing}, {})
+        )
 
     def _is_too_long(self, streak: MissingGradStreak) -> bool:
         """Return whether to flag `streak`. The less certain it is that the parameter was used, the longer the wait."""
@@ -171,7 +174,7 @@ class StaleGradient(LoopRule):
 
         last: tuple[str, int] = "", 0
 
-    def suspects(self, record: StepRecord, loop: LoopFacts) -> Suspects | None:
+    def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         if carried := {key: norm for key, norm in loop.carried.items() if 0 < norm < np.inf}:
             return Suspects("carried", dict.fromkeys(carried, record.step), carried)
         cause, keys = "cleared", loop.cleared or _zeroed(record)

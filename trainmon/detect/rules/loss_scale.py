@@ -24,7 +24,6 @@ class LossScale(StepRule):
     """`LossScale` flags a streak of skipped steps, and a skipped step at a scale that has collapsed."""
 
     name = "loss_scale"
-    severity = "warning"
     follows = ("overflow_risk",)
     is_lasting = True
     baseline_width = USUAL + 1
@@ -60,9 +59,8 @@ class LossScale(StepRule):
             flags = streaks.flags_of(rows, state, np.array([True]), records.MEAN, self.args.steps - 1, "skips")
             return flags._replace(remark=_first_overflow(record))
         if skipped and scale * self.args.ratio <= state[0, USUAL]:
-            return Flags(
-                rows, np.array([records.MEAN]), state[:, USUAL].copy(), "collapse", remark=_first_overflow(record)
-            )
+            usual = state[:, USUAL].copy()
+            return Flags(rows, np.array([records.MEAN]), usual, "collapse", remark=_first_overflow(record))
         return NOTHING
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from trainmon.detect.rule import Flags, StepRule
-from trainmon.detect.rules.non_finite import NonFinite, telling_stats
+from trainmon.detect.rules.non_finite import NonFinite, non_finite_stats
 from trainmon.detect.rules.spike import Spike
 from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, StepRecord
@@ -43,7 +43,7 @@ class AnomalyNan(StepRule):
         is_tensor = ~record.layout.where(lambda kind: kind.is_value or kind.measures)
         rows = np.flatnonzero((non_finite | large.any(axis=1)) & usable & is_tensor)
         too_large = np.array(records.MAGNITUDES)[large[rows].argmax(axis=1)]
-        stats = np.where(non_finite[rows], telling_stats(record, rows), too_large)
+        stats = np.where(non_finite[rows], non_finite_stats(record, rows), too_large)
         return Flags(rows, stats, np.full(len(rows), np.nan))
 
     @classmethod
@@ -55,7 +55,6 @@ class AnomalyTurbulence(StepRule):
     """`AnomalyTurbulence` flags a norm or mean whose magnitude rises too far above its moving average."""
 
     name = "AnomalyTurbulence"
-    severity = "warning"
     is_default = False
     baseline_width = len(_COMPARED) + 1  # The last column counts how often the series has been seen.
     advice: ClassVar = Spike.advice

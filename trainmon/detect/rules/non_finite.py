@@ -57,7 +57,7 @@ class NonFinite(StepRule):
         history = self.baselines.table[:, 0]
         history[slots] = np.maximum(history[slots], _SEEN)
         rows = np.flatnonzero(flagged)
-        return Flags(rows, telling_stats(record, rows), np.full(len(rows), np.nan)) if len(rows) else NOTHING
+        return Flags(rows, non_finite_stats(record, rows), np.full(len(rows), np.nan)) if len(rows) else NOTHING
 
     def _excused(self, record: StepRecord, flagged: np.ndarray, slots: np.ndarray) -> np.ndarray:
         is_activation, is_input, is_logged, is_witness, weight = record.layout.derive(_roles)
@@ -104,10 +104,10 @@ def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
     return layout.mask(kinds.ACTV), is_input, phase == Phase.LOGGED, is_witness, np.where(shows_weight, weight, -1)
 
 
-def telling_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:
+def non_finite_stats(record: StepRecord, rows: np.ndarray) -> np.ndarray:
     """Return the most informative statistic of each non-finite row, preferring a count of NaNs or infinities."""
     values, present = record.values[rows], record.present[rows]
     candidates = [records.NANS, records.INFS, *records.MAGNITUDES, records.STD, records.ZEROS]
-    telling = ~np.isfinite(values)
-    telling[:, [records.NANS, records.INFS]] = values[:, [records.NANS, records.INFS]] > 0
-    return np.array(candidates)[(telling & present)[:, candidates].argmax(axis=1)]
+    is_bad = ~np.isfinite(values)
+    is_bad[:, [records.NANS, records.INFS]] = values[:, [records.NANS, records.INFS]] > 0
+    return np.array(candidates)[(is_bad & present)[:, candidates].argmax(axis=1)]

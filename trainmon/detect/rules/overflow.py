@@ -26,7 +26,6 @@ class OverflowRisk(StepRule):
     """`OverflowRisk` flags an fp16, bf16 or fp8 tensor that nears the largest finite value of its dtype."""
 
     name = "overflow_risk"
-    severity = "warning"
     is_lasting = True
     symptoms: ClassVar = {"": "has {op} {value:.4g}, and its dtype ends at {expected:.4g}"}
     advice: ClassVar = {

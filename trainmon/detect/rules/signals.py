@@ -25,7 +25,6 @@ class SignalRule(StepRule):
     A limit may depend on the series' start, which is the highest of its first `WARM_UP` values.
     """
 
-    severity = "warning"
     is_lasting = True
     baseline_width = START + 1
     measure: ClassVar[str]

@@ -8,7 +8,7 @@ from pydantic import Field
 from trainmon.detect.rule import Flags, StepRule, floating_rows
 from trainmon.detect.rules.overflow import MASK_SHARE
 from trainmon.schema import kinds, records
-from trainmon.schema.records import Layout, StepRecord
+from trainmon.schema.records import MASK_FILL, Layout, StepRecord
 from trainmon.schema.validation import Number, Settings
 
 WARM_UP = 20
@@ -18,8 +18,6 @@ LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
 # A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
-# Attention masks fill in -1e4 or less, and this limit leaves room for the score that is added.
-MASK_FILL = -5e3
 # These are the baseline's columns. The warm-up's values begin at WINDOW. Levels are logarithms.
 SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
 # After the warm-up, the first two columns of the window hold the latest values.
@@ -37,7 +35,6 @@ class Spike(StepRule):
     """`Spike` flags a sudden jump in the loss, a gradient or an activation, relative to the series' own history."""
 
     name = "spike"
-    severity = "warning"
     baseline_width = WINDOW + WARM_UP
     advice: ClassVar = {
         "data": "Look at this step's batch: it is far larger than the batches before it.",

@@ -24,6 +24,5 @@ def flags_of(
 ) -> Flags:
     """Flag the rows that the mask `chosen` selects from `rows`, each dated from the start of its streak."""
     expected = np.broadcast_to(expected, rows.shape)[chosen]
-    return Flags(
-        rows[chosen], np.full(len(expected), stat), expected, cause, state[chosen, SINCE], state[chosen, FIRST]
-    )
+    since, first_values = state[chosen, SINCE], state[chosen, FIRST]
+    return Flags(rows[chosen], np.full(len(expected), stat), expected, cause, since, first_values)

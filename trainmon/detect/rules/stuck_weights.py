@@ -25,7 +25,6 @@ class StuckWeights(StepRule):
     """`StuckWeights` flags a low-precision weight whose updates are rounded away, or a model that stands still."""
 
     name = "stuck_weights"
-    severity = "warning"
     needs = (kinds.PARAM_ORIGIN,)
     needs_live = "partly"
     is_lasting = is_mistake = True
@@ -62,17 +61,15 @@ class StuckWeights(StepRule):
         values, slots = record.values, self.baselines.slots(record.layout)[rows]
         size = np.nan_to_num(values[gradient, records.RMS], posinf=0)
         self.memory.largest_gradient = max(self.memory.largest_gradient, size.max())
-        is_still = (values[rows, records.NORM] == 0) & (
-            values[before, records.CHECKSUM] == values[after, records.CHECKSUM]
-        )
+        is_still = values[before, records.CHECKSUM] == values[after, records.CHECKSUM]
+        is_still &= values[rows, records.NORM] == 0
         if not is_still.any():
             self.baselines.table[slots, streaks.LENGTH] = 0
             return NOTHING
 
         group = group_numbers(record.layout, groups_in(record))[rows]
-        holds = (
-            usable[rows] & (size > NEGLIGIBLE * size.max()) & (size.max() > CONVERGED * self.memory.largest_gradient)
-        )
+        is_learning = size.max() > CONVERGED * self.memory.largest_gradient
+        holds = usable[rows] & (size > NEGLIGIBLE * size.max()) & is_learning
         is_rounded = is_narrow & ~is_run_down[group]
         is_whole = is_still.all() and not is_rising.any()
         holds &= is_still & ((is_rounded & ~is_rising[group]) | is_whole)

@@ -15,18 +15,17 @@ LEAST_SIZE = 64
 # An update with a smaller RMS than this is harmless, even if the weight is smaller still.
 LEAST_CHANGE = 0.02
 # A weight with a smaller RMS at its first step started from zero, and so changes by its own size for a while.
-NEWBORN = 1e-3
+NEAR_ZERO = 1e-3
 # A jump of the whole model's updates needs a ratio over LEAST_JUMP. The peak ratio decays by PEAK_RATE per step.
 LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
 # These are the baseline's columns. HELD is a large ratio that waits for the next step to show whether it did harm.
-SEEN, IS_NEWBORN, PEAK, HELD = range(4)
+SEEN, BEGAN_AT_ZERO, PEAK, HELD = range(4)
 
 
 class UpdateRatio(StepRule):
     """`UpdateRatio` flags a ratio `norm(update) / norm(weight)` that is large, or that jumps for most weights."""
 
     name = "update_ratio"
-    severity = "warning"
     needs = (kinds.UPDATE,)
     baseline_width = HELD + 1
     symptoms: ClassVar = {
@@ -56,12 +55,12 @@ class UpdateRatio(StepRule):
             return NOTHING
         slots, size = self.baselines.slots(record.layout)[weights], record.values[weights, records.RMS]
         state = self.baselines.table[slots]
-        state[:, IS_NEWBORN] = np.where(state[:, SEEN] == 0, size < NEWBORN, state[:, IS_NEWBORN])
+        state[:, BEGAN_AT_ZERO] = np.where(state[:, SEEN] == 0, size < NEAR_ZERO, state[:, BEGAN_AT_ZERO])
         ratio = record.values[rows, records.NORM]
         valid = (rows >= 0) & usable[rows] & (ratio > 0) & (ratio < np.inf)
         state[:, SEEN] += valid | (state[:, SEEN] == 0)
         is_armed = state[:, SEEN] > WARM_UP
-        valid &= (record.values[weights, records.NUMEL] >= LEAST_SIZE) & (is_armed | (state[:, IS_NEWBORN] == 0))
+        valid &= (record.values[weights, records.NUMEL] >= LEAST_SIZE) & (is_armed | (state[:, BEGAN_AT_ZERO] == 0))
 
         large = valid & (ratio > self.args.ratio) & (ratio * size > LEAST_CHANGE)
         jumped = valid & is_armed & (ratio > np.maximum(self.args.jump * state[:, PEAK], LEAST_JUMP))

@@ -24,7 +24,6 @@ class Vanishing(StepRule):
     """`Vanishing` flags weight gradients that die out during the backward, or that sink under Adam's `eps`."""
 
     name = "vanishing"
-    severity = "warning"
     needs = (kinds.GRAD_UNREDUCED, kinds.GRAD_REDUCED)
     needs_live = "partly"
     is_lasting = True
@@ -106,8 +105,8 @@ def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
     is_small = np.empty(len(size), bool)
     is_small[order] = np.maximum.accumulate(size[order]) <= limit
     # One small gradient alone may only have a small input.
-    is_telling = limit > 0 and (is_small.sum() > 1 or size[order[0]] == 0)
-    return is_small & is_telling
+    is_clear = limit > 0 and (is_small.sum() > 1 or size[order[0]] == 0)
+    return is_small & is_clear
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:

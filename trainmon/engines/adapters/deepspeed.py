@@ -171,9 +171,8 @@ class DeepSpeedAdapter(Engine):
 
     def optimizer_for(self, optimizer: Any) -> Any:
         outer = optimizer.optimizer if optimizer in self._engines else optimizer
-        return next(
-            (wrapped for wrapped in self._optimizers.values() if outer in (wrapped.outer, *wrapped.inner)), outer
-        )
+        found = (wrapped for wrapped in self._optimizers.values() if outer in (wrapped.outer, *wrapped.inner))
+        return next(found, outer)
 
     def accessor(self, parameter: torch.Tensor, spec: ShardSpec | None) -> ParamAccessor | None:
         group, index = self._places.get(id(parameter), (None, 0))

@@ -38,9 +38,8 @@ class _Accessor(SlicedAccessor):
     def local_gradient(self) -> LocalShard | None:
         if self._flat.grad is None or not self.parameter.requires_grad:
             return None
-        return self._flat.grad.detach().narrow(0, self._in_unsharded, self._whole.size).view(
-            self._whole.shape
-        ), self._whole
+        flat = self._flat.grad.detach().narrow(0, self._in_unsharded, self._whole.size)
+        return flat.view(self._whole.shape), self._whole
 
     def reduced_gradient(self) -> LocalShard | None:
         return self.consumed_gradient()
@@ -53,9 +52,7 @@ class FSDP1Adapter(Engine):
 
     @classmethod
     def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
-        wrappers = (
-            module for module in modules if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-        )
+        wrappers = (one for one in modules if is_instance(one, "torch.distributed.fsdp", "FullyShardedDataParallel"))
         units = [wrapper for wrapper in wrappers if wrapper._handle is not None]
         return cls(units) if units else None
 

@@ -37,11 +37,7 @@ class FSDP2Adapter(Engine):
 
     @classmethod
     def find(cls, modules: list[Any], optimizers: list[Any]) -> Engine | None:
-        states = (
-            module._get_fsdp_state()
-            for module in modules
-            if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
-        )
+        states = (one._get_fsdp_state() for one in modules if is_instance(one, "torch.distributed.fsdp", "FSDPModule"))
         units = [unit for state in dict.fromkeys(states) for unit in _units_of(state) if unit is not None]
         return cls(units) if units else None
 
