@@ -200,3 +200,23 @@ def test_lightning_continues_the_run_of_its_checkpoint(two):
     two(run_lightning, True)
     two(run_lightning, True, 6, "checkpoints_True/step=2.ckpt")
     assert_resumed_at_step_2()
+
+
+def state_after(rank, run, steps, checkpoint=None):
+    """Gives what the rules of this rank have learnt by the end of the training."""
+    states = []
+    with pytest.MonkeyPatch.context() as patch:
+        close = trainmon.TrainerMon.close
+        patch.setattr(trainmon.TrainerMon, "close", lambda own: (states.append(own.state_dict()), close(own)))
+        run(rank, True, steps, checkpoint)
+    return states[-1]["rules"]
+
+
+@pytest.mark.parametrize(
+    ("run", "checkpoint"),
+    [(run_transformers, "checkpoints_True/checkpoint-2"), (run_lightning, "checkpoints_True/step=2.ckpt")],
+)
+def test_each_ranks_rules_learn_the_same_over_a_resume(two, run, checkpoint):
+    straight = two(state_after, run, 4)
+    assert straight[0]["spike"]["table"] != straight[1]["spike"]["table"]
+    assert two(state_after, run, 4, checkpoint) == straight
