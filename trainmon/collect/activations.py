@@ -16,7 +16,7 @@ from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import LOSS_SLOT, Slots
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
-from trainmon.engines.compiler import Gradient
+from trainmon.engines.compiler import GradientPlace
 from trainmon.engines.distributed import collective_counter
 from trainmon.schema import kinds, records
 
@@ -74,8 +74,8 @@ class ActivationReader:
     def enter(self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None) -> Any:
         """Open a call of a module, and read its inputs.
 
-        A compiled graph passes `places`, one `compiler.Gradient` for each slot. The result is then the callback and the
-        states through which the graph delivers the gradients.
+        A compiled graph passes `places`, one `compiler.GradientPlace` for each slot. The result is then the
+        callback and the states through which the graph delivers the gradients.
         """
         scope = self._thread.scope
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
@@ -142,9 +142,9 @@ class ActivationReader:
             # Compiled code overwrites its buffers with no new version, so no reading is reused here.
             self._read(scope, forward, call, slot, tensor, _Seen(tensor, None))
             # Only the graph's own inputs have a history at run time.
-            if places[index] == Gradient.IN_GRAPH and tensor.is_leaf:
+            if places[index] == GradientPlace.IN_GRAPH and tensor.is_leaf:
                 states[index] = GradHookState(autograd.shape_of(tensor), forward).standing_in(call, slot, forward)
-            elif places[index] != Gradient.NOWHERE and tensor.requires_grad and wants_gradients:
+            elif places[index] != GradientPlace.NOWHERE and tensor.requires_grad and wants_gradients:
                 self._hook_gradient(scope, forward, call, slot, tensor, self._recall(scope, tensor))
         return self._gradients.receive_from_graph, states
 

@@ -14,7 +14,10 @@ from trainmon.schema import records
 
 
 class ForwardTracker(Collector):
-    """The forward tracker adds a forward's rows to the step once a backward reaches it, and numbers its calls."""
+    """The forward tracker adds a forward's rows to the step once a backward reaches it, and numbers its calls.
+
+    A forward is `_alive` while its graph is, `_reached` by the running backward, and `_counted` once in the step.
+    """
 
     component = "activations"
 
@@ -68,10 +71,10 @@ class ForwardTracker(Collector):
 
     def number_calls(self) -> None:
         """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
-        peers: dict[tuple[int, int], list[Forward]] = {}
+        by_micro_step: dict[tuple[int, int], list[Forward]] = {}
         for forward in sorted(self._counted, key=lambda forward: forward.seq):
-            peers.setdefault((forward.rows.stage, forward.rows.micro_step), []).append(forward)
-        for forwards in peers.values():
+            by_micro_step.setdefault((forward.rows.stage, forward.rows.micro_step), []).append(forward)
+        for forwards in by_micro_step.values():
             calls: Counter[ModuleKey] = Counter()
             for earlier, forward in itertools.pairwise(forwards):
                 calls.update(earlier.calls)
@@ -87,11 +90,11 @@ class ForwardTracker(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
             latest, self.latest = self.latest, None
-            if end is StepEnd.CLOSING and latest is not None and not latest.is_counted and self._is_evidence(latest):
+            if end is StepEnd.CLOSING and latest is not None and not latest.is_counted and self._shows_fault(latest):
                 self._count(latest)
             self.after_update()
 
-    def _is_evidence(self, forward: Forward) -> bool:
+    def _shows_fault(self, forward: Forward) -> bool:
         """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""
         if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
             return True

@@ -51,6 +51,12 @@ class GradientCollector(Collector):
         self.begin_step()
 
     def _forget_readings(self) -> None:
+        """Reset what the collector knows of the open step.
+
+        `_touched` maps the parameters that the running backward has reached to their `seq`, and `_touched_earlier`
+        does so for the step's finished backwards. `_unreduced` holds each gradient's latest reading before reduction,
+        and `_for_norm` the readings from which `grad_norm` is computed.
+        """
         self._micro_step_of: dict[ParamInfo, int] = {}
         self._seen_before_reduce: set[ParamInfo] = set()
         self._touched: dict[ParamInfo, int] = {}
@@ -107,7 +113,7 @@ class GradientCollector(Collector):
         self._unreduced.update(self._read(waiting, shards.LOCAL_GRADIENT, touched))
         if self._per_micro_step:
             self._add_sums_so_far(touched)
-        # After an earlier reduction every rank holds any rank's NaN; only that reduction's inputs show its origin.
+        # An all-reduce spreads a NaN to every rank, so the inputs of earlier reductions are kept to show its origin.
         self._steps.buffer.row_buffers += self._last_reduced
         self._last_reduced = []
         self._micro_steps_reduced.append(self._setup.is_reducing())
@@ -152,9 +158,9 @@ class GradientCollector(Collector):
     ) -> dict[ParamInfo, _Reading]:
         table, found = self._steps.buffer.table, shards.fetch_shards(params, fetch)
         row_numbers, shapes, dtypes = table.read_many(shards.tensors_of(found), self._scale)
-        when = map((seq_of or {}).get, found, seq_counter)
+        seqs = map((seq_of or {}).get, found, seq_counter)  # A parameter that `seq_of` lacks gets a new number.
         specs = [spec for _, spec in found.values()]
-        return dict(zip(found, zip(repeat(table), row_numbers, when, shapes, dtypes, specs), strict=True))
+        return dict(zip(found, zip(repeat(table), row_numbers, seqs, shapes, dtypes, specs), strict=True))
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
         if not self._is_wanted:

@@ -32,8 +32,8 @@ def _held_by(optimizer: AnyOptimizer) -> set[int]:
 class OptimizerHooks:
     """`OptimizerHooks` hooks the optimizers in `setup.optimizers` and their scalers, and keeps that list current.
 
-    An optimizer that steps a listed optimizer's parameters takes its place: the optimizer was rebuilt, or sits inside a
-    wrapper whose own `step` is not used. If the list began empty, each optimizer of the model's parameters joins it.
+    An unlisted optimizer that steps a listed optimizer's parameters takes its place. The listed one has then been
+    rebuilt, or is a wrapper whose `step` is not used. If the list began empty, each optimizer of the model joins it.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class OptimizerHooks:
         self._handles: dict[AnyOptimizer, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[AnyOptimizer, int] = {}
-        self._under_scaler: dict[Optimizer, bool] = {}
+        self._under_scaler: dict[Optimizer, bool] = {}  # Each optimizer within `scaler.step` maps to whether it ran.
         guard = self._errors.guard
         self.on_scaled = guard(COMPONENT, self._on_scaled)
         self.before_scaler_step = guard(COMPONENT, self._before_scaler_step)
@@ -185,7 +185,7 @@ class OptimizerHooks:
         if was_skipped:
             self._steps.dispatch(lambda listener: listener.skip_update(wrapped))
         self._steps.dispatch(lambda listener: listener.after_update(wrapped))
-        # With no scaler, a skipped step is a fault, so a loss scale of 1 is recorded for it.
+        # Rules excuse a skipped step only if its loss scale is over 1, and a skip without a scaler has no excuse.
         self._end(wrapped, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
 
     def _end(self, optimizer: AnyOptimizer, scale: torch.Tensor | float | None, skipped: list[Any]) -> None:

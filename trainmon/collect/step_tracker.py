@@ -66,7 +66,7 @@ class StepTracker:
         self._listeners: Sequence[StepListener] = ()
         self._is_paused, self._looks_ahead, self._ended_by_itself = True, False, False
         self._num_backwards = self._num_observed = 0
-        self._running: Callable[[], Any] = lambda: None
+        self._backward_end: Callable[[], Any] = lambda: None
         # The last step waits here for what `log` may add after `optimizer.step()`, until the next forward.
         self._held: StepBuffer | None = None
         self.jump_to(step)
@@ -121,7 +121,7 @@ class StepTracker:
         self._is_kept = self._is_scheduled(step)
         self._observing = self._is_kept or (self._looks_ahead and self._is_scheduled(step + 1))
         self._stepped: set[int] = set()
-        # This pair is the buffer's length and micro steps when training went on after the latest optimizer step.
+        # `_split` cuts the buffer at this length and these micro steps, noted after the latest optimizer step.
         self._split_at: tuple[int, Counter[int]] | None = None
 
     def configure(self, config: MonitorConfig, is_paused: bool) -> None:
@@ -135,11 +135,14 @@ class StepTracker:
             self._errors.guard(listener.component, listener.set_observing)(self._observing)
 
     def look_ahead(self, is_needed: bool) -> None:
-        """Observe the step before an observed one too: with several optimizers, its tail may be the next step."""
+        """Observe the step before an observed one too.
+
+        With several optimizers, the last forwards of a step may turn out to belong to the next step.
+        """
         self._looks_ahead = is_needed
 
     def assume_scale(self, scale: Scale) -> None:
-        """Take every backward from now on to be scaled by `scale`, also one that does not begin at the scaled loss."""
+        """Take every later backward to be scaled by `scale`, even if it does not start at `scaler.scale(loss)`."""
         self._backward_scale = lambda: scale
 
     def dispatch(self, event: Callable[[StepListener], None]) -> None:
@@ -167,7 +170,7 @@ class StepTracker:
 
     def backward(self) -> Backward:
         """Return the running backward pass, and begin it at the first call. Call this only within a backward."""
-        ending = self._running()
+        ending = self._backward_end()
         if ending is None:
             self.begin()
             self._num_backwards += 1
@@ -175,14 +178,14 @@ class StepTracker:
                 self._errors.guard(COMPONENT, self._end_backward), Backward(self._num_backwards, self._backward_scale())
             )
             # Autograd holds the only strong reference, so a backward that raises leaves nothing behind.
-            self._running = weakref.ref(ending)
+            self._backward_end = weakref.ref(ending)
             after_backward(ending)
             self.mark(records.BACKWARD, True)
             self.dispatch(lambda listener: listener.begin_backward())
         return ending.args[0]
 
     def _end_backward(self, backward: Backward) -> None:
-        self._running = lambda: None
+        self._backward_end = lambda: None
         if backward.stages:
             self.count_as_training()
         if backward.reached_params:
@@ -260,7 +263,7 @@ class StepTracker:
     def _advance(self, carried: Sequence[RowBuffer] = (), is_under_way: bool = False) -> None:
         """Hold the open step for delivery, and open the next. `is_under_way` says that the next has already begun."""
         self.release()
-        self._running = lambda: None
+        self._backward_end = lambda: None
         self._previous_step, self._has_ended_a_step, self._ended_by_itself = None, True, True
         if self._is_kept and not self._is_paused:
             self._buffer.new_rows().add_scalar(records.WALL_TIME, time.time())

@@ -11,7 +11,10 @@ from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, SEVERITIES, Epis
 
 
 class _Group:
-    """A `_Group` collects an incident's episodes, and tracks up to which step the incident can explain new ones."""
+    """A `_Group` collects an incident's episodes, and tracks up to which step the incident can explain new ones.
+
+    Up to the step `_open_to_any`, it explains any rule's episodes. `_going_on` holds its own rules' last open steps.
+    """
 
     def __init__(self, first: Episode) -> None:
         self.episodes: list[Episode] = []
@@ -48,8 +51,8 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
         name, rule = episode.origin.rule, _rule_of(episode)
-        # A mistake sorts before its step's symptoms, but after the faults that may explain it. A lasting fault says
-        # more than the spike with which it began, unless the spike came in with the batch.
+        # Within a step and severity, the turns are: 0, a mistake in the loop; 1, a lasting fault or a bad batch, either
+        # of which explains a spike; 2, any other fault; 3, a mistake that another fault may explain.
         goes_first = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
         turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if goes_first and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
@@ -91,6 +94,7 @@ def rank_incidents(episodes: Iterable[Episode]) -> list[Incident]:
 
 
 def _level(episode: Episode) -> int:
+    """Return the episode's severity as a number, where 0 is the most severe."""
     return SEVERITIES.index(episode.severity)
 
 

@@ -26,8 +26,8 @@ from trainmon.engines import autograd
 from trainmon.engines.dtensor import local_of
 
 
-class Gradient(IntEnum):
-    """A `Gradient` says where a tensor's gradient can be read.
+class GradientPlace(IntEnum):
+    """A `GradientPlace` says where a tensor's gradient can be read.
 
     The total gradient of a graph input exists only outside the graph, on the tensor itself.
     """
@@ -130,8 +130,9 @@ def can_announce() -> bool:
 def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor]) -> None:
     """Make the graph pass `tensors` to `listener`. Each line of `slots` names the slot of one tensor.
 
-    `listener` is the handle of a function of (is_output, slots, tensors, their `Gradient`s, grad mode). That function
-    returns None or (receive, one token per tensor). A tensor's gradient then arrives as `receive(tokens, gradient)`.
+    `listener` is the handle of a function of (is_output, slots, tensors, their `GradientPlace`s, grad mode).
+    That function returns None or (receive, one token per tensor). A tensor's gradient then arrives as
+    `receive(tokens, gradient)`.
     """
     has_grad = torch.is_grad_enabled()
     if type(listener) is torch.Tensor:  # A real tensor means that the backend runs the graph without tracing it.
@@ -144,7 +145,7 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
         with _outside_checkpoints():
             handle = _tensors_op(listener, is_output, slots, list(map(local_of, tensors)), places, has_grad)
         for index, tensor in enumerate(tensors):
-            if places[index] == Gradient.IN_GRAPH:
+            if places[index] == GradientPlace.IN_GRAPH:
                 _slots_of(tensor).append((handle, index))
 
 
@@ -162,8 +163,8 @@ def _outside_checkpoints() -> Iterator[None]:
 
 def _place_of(tensor: torch.Tensor) -> int:
     if not tensor.requires_grad:
-        return int(Gradient.NOWHERE)
-    return int(Gradient.ON_TENSOR if tensor.grad_fn is None else Gradient.IN_GRAPH)
+        return int(GradientPlace.NOWHERE)
+    return int(GradientPlace.ON_TENSOR if tensor.grad_fn is None else GradientPlace.IN_GRAPH)
 
 
 def _slots_of(tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:

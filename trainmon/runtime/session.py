@@ -53,13 +53,13 @@ class Session:
         # Every check that can raise comes before the first hook or thread, so that a failure leaves nothing behind.
         self._metadata = launch.begin_attempt(config, setup.topology, first_step)
         self.folder: Path | None = None
-        index = self._check(config)
+        index = self._prepare(config)
 
         self.worker = Worker(self._metadata, errors)
         steps = StepTracker(config, first_step, errors, setup.backward_scale, self._deliver, self._on_boundary)
         self.steps = steps
         self.collectors = collectors = CollectorSet(steps, errors, setup)
-        self.pre_step_check = check = PreStepCheck(steps, errors, setup, collectors, self._judged_state, self.flush)
+        self.pre_step_check = check = PreStepCheck(steps, errors, setup, collectors, self._rule_state, self.flush)
         self._optimizer_hooks = OptimizerHooks(steps, errors, setup, lambda: collectors.index, check.check)
         self._apply(index, LoopHistory())
 
@@ -75,8 +75,8 @@ class Session:
         rank = self._setup.topology.rank
         return is_switched_off(config) or rank not in (config.module_ranks or [rank])
 
-    def _check(self, config: MonitorConfig) -> ModelIndex:
-        """Raise ConfigError if `config` does not fit this job. Make the folder when one is first needed."""
+    def _prepare(self, config: MonitorConfig) -> ModelIndex:
+        """Index the model for `config`, and make the folder if needed. Raise ConfigError if `config` does not fit."""
         if min(config.module_ranks, default=0) >= (world_size := self._setup.topology.world_size):
             raise ConfigError(f"config: module_ranks: names none of this job's {world_size} rank(s)")
         if config.watch_config and self._watch is None:
@@ -111,14 +111,14 @@ class Session:
     def reconfigure(self, config: MonitorConfig) -> None:
         """Check a config now, and put it in force from the next step that has not begun."""
         config = config.succeeding(self.config)
-        self._pending, self.config = self._check(config), config
+        self._pending, self.config = self._prepare(config), config
         if self.steps.state is StepState.BETWEEN_STEPS:
             self._apply(self._pending, self.collectors.loop.history())
 
     def _follow_file(self, watch: ConfigWatch) -> None:
         in_round = is_dynamic() and self.config.msprobe.dynamic_on
         self._steps_since_spent += bool(in_round and self.steps.is_spent)
-        # Another rank may have seen the round's start one step later.
+        # A round is one spell of msProbe's `dynamic_on`. Another rank may have seen it start one step later.
         if self._steps_since_spent == 1 + (self._setup.topology.world_size > 1):
             watch.switch_off()
         try:
@@ -177,7 +177,7 @@ class Session:
         self.drain()
         return next(iter(self.worker.latest), None)
 
-    def _judged_state(self, name: str) -> dict[str, Any]:
+    def _rule_state(self, name: str) -> dict[str, Any]:
         self.worker.drain()
         return {rule.name: rule.state_dict() for rule in self.worker.runner.rules if rule.name == name}
 
@@ -208,7 +208,7 @@ class Session:
             history = LOOP_HISTORY.validate_python(state["loop"] if is_own_rank else ())
         except STATE_ERRORS:
             history, unfit = LoopHistory(), ["the checks of the loop"]
-        self._apply(self._check(self.config), history)
+        self._apply(self._prepare(self.config), history)
         self.worker.drain()
         unfit += self.worker.runner.load_state_dict(state, is_own_rank)
         reason = "the saved state does not fit this version of trainmon, so it is learnt anew"

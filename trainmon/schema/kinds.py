@@ -31,7 +31,7 @@ class KindSpec:
     phase: Phase = Phase.OPTIMIZER
     # Messages refer to a row with this phrase.
     subject: str = "{kind} of {name}"
-    # This entry of the config's `collect` enables the kind, and names the module in `collect/signals` that computes it.
+    # A signal's name enables the kind in the config's `collect`, and is the name of its module in `collect/signals`.
     signal: str | None = None
     # A signal has these columns in place of the statistics.
     measures: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class KindSpec:
     peak_measures: tuple[str, ...] = ()
     # These columns hold labels, which identify a row and are not measured.
     labels: tuple[str, ...] = ()
-    # If this field names another kind, rows are kept only in steps where that kind is not finite.
+    # These rows serve only to locate a NaN in the kind named here, so they are kept only in steps that have one.
     explains: str | None = None
     has_checksum: bool = False
     is_gradient: bool = False

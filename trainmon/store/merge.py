@@ -74,7 +74,7 @@ class Merger:
         merged.shape = np.where(self._per_shard(merged, lambda shard: shard.shape is not None), shapes, merged.shape)
         merged.present[is_shard, CHECKSUM] = False
         is_whole = ~is_shard | ((size == wanted) & (np.add.reduceat(found.values[:, NUMEL], starts) == size))
-        # For a pending sum, only the mean and the size follow from the statistics of the terms.
+        # Where each rank holds one term of a sum, as in a `Partial` DTensor, only the sum's mean and size are known.
         terms, is_sum = (self._per_shard(merged, fact) for fact in (lambda p: p.terms, lambda p: p.partial == "sum"))
         merged.values[:, MEAN] *= terms
         merged.values[:, NUMEL] /= terms

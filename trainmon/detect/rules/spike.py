@@ -15,6 +15,7 @@ WARM_UP = 20
 # A series that stays high for this many steps has a new level, and is learnt again.
 LASTING = 50
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
+# A value must exceed the recent peak by a factor of `ratio ** OVER_PEAK`.
 OVER_PEAK = 0.5
 # A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
@@ -154,7 +155,7 @@ def _activation_rows(layout: Layout) -> np.ndarray:
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
-    """Return the rows to check, their roles, and each row's leeway, which is the factor on the batch's shrinkage."""
+    """Return the rows to check, their roles, and each row's leeway: its exponent in the allowance for small batches."""
     masks = [layout.mask(kind) & layout.derive(floating_rows) for kind in _ROLE_OF_KIND]
     roles = np.select(masks, list(_ROLE_OF_KIND.values()), -1)
     for name, row in layout.scalar_rows.items():
