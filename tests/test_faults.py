@@ -168,6 +168,8 @@ import os, signal, sys, torch
 from tests.support.models import mlp_and_adamw, train_step
 from trainmon import TrainerMon
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits an ignored SIGINT.
+
 def end(*_):
     if sys.argv[1] == "Ctrl-C":
         os.kill(os.getpid(), signal.SIGINT)

@@ -89,7 +89,7 @@ def test_a_step_within_a_capture_runs_no_op_of_ours_and_later_ones_are_whole(ker
         with monkeypatch.context() as patch:
             patch.setattr(streams, "refuse_capture", refuse)
             patch.setattr(gpu.GpuKernel, "_launch", lambda *_: pytest.fail("a launch"))
-            patch.setattr(torch_kernel, "_widen", lambda _: pytest.fail("a torch op"))
+            patch.setattr(torch_kernel, "widened", lambda _: pytest.fail("a torch op"))
             train_step(model, optimizer)
         # Numba runs on the host, so no capture concerns it.
         assert set(monitor.latest().kind) == (set(whole.kind) if kernel == "numba" else {"scalars"})

@@ -35,7 +35,7 @@ driver = types.SimpleNamespace(
 )
 triton.runtime.driver.set_active(driver)
 kernel = gpu.GpuKernel(torch.device("cpu"))
-survey.LOADERS["cpu"] = lambda device: kernel
+launch_plan.LOADERS["cpu"] = lambda device: kernel
 table, tensors = StatTable(1e-8), [torch.ones(16), torch.ones(4, 7, dtype=torch.bfloat16)]
 table.read(tensors[0], torch.tensor(2.0))
 table.read(tensors[1][:, :3])

@@ -68,7 +68,7 @@ class Sharding:
                     is_own = entry.get("own")
                     return ShardKey(folder.rank, vpp_stage, name) if is_own else _shard(home, vpp_stage, name, entry)
         except (AttributeError, KeyError, TypeError, ValueError):
-            self._notes.append(f"{folder.path}: its run.json has a damaged sharding entry; such tensors stay per rank")
+            self._notes.append(f"{folder.path}: its run.json has a damaged placement; such tensors stay per rank")
             home = folder.rank
         return ShardKey(home, vpp_stage, name)
 
