@@ -1,7 +1,5 @@
 """This module defines `TrainerMon`, the public interface, which checks arguments and passes the work to a `Session`."""
 
-import atexit
-import multiprocessing.util
 import numbers
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -70,9 +68,6 @@ class TrainerMon:
             ErrorBoundary().report("the monitor, which does not know this version of the engine", error)
             return self
         self._session = Session(self.config, self._watch, setup, int(start_iteration), self._callbacks)
-        atexit.register(self.close)
-        # Processes that multiprocessing forks run no atexit handlers.
-        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         if self._early_state is not None:
             state, self._early_state = self._early_state, None
             self.load_state_dict(state)
@@ -122,15 +117,16 @@ class TrainerMon:
     def close(self) -> None:
         """Record the unfinished step, flush, and remove every hook and patch. This method also runs at exit."""
         if session := self._running:
-            atexit.unregister(self.close)
-            self._finalizer.cancel()
             self._config = session.config
-            session.close()
+        if self._session is not None:
+            self._session.close()
 
     def __enter__(self) -> "TrainerMon":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
+        if (session := self._running) and exception and exception[1] is not None:
+            session.supervisor.note_error(exception[1])
         self.close()
 
     @property
@@ -153,7 +149,8 @@ class TrainerMon:
         if session is None:
             return record_frame([], (), "", 0)
         session.drain()
-        return record_frame(session.worker.latest, self.config.ops, session.metadata.run_id, session.metadata.rank)
+        metadata = session.metadata
+        return record_frame(session.worker.steps.latest, self.config.ops, metadata.run_id, metadata.rank)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state for a checkpoint, in plain types: the run's ids, the step and the rules' baselines."""

@@ -15,15 +15,18 @@ from trainmon.detect.registry import RULES
 from trainmon.schema.errors import InputError, TrainmonError, suggest
 from trainmon.schema.findings import Incident, strict_json
 from trainmon.schema.metadata import NAMED_SECTIONS
+from trainmon.schema.names import STATUS_FILE
 from trainmon.store import csv2tb, index
 from trainmon.store.cube import Cube, Cubes, Span, badness
 from trainmon.store.reader import check_kinds
-from trainmon.store.runs import Attempt, Run, choose_run, find_runs
+from trainmon.store.runs import QUIET_SECONDS, Attempt, RankFolder, Run, choose_run, find_runs
+from trainmon.store.status import read_status
 
 __all__ = ["TOP", "Cube", "Cubes", "InputError", "Report", "Run", "RunReader", "Span", "TrainmonError"]
 __all__ += ["analyse", "badness", "choose_run", "find_runs", "strict_json", "suggest"]
 
 _SECONDS_TO_WRITE_A_STEP = 0.5
+_LONGEST_SILENCE = 3600
 _SHOWN_METADATA = ("attempt", "start_time", "first_step", "versions", "topology", "config", "grad_unreduced_covers")
 
 
@@ -58,13 +61,14 @@ class RunReader:
         return list(map(_describe, self.run.attempts))
 
     def fingerprint(self) -> object:
-        """Return a value that changes whenever the run's files change, or a rank stops writing."""
+        """Return a value that changes whenever the run's files change, or a rank stops writing, stalls or dies."""
         states: list[object] = []
         for folder in self.run.folders:
             with contextlib.suppress(OSError):
                 files = (path for path in folder.path.iterdir() if path.suffix in (".csv", ".json", ".jsonl"))
+                files = (path for path in files if path.name != STATUS_FILE)  # It changes with every heartbeat.
                 stats = frozenset((path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files)
-                states.append((folder.is_writing, hash(stats)))
+                states.append((folder.is_writing, hash(stats), _liveness(folder)))
         return states
 
     def conversion(self, kinds: Collection[str] | None) -> Callable[..., csv2tb.Conversion]:
@@ -74,6 +78,16 @@ class RunReader:
         if not (self._may_write(output) and self._may_write(output / self.run.label)):
             raise InputError(f"{output}: links out of the log folder")
         return partial(csv2tb.convert, self.folder, output, kinds, run=self.run.id)
+
+
+def _liveness(folder: RankFolder) -> object:
+    """Return a value that changes when a rank's status may have, and every `QUIET_SECONDS` of a stall or a silence."""
+    status = read_status(folder.path, [])
+    if status is None or status.is_closed:
+        return None
+    is_alive, silent = status.process.is_alive(), time.time() - status.time
+    is_changing = is_alive is not False and (status.open_stall or QUIET_SECONDS < silent < _LONGEST_SILENCE)
+    return is_alive, status.ending, len(status.stalls), is_changing and time.time() // QUIET_SECONDS
 
 
 def _describe(attempt: Attempt) -> dict[str, Any]:

@@ -8,12 +8,10 @@ import numpy as np
 
 from trainmon.config.alerts import AlertConfig
 from trainmon.detect.cross_rank.rule import CrossRankRule, RankInfo, RankWindow
-from trainmon.schema import names
 from trainmon.schema.findings import Episode
 from trainmon.store.gather import Gatherer, windows
-from trainmon.store.journal import read_journal
 from trainmon.store.reader import Selection, last_step
-from trainmon.store.runs import Attempt, RankFolder
+from trainmon.store.runs import Attempt
 from trainmon.store.sharding import Sharding
 from trainmon.utils.progress import file_progress
 
@@ -36,11 +34,16 @@ class CrossRankRunner:
         self._done: float = 0
         self._reached = 0
 
-    def compare(self, attempt: Attempt, is_latest: bool, is_following: bool, notes: list[str]) -> list[Episode]:
-        """Check the attempt's new steps, and return all its episodes so far."""
+    def compare(
+        self, attempt: Attempt, failed: set[int], is_latest: bool, is_following: bool, notes: list[str]
+    ) -> list[Episode]:
+        """Check the attempt's new steps, and return all its episodes so far. The ranks in `failed` died or stalled."""
         folders, gatherer = attempt.described, self.gatherer
         sharding = Sharding(folders, notes)
-        ranks = [RankInfo(f.rank, f.metadata, sharding.home(f), _last_step(f), f.is_writing) for f in folders]
+        ranks = [
+            RankInfo(f.rank, f.metadata, sharding.home(f), last_step(f), f.is_writing, f.rank in failed)
+            for f in folders
+        ]
         stop = min(attempt.abandoned_from, self._complete_before(ranks) if is_following else math.inf)
         with file_progress("comparing ranks", None) as gatherer.on_file, np.errstate(all="ignore"):
             gatherer.notes = notes
@@ -70,9 +73,3 @@ def _resumed(fresh: CrossRankRule, earlier: CrossRankRule | None) -> CrossRankRu
     rule.args, rule.tracker = fresh.args, fresh.tracker
     rule.tracker.load_state_dict(earlier.tracker.state_dict())
     return rule
-
-
-def _last_step(folder: RankFolder) -> int:
-    if (step := last_step(folder)) >= 0:
-        return step
-    return max((last for _, last in read_journal(folder.path / names.JOURNAL_FILE, []).judged.values()), default=-1)

@@ -18,6 +18,7 @@ from trainmon.schema.findings import Episode
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.store import msprobe_anomalies
 from trainmon.store.msprobe_rows import LAGGING_KINDS, execution_order, may_be_missing, own_names
+from trainmon.utils.files import TooLarge, read_json_bytes
 from trainmon.utils.text import decode
 
 _KINDS = {**{tag: kind for kind, tag in msprobe_anomalies.TAG_KINDS.items()}, "pre_grad": kinds.GRAD_UNREDUCED}
@@ -53,7 +54,10 @@ def find_files(folder: Path) -> list[Path]:
 def read_findings(path: Path, notes: list[str]) -> list[StoredFinding] | None:
     """Read one `anomaly.json`. If the file is unusable, add the reason to `notes` and return None."""
     try:
-        entries = list(json.loads(decode(path.read_bytes())).values())
+        entries = list(json.loads(decode(read_json_bytes(path))).values())
+    except TooLarge as error:
+        notes.append(f"{path}: skipped: {error}")
+        return None
     except (OSError, ValueError, AttributeError, RecursionError):
         notes.append(f"{path}: skipped: it is not a JSON object of anomalies")
         return None

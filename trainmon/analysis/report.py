@@ -11,15 +11,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainmon.analysis import msprobe_findings
+from trainmon.analysis import coverage, msprobe_findings
 from trainmon.analysis.cross_rank import CrossRankRunner
+from trainmon.analysis.standing import Standing, rank_state
 from trainmon.config.alerts import AlertConfig, default_rules
 from trainmon.detect.incidents import fold, group_episodes
+from trainmon.detect.lifecycle.killed import Killed
+from trainmon.detect.lifecycle.rule import LifecycleRule, lifecycle_episodes
 from trainmon.detect.registry import RULES
 from trainmon.detect.runner import RuleRunner
-from trainmon.schema import names, records
+from trainmon.schema import kinds, names, records
 from trainmon.schema.errors import InputError
-from trainmon.schema.findings import Episode, Finding, Incident, current_episodes
+from trainmon.schema.findings import Episode, Finding, Incident, current_episodes, of_attempt
 from trainmon.store import msprobe_anomalies
 from trainmon.store.journal import Journal, read_journal
 from trainmon.store.reader import RecordReader, Selection
@@ -33,9 +36,10 @@ _RUN_UP = 500
 
 @dataclass
 class Report:
-    """A `Report` holds the ranked incidents of one run, and says which rules, ranks and steps were checked.
+    """A `Report` holds the ranked incidents of one run, and says how it stands and what was checked.
 
-    `is_closed` is true if no rank of the last attempt has a monitor that was left open.
+    The incidents of abandoned steps follow the others. `is_closed` is true if no rank of the last attempt has a
+    monitor that was left open.
     """
 
     folder: Path
@@ -47,6 +51,8 @@ class Report:
     first_step: float = math.inf
     last_step: float = -math.inf
     is_closed: bool = False
+    attempts: list[Standing] = field(default_factory=list)
+    not_checked: list[tuple[str, str]] = field(default_factory=list)
     not_observed: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
@@ -62,12 +68,22 @@ class Report:
     def steps(self) -> dict[str, int] | None:
         return {"first": int(self.first_step), "last": int(self.last_step)} if self.last_step >= 0 else None
 
+    @property
+    def standing(self) -> Standing:
+        """Return how the last attempt stands, which is how the run stands."""
+        return self.attempts[-1] if self.attempts else Standing(0, "", [])
+
     def to_dict(self, top: int = TOP) -> dict[str, Any]:
         return {
             "format_version": names.FORMAT_VERSION,
             "run": self.run,
+            "status": self.standing.status,
+            "summary": self.standing.summary,
+            "ranks": self.standing.to_dict()["ranks"],
+            "attempts": [attempt.to_dict() for attempt in self.attempts],
             "other_runs": self.other_runs,
             "checked": {"rules": sorted(self.rules), "steps": self.steps, "ranks": sorted(self.ranks)},
+            "not_checked": [{"name": name, "reason": reason} for name, reason in self.not_checked],
             "not_observed": self.not_observed,
             "notes": self.notes,
             "total_incidents": len(self.incidents),
@@ -101,34 +117,83 @@ def analyse(
         chosen = choose_run(runs, run)
         report.run, report.label = chosen.id, chosen.label
         report.other_runs = [other.label for other in reversed(runs) if other is not chosen]
+        # The statuses are read first, so that the files are complete for an attempt that is said to be over.
+        ended = _from_statuses(chosen, report)
         episodes = _from_run(chosen, rescan, stored_only, report)
         episodes += [] if stored_only else _across_ranks(chosen, runners, report)
         report.rules -= _idle_rules(chosen) - {episode.origin.rule for episode in episodes}
-        report.is_closed = all(folder.metadata.closed for folder in chosen.attempts[-1].described)
+        report.is_closed = report.standing.is_closed or all(f.metadata.closed for f in chosen.attempts[-1].described)
         # msProbe empties its findings at every start, so they belong to its newest run.
         if not rescan and chosen is next((r for r in reversed(runs) if not r.attempts[0].lead.has_run_file), None):
             episodes += _beside_csv(chosen, report)
-        if report.steps is None and not stored_only:
+        has_steps, has_status = report.steps is not None, any(rank.status for rank in report.standing.ranks)
+        if not (has_steps or stored_only or has_status):
             raise InputError(report.notes[0] if report.notes else f"run {chosen.label} has recorded no step yet")
+        _note_gaps(chosen, stored_only, report)
+        current, abandoned = _split(chosen, episodes, ended)
     else:
-        episodes = _from_findings_alone(run, rescan, report)
+        current, abandoned = _from_findings_alone(run, rescan, report), []
 
-    if runs and steps and not any(span.start <= report.last_step and report.first_step < span.stop for span in steps):
+    last = max([report.last_step, *(episode.origin.step for episode in current)])
+    if runs and steps and report.steps and not any(s.start <= last and report.first_step < s.stop for s in steps):
         raise InputError(f"run {report.label} has steps {report.first_step} to {report.last_step} only")
-    groups = group_episodes(episodes)
-    for group in groups:
-        incident = fold(group)
+    groups = [(group, False) for group in group_episodes(current)]
+    groups += [(group, True) for of_one_attempt in abandoned for group in group_episodes(of_one_attempt)]
+    for group, is_abandoned in groups:
+        incident = fold(group, is_abandoned)
         if not steps or any(span.start <= incident.last_step and incident.step < span.stop for span in steps):
             report.incidents.append(incident)
-            report.origins.append(group[0].origin)
+            report.origins += [] if is_abandoned else [group[0].origin]
     if len(report.incidents) < len(groups):
         report.notes.append(f"the chosen steps leave out {len(groups) - len(report.incidents)} of the run's incidents")
     report.notes = list(dict.fromkeys(report.notes))
     return report
 
 
+def _split(run: Run, episodes: list[Episode], ended: list[Episode]) -> tuple[list[Episode], list[list[Episode]]]:
+    """Return the current episodes, and those of each attempt that a later attempt has abandoned.
+
+    `ended` has the episodes about processes. A crash or a kill is over once a later attempt has begun.
+    """
+    current: list[Episode] = []
+    abandoned = []
+    for number, attempt in enumerate(run.attempts):
+        own = [episode for episode in episodes if episode.attempt == number]
+        ends = [episode for episode in ended if episode.attempt == number]
+        is_last = attempt is run.attempts[-1]
+        current += current_episodes(own, attempt.abandoned_from) + (ends if is_last else [])
+        abandoned.append([one for one in own if one.origin.step >= attempt.abandoned_from] + ([] if is_last else ends))
+    return current, abandoned
+
+
+def _from_statuses(run: Run, report: Report) -> list[Episode]:
+    """Note how each attempt stands, and return the episodes of its stalls and of its end."""
+    episodes: list[Episode] = []
+    for number, attempt in enumerate(run.attempts):
+        alert = _alerts_of(attempt.lead, report.notes)
+        rules = [rule for rule in alert.build_rules() if isinstance(rule, LifecycleRule)]
+        seconds = next(rule.args.seconds for rule in rules if isinstance(rule, Killed))
+        ranks = [rank_state(folder, seconds, report.notes) for folder in attempt.described]
+        report.attempts.append(Standing(number, attempt.lead.id, ranks))
+        rules = [rule for rule in rules if rule.name not in alert.build_mutes().silenced_rules]
+        found = lifecycle_episodes(rules, ranks, is_resumed=attempt is not run.attempts[-1])
+        episodes += of_attempt(found, number)
+        report.rules.update(rule.name for rule in rules if any(rank.status for rank in ranks))
+        report.rules.update(episode.origin.rule for episode in found)
+        for folder, state in zip(attempt.described, ranks, strict=True):
+            report.notes += coverage.losses_on_disk(folder, state)
+    return episodes
+
+
+def _note_gaps(run: Run, stored_only: bool, report: Report) -> None:
+    has_steps, alert = report.steps is not None, _alerts_of(run.attempts[-1].lead, [])
+    report.not_checked += coverage.unchecked_steps(run, has_steps, not stored_only)
+    report.not_checked += () if stored_only else coverage.unchecked_rules(run, report.rules, alert, has_steps)
+
+
 def _from_run(run: Run, rescan: bool, stored_only: bool, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
+    numbers = {folder: number for number, attempt in enumerate(run.attempts) for folder in attempt.folders}
     files = sum(len(folder.csv_files) for folder in run.folders)
     with file_progress("judging", files) as on_file:
         read = (lambda *_: iter(())) if stored_only else RecordReader(report.notes, on_file).read
@@ -141,7 +206,7 @@ def _from_run(run: Run, rescan: bool, stored_only: bool, report: Report) -> list
                 if earlier is not None:
                     runner.load_state_dict({**earlier.state_dict(), "step": folder.metadata.first_step})
                 earlier = runner
-                episodes += _from_folder(folder, stop, runner, read, rescan, report)
+                episodes += of_attempt(_from_folder(folder, stop, runner, read, rescan, report), numbers[folder])
                 _note_metadata(folder, report)
     return episodes
 
@@ -149,12 +214,15 @@ def _from_run(run: Run, rescan: bool, stored_only: bool, report: Report) -> list
 def _across_ranks(run: Run, runners: dict[str, CrossRankRunner] | None, report: Report) -> list[Episode]:
     episodes: list[Episode] = []
     runner, known = None, {} if runners is None else runners
-    for attempt in (attempt for attempt in run.attempts if len(attempt.described) > 1):
+    for attempt, standing in zip(run.attempts, report.attempts, strict=True):
+        if len(attempt.described) < 2:
+            continue
+        failed = {rank.rank for rank in standing.ranks if rank.is_dead or rank.state == "stalled"}
         runner = known.get(attempt.lead.id) or CrossRankRunner(_alerts_of(attempt.lead, report.notes), runner)
         known[attempt.lead.id] = runner
-        found = runner.compare(attempt, attempt is run.attempts[-1], runners is not None, report.notes)
+        found = runner.compare(attempt, failed, attempt is run.attempts[-1], runners is not None, report.notes)
         report.rules.update(rule.name for rule in runner.rules if rule.has_compared)
-        episodes += current_episodes(found, attempt.abandoned_from)
+        episodes += of_attempt(found, standing.attempt)
     return episodes
 
 
@@ -171,20 +239,25 @@ def _alerts_of(folder: RankFolder, notes: list[str]) -> AlertConfig:
         stored = folder.metadata.config.get("alert", {})
         rules = [rule for rule in stored.get("rules", ()) if rule["rule_name"] in RULES]
         mutes = [mute for mute in stored.get("mute", ()) if mute["rule"] in (None, *RULES)]
-        alert = AlertConfig.model_validate({"rules": rules, "mute": mutes})
+        args = {name: given for name, given in stored.get("args", {}).items() if name in RULES}
+        alert = AlertConfig.model_validate({"rules": rules, "mute": mutes, "args": args})
     except (ValidationError, AttributeError, KeyError, TypeError):
         notes.append(f"{folder.path}: its alert settings cannot be used here; the default rules judge it")
         alert = AlertConfig()
     chosen = {rule.rule_name: rule for rule in (*default_rules(), *alert.rules)}
     offline = tuple(rule for name, rule in chosen.items() if RULES[name].needs_live != "wholly")
-    return alert.model_copy(update={"rules": offline})
+    args = {name: given for name, given in alert.args.items() if RULES[name].needs_live != "wholly"}
+    return alert.model_copy(update={"rules": offline, "args": args})
 
 
-def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journal:
+def _stored_journal(folder: RankFolder, stop: float, rescan: bool, notes: list[str]) -> Journal:
     """Read the folder's journal. For a rescan, keep only the findings that the CSV files cannot reproduce."""
     journal = read_journal(folder.path / names.JOURNAL_FILE, notes)
     if rescan and folder.csv_files:
-        return journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
+        kept = journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
+        # Abandoned steps are not judged again.
+        kept.numbered.update((number, one) for number, one in journal.numbered.items() if one.origin.step >= stop)
+        return kept
     if rescan and journal.judged:
         notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
     return journal
@@ -193,7 +266,7 @@ def _stored_journal(folder: RankFolder, rescan: bool, notes: list[str]) -> Journ
 def _from_folder(
     folder: RankFolder, stop: float, runner: RuleRunner, read: Callable[..., Any], rescan: bool, report: Report
 ) -> list[Episode]:
-    journal = _stored_journal(folder, rescan, report.notes)
+    journal = _stored_journal(folder, stop, rescan, report.notes)
     for first, last in journal.judged.values():
         report.cover(first, min(last, stop - 1))
     runner.rules = [rule for rule in runner.rules if rule.needs_live == "never" or rule.name not in journal.judged]
@@ -204,6 +277,8 @@ def _from_folder(
     if not unjudged or next(read(folder, Selection(unjudged, stop)), None) is not None:
         for record in read(folder, Selection(max(0, unjudged - _RUN_UP), stop)):
             records.derive_stats(record.values, record.present)
+            has_tensors = record.layout.rows_by_kind.keys() != {kinds.SCALARS}
+            record.is_observed = has_tensors or folder.metadata.is_observed(record.step)
             judged = [rule for rule, (first, last) in journal.judged.items() if first <= record.step <= last]
             runner.judge(record, learn_only=judged)
             report.cover(record.step, record.step)
@@ -213,18 +288,15 @@ def _from_folder(
     # An episode that began just before a crash is in both lists. The runner's copy wins, as it has the later steps.
     both = [*journal.numbered.values(), *runner.episodes]
     episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
-    current = current_episodes(episodes.values(), stop)
-    for episode in current:
+    for episode in current_episodes(episodes.values(), stop):
         report.cover(episode.origin.step, episode.last_step)
-    return current
+    return list(episodes.values())
 
 
 def _note_metadata(folder: RankFolder, report: Report) -> None:
     report.ranks.add(folder.rank)
     report.group_mates[folder.rank] = folder.metadata.topology.pp_ranks
     report.not_observed += [entry for entry in folder.metadata.not_observed if entry not in report.not_observed]
-    if dropped := folder.metadata.dropped:
-        report.notes.append(f"{folder.path}: the run could not write everything, and dropped {dropped}")
 
 
 def _stored_findings(report: Report) -> list[list[msprobe_findings.StoredFinding]]:

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from trainmon.cli.arguments import build_parser
 from trainmon.schema.errors import TrainmonError
+from trainmon.utils.patterns import PatternError
 from trainmon.utils.text import printable
 
 BAD_INPUT = 2
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # A reader such as `head` may close the pipe early, which is not an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (TrainmonError, OSError) as error:
+    except (TrainmonError, PatternError, OSError) as error:
         print(f"trainmon: error: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     failing = SEVERITIES[: SEVERITIES.index(arguments.fail_on) + 1] if arguments.fail_on else ()
 
     def has_failed(report: Report) -> bool:
-        return any(incident.severity in failing for incident in report.incidents)
+        return any(incident.severity in failing and not incident.abandoned for incident in report.incidents)
 
     look = partial(analyse, path, arguments.run, arguments.rescan, arguments.steps)
     report = follow(partial(look, {}), arguments.json, has_failed) if arguments.follow else look()

@@ -13,7 +13,7 @@ POLL_SECONDS = 2.0
 
 
 def follow(look: Callable[[], Report], as_json: bool, is_enough: Callable[[Report], bool]) -> Report:
-    """Poll `look` and print each incident once. Return the report when the run closes or `is_enough` accepts it."""
+    """Poll `look` and print each incident once. Return the report when the run ends or `is_enough` accepts it."""
     printed: set[str] = set()
     seen: set[str] = set()
     trouble = ""
@@ -36,7 +36,8 @@ def follow(look: Callable[[], Report], as_json: bool, is_enough: Callable[[Repor
                         print_incident(len(printed), incident)
                         print()
                     sys.stdout.flush()
-            if report.is_closed or (is_settled and is_enough(report)):
+            is_dead = report.standing.status in ("crashed", "killed")
+            if report.is_closed or (is_settled and (is_dead or is_enough(report))):
                 return report
             seen = {incident.id for incident in report.incidents}
         time.sleep(max(POLL_SECONDS, time.monotonic() - started))

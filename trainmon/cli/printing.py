@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainmon.schema.status import PROCESS
 from trainmon.utils.text import abridged, counted, printable
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 NOTES_SHOWN = 10
 LINKS_SHOWN = 4
+ATTEMPTS_SHOWN = 5
 
 
 def command_line(program: str, *arguments: object) -> str:
@@ -47,9 +49,17 @@ def print_report(report: "Report", top: int) -> None:
     steps = report.steps
     span = f", steps {steps['first']} to {steps['last']}" if steps else ""
     rules = f", rules {', '.join(sorted(report.rules))}" if report.rules else ""
+    _print(f"Status: {report.standing.summary}.")
+    for earlier in report.attempts[:-1][-ATTEMPTS_SHOWN:]:
+        _print(f"Before that, attempt {earlier.attempt}: {earlier.summary}.")
     _print(f"Run {report.label}: {counted(len(report.ranks), 'rank')}{span}{rules}.")
     if report.other_runs:
         _print(f"Other runs here (choose with --run): {', '.join(report.other_runs)}")
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in report.not_checked:
+        by_reason.setdefault(reason, []).append(name)
+    for reason, names in by_reason.items():
+        _print(f"Not checked: {', '.join(names)}: {reason}")
     for entry in report.not_observed[:NOTES_SHOWN]:
         _print(f"Not observed: {entry['name']}: {entry['reason']}")
     total = len(report.incidents)
@@ -65,12 +75,14 @@ def print_report(report: "Report", top: int) -> None:
 def print_incident(number: int, incident: "Incident") -> None:
     micro_step = f", micro step {incident.micro_step}" if incident.micro_step else ""
     where = f"step {incident.step}{micro_step}, rank {incident.rank}"
-    _print(f"{number}. {incident.severity}: {incident.rule} at {where}: {incident.kind} {incident.name}")
+    where += f" of attempt {incident.attempt} (abandoned)" if incident.abandoned else ""
+    subject = incident.name if incident.kind == PROCESS else f"{incident.kind} {incident.name}"
+    _print(f"{number}. {incident.severity}: {incident.rule} at {where}{subject and ': '}{subject}")
     _print(incident.message, "   What:   ")
     if incident.candidates:
         _print(", ".join(incident.candidates), "   Among:  ")
     others = [link for link in incident.chain if _link(link, incident) != f"{incident.kind} {incident.name}"]
-    if others:
+    if others and incident.kind != PROCESS:
         _print(abridged([_link(link, incident) for link in others], LINKS_SHOWN), "   With:   ")
     ranks = counted(len(incident.ranks), "rank")
     _print(f"{counted(incident.count, 'finding')} on {ranks}, up to step {incident.last_step}.", "   Extent: ")

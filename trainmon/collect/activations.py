@@ -79,7 +79,7 @@ class ActivationReader:
         """
         scope = self._thread.scope
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
-        if scope is None or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
+        if not (scope and scope.stack) or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
             scope = self._thread.scope = self._open(hooked, has_grad)
             if scope.forward is not None and not scope.is_recomputing and places is None:
                 for signal in self._signals:
@@ -102,7 +102,7 @@ class ActivationReader:
     ) -> Any:
         """Close a call of a module, and read its outputs. `places` and the result are as in `enter`."""
         scope = self._thread.scope
-        if scope is None or scope.stack[-1].hooked is not hooked:
+        if not (scope and scope.stack) or scope.stack[-1].hooked is not hooked:
             return None
         call = scope.stack.pop()
         if not scope.stack:

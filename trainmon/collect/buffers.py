@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainmon.schema import kinds
 from trainmon.schema.loop import LoopReport
-from trainmon.schema.records import Labels, Series
+from trainmon.schema.records import Labels, Resources, Series
 from trainmon.stats.table import Readings, StatTable
 
 # These kinds exist only in buffers. They become scalars, unless the user has logged a scalar of the same name.
@@ -55,6 +56,11 @@ class RowBuffer:
         self.micro_step = 0
         # Entries number calls within their own forward, so the calls of the micro step's earlier forwards are added.
         self.earlier_calls: dict[ModuleKey, int] = {}
+
+    @property
+    def is_logged(self) -> bool:
+        """Return whether the entries come from a `log` call, which gets a buffer of its own."""
+        return bool(self.series) and self.series[0].kind == kinds.SCALARS
 
     def add(self, series: Series, row: int, shape: Any, dtype: Any) -> None:
         self.series.append(series)
@@ -104,6 +110,13 @@ class StepBuffer:
     has_unscaled_backward: bool = False
     unreduced_covers: str | None = None
     loop: LoopReport | None = None
+    resources: Resources | None = None
+    is_observed: bool = True
+
+    def keep_scalars_only(self) -> None:
+        """Reduce the buffer to what a step that is not observed records."""
+        own = (rows for rows in self.row_buffers if rows.is_logged or {s.kind for s in rows.series} == {OWN_SCALAR})
+        self.row_buffers, self.loop, self.resources, self.is_observed = list(own), None, None, False
 
     def drop(self, *unwanted: str) -> None:
         """Remove every entry of the `unwanted` kinds."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from trainmon.schema.errors import logger
 from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.stats.views import PLAIN_TYPES
+from trainmon.utils.patterns import Regex
 
 _OURS = str(PurePath(__file__).parents[1]) + os.sep
 _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
@@ -56,7 +56,7 @@ class CollectiveCollector(Collector):
         super().__init__(context)
         settings = self._config.msprobe.cc_distribution
         self._wants_inputs = settings.cc_pre_hook or not settings.enable
-        self._code_lines = [re.compile(pattern) for pattern in settings.cc_codeline]
+        self._code_lines = [Regex(pattern) for pattern in settings.cc_codeline]
         self._logged: set[tuple[str, ...]] | None = set() if settings.cc_log_only else None
         # A communication hook may issue a collective from one of the backend's threads.
         self._lock = threading.RLock()

@@ -15,6 +15,7 @@ from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.modules import ModuleCollector
 from trainmon.collect.optimizer_state import OptimizerStateCollector
 from trainmon.collect.parameters import ParameterCollector
+from trainmon.collect.resources import ResourceCollector
 from trainmon.collect.scalars import ScalarCollector
 from trainmon.collect.sharding import ShardingTracker
 from trainmon.collect.signals.common import ForwardSignal
@@ -43,6 +44,7 @@ class CollectorSet:
         self._steps, self._errors, self._setup = steps, errors, setup
         self.sharding = ShardingTracker(setup)
         self.attached: list[Collector] = []
+        self.logged_names: set[str] = set()
         errors.guard("the engine's adapter", setup.attach)(EngineEvents(steps, errors, setup, lambda: self.index))
         self._compiler_settings = CompilerSettings()
         # Every hook enters through a guard, and a backward may run within a compiled training step.
@@ -53,7 +55,7 @@ class CollectorSet:
         self._detach_collectors()
         context = CollectorContext(self._steps, self._errors, config, index, self.sharding)
         self.index, self._forwards, self.loop = index, ForwardTracker(context), LoopCollector(context)
-        self.scalars = ScalarCollector(context, self._forwards)
+        self.scalars = ScalarCollector(context, self._forwards, self.logged_names)
         if not is_paused:
             self.attached = list(self._make_collectors(context, folder))
             self._steps.set_listeners(self.attached)
@@ -80,6 +82,7 @@ class CollectorSet:
             self._errors.not_observed("torch.distributed is not initialised", "collectives")
         if "timing" in config.collect:
             yield TimingCollector(context)
+        yield ResourceCollector(context)
         if folder is not None and (config.print_struct or config.stack_info):
             yield StructureCollector(context, folder)
 

@@ -1,6 +1,5 @@
 """This module describes an outermost forward and its module calls, whose rows count once a backward reaches it."""
 
-import weakref
 from typing import Any
 
 from torch import nn
@@ -71,7 +70,6 @@ class Forward:
         self.backward_number = -1
         self.gradients = self.rows
         self.leaf_hooks: list[Any] = []
-        self.remove_leaf_hooks = weakref.finalize(self, _remove, self.leaf_hooks)
 
     def gradient_series(self, kind: str, call: Call, slot: str) -> Series | None:
         """Return the series for a slot's gradient, if it has one. Match a recomputed call to its original first."""
@@ -80,8 +78,3 @@ class Forward:
             waiting = self.awaiting[call.hooked]
             call.index = waiting.pop() if waiting else 0
         return None if call.index is None else call.hooked.series(kind, slot, call.index)
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -4,6 +4,7 @@ import itertools
 import sys
 import weakref
 from collections import Counter
+from typing import Any
 
 from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
@@ -16,7 +17,7 @@ from trainmon.schema import records
 class ForwardTracker(Collector):
     """The forward tracker adds a forward's rows to the step once a backward reaches it, and numbers its calls.
 
-    A forward is `_alive` while its graph is, `_reached` by the running backward, and `_counted` once in the step.
+    A forward lives as long as its graph. It is `_reached` by the running backward, and `_counted` once in the step.
     """
 
     component = "activations"
@@ -26,7 +27,8 @@ class ForwardTracker(Collector):
         self.latest: Forward | None = None
         self._counted: list[Forward] = []
         self._reached: list[Forward] = []
-        self._alive: weakref.WeakSet[Forward] = weakref.WeakSet()
+        # A leaf tensor outlives a forward's graph, so its hooks are removed at a later forward.
+        self._leaf_hooks: list[tuple[weakref.ref[Forward], list[Any]]] = []
         self._error_before = _uncaught_error()
 
     def end_reduction(self, backward: Backward) -> None:
@@ -38,7 +40,8 @@ class ForwardTracker(Collector):
         self._steps.mark(records.FORWARD, True)
         self._setup.begin_forward(hooked.info.module)
         self.latest = Forward(hooked.info.stage, self._config.eps)
-        self._alive.add(self.latest)
+        self._remove_leaf_hooks(of_all=False)
+        self._leaf_hooks.append((weakref.ref(self.latest), self.latest.leaf_hooks))
         return self.latest
 
     def reached_by(self, backward: Backward) -> list[Forward]:
@@ -102,8 +105,16 @@ class ForwardTracker(Collector):
         return record is not None and bool(record.non_finite().any())
 
     def detach(self) -> None:
-        for forward in list(self._alive):
-            forward.remove_leaf_hooks()
+        self._remove_leaf_hooks(of_all=True)
+
+    def _remove_leaf_hooks(self, of_all: bool) -> None:
+        earlier, self._leaf_hooks = self._leaf_hooks, []
+        for forward, handles in earlier:
+            if of_all or forward() is None:
+                for handle in handles:
+                    handle.remove()
+            elif handles:
+                self._leaf_hooks.append((forward, handles))
 
 
 def _uncaught_error() -> object:

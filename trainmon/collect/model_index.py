@@ -74,6 +74,11 @@ class ModelIndex:
         self._by_id: dict[int, ParamInfo] = {}
         self._build()
 
+    @property
+    def device(self) -> torch.device:
+        """Return the device of the first parameter, or the CPU if there is none."""
+        return next((param.parameter.device for param in self.params), torch.device("cpu"))
+
     def refresh(self) -> None:
         """Rebuild the index if a module or parameter was replaced, added or removed. The check itself is cheap."""
         if self._contents != self._list_contents():

@@ -19,6 +19,7 @@ from trainmon.collect.slots import Slots, input_tensors, output_tensors
 from trainmon.collect.step_tracker import StepState
 from trainmon.engines import compiler
 from trainmon.engines.module_hooks import ModuleHooks
+from trainmon.utils.patterns import Patterns
 
 
 class ModuleCollector(Collector):
@@ -35,6 +36,14 @@ class ModuleCollector(Collector):
         # All modules share these two guards: an object per hook would be out of the CPU's cache at every call.
         self._enter, self._leave = (self._errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
+        recorded = [
+            info for info in self._modules if self._config.targets and HookedModule(info, self._config).is_recorded
+        ]
+        self._idle_targets = {
+            pattern.text: keys
+            for pattern in Patterns(self._config.targets).patterns
+            if (keys := {(info.stage, info.name) for info in recorded if pattern.matches(info.name, info.stage)})
+        }
 
     def begin_step(self) -> None:
         self._index.refresh()
@@ -82,6 +91,7 @@ class ModuleCollector(Collector):
         reader, is_recorded, is_root = self._reader, hooked.is_recorded, hooked.info.is_root
 
         def listen(is_output: bool, names: list[str], tensors: list[Any], places: Any, has_grad: bool) -> Any:
+            steps.count_forward()
             if steps.observing:
                 slots = list(zip(names, tensors, strict=True))
                 return (reader.leave if is_output else reader.enter)(hooked, slots, has_grad, places)
@@ -95,11 +105,14 @@ class ModuleCollector(Collector):
         listener = compiler.handle_for(guard(self.component, listen))
         is_entry = hooked.info.is_entry
 
-        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        def before(module: nn.Module, args: Any, kwargs: Any = None) -> None:
             if torch.compiler.is_compiling():
                 if steps.observing or is_entry:
                     _announce(listener, False, input_tensors(args, kwargs) if steps.observing and is_recorded else [])
-            elif steps.observing:
+                return
+            if is_entry:
+                steps.count_forward()
+            if steps.observing:
                 self._enter(hooked, args, kwargs)
             elif steps.state is StepState.BETWEEN_STEPS and torch.is_grad_enabled():
                 begin()
@@ -120,6 +133,16 @@ class ModuleCollector(Collector):
         for reason in compiler.refusals if {"activations", "activation_gradients"} & {*self._config.collect} else ():
             self._errors.not_observed(reason, "some activations")
         self._reader.forget_interrupted_calls()
+        if self._idle_targets and self._steps.has_work:
+            self._note_idle_targets(buffer)
+
+    def _note_idle_targets(self, buffer: StepBuffer) -> None:
+        """Keep a note of each pattern in `targets` whose modules have not run, for as long as that is so."""
+        for pattern, keys in list(self._idle_targets.items()):
+            has_run = any(not keys.isdisjoint(calls) for calls in buffer.module_calls)
+            self._errors.set_note(f"the target {pattern}", "it has not run in any observed step", not has_run)
+            if has_run:
+                del self._idle_targets[pattern]
 
     def detach(self) -> None:
         for hooks in self._hooks.values():

@@ -1,6 +1,5 @@
 """This module reports each optimizer step to the step tracker, also one with a closure or one that a scaler skips."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainmon.collect.buffers import NORM_TERM, SHARDED_NORM_TERM
 from trainmon.collect.model_index import ModelIndex
@@ -16,10 +14,12 @@ from trainmon.collect.step_tracker import COMPONENT, StepTracker
 from trainmon.engines import scaler as scalers
 from trainmon.engines.call_stack import is_stepping_twice
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer, groups_of
+from trainmon.engines.optimizer_handles import hook_all_optimizers, remove_hook
 from trainmon.engines.patches import Patches
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
+from trainmon.utils.weak import WeakSet
 
 # A check gets the optimizer that is about to run, whether a scaler is in use, and a function that ends the step.
 Check = Callable[[AnyOptimizer, bool, Callable[[], None]], None]
@@ -48,7 +48,7 @@ class OptimizerHooks:
         self._optimizers = optimizers = setup.optimizers
         self._adopts = not optimizers
         self._is_complete = bool(optimizers)
-        self._unrelated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._unrelated: WeakSet[Optimizer] = WeakSet()
         self._since_scaler_update: set[int] = set()
         steps.look_ahead(len(optimizers) != 1)
         self._handles: dict[AnyOptimizer, list[Any]] = {}
@@ -62,12 +62,13 @@ class OptimizerHooks:
         self.before_scaler_update = guard(COMPONENT, self._before_scaler_update)
         for optimizer in optimizers:
             self._hook(optimizer)
-        self._global_hook = register_optimizer_step_pre_hook(self._outside_graphs(self._adopt))
+        self._before_any_optimizer = guard(COMPONENT, self._adopt)
+        self._remove_global_hook = hook_all_optimizers(self._before_any_optimizer)
         scalers.listen(self)
 
     def detach(self) -> None:
         scalers.stop_listening(self)
-        self._global_hook.remove()
+        self._remove_global_hook()
         for optimizer in list(self._handles):
             self._unhook(optimizer)
 
@@ -93,7 +94,7 @@ class OptimizerHooks:
     def _unhook(self, optimizer: AnyOptimizer) -> None:
         self._depth.pop(optimizer, None)
         for handle in self._handles.pop(optimizer):
-            handle.remove()
+            handle.remove() if isinstance(handle, Patches) else remove_hook(handle)
 
     def _adopt(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._handles or optimizer in self._unrelated or any(self._depth.values()):
@@ -178,7 +179,7 @@ class OptimizerHooks:
             self._steps.dispatch(lambda listener: listener.after_late_reduction(params))
         if not wrapped.has_scaler:  # DeepSpeed would skip a bad step, and no inner optimizer would run.
             self._check(wrapped, False, self._abandon)
-        return wrapped.loss_scale() if self._steps.observing else None
+        return wrapped.loss_scale() if self._steps.takes_scalars else None
 
     def _after_engine_step(self, wrapped: EngineOptimizer, scale: torch.Tensor | None, result: Any) -> None:
         was_skipped = wrapped.was_skipped(result)
@@ -189,7 +190,7 @@ class OptimizerHooks:
         self._end(wrapped, 1.0 if scale is None and was_skipped else scale, [float(was_skipped)])
 
     def _end(self, optimizer: AnyOptimizer, scale: torch.Tensor | float | None, skipped: list[Any]) -> None:
-        if self._steps.observing:
+        if self._steps.takes_scalars:
             rows = self._steps.buffer.new_rows()
             if scale is not None:
                 rows.add_scalar(records.LOSS_SCALE, scale)

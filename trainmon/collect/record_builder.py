@@ -26,11 +26,27 @@ class RecordBuilder:
     def __init__(
         self, step: int, buffers: Sequence[RowBuffer], errors: ErrorBoundary, loop: LoopReport | None = None
     ) -> None:
-        self._step, self._loop, self._errors = step, loop, errors
+        self.step, self._loop, self._errors = step, loop, errors
         self._row_buffers = [rows for rows in buffers if rows.series]
         tables = list(dict.fromkeys(rows.table for rows in self._row_buffers))
         self._transfer = Transfer(tables)
-        self._offsets = dict(zip(tables, self._transfer.offsets, strict=False))
+        offsets = dict(zip(tables, self._transfer.offsets, strict=False))
+        self._offsets = [offsets[rows.table] for rows in self._row_buffers]
+
+    @property
+    def logged_names(self) -> set[str]:
+        return {key.name for rows in self._row_buffers if rows.is_logged for key in rows.series}
+
+    def wait(self) -> None:
+        """Wait until the devices have finished the step and its copy."""
+        self._transfer.wait_for_copies()
+
+    def extend(self, later: "RecordBuilder") -> None:
+        """Take over the rows of `later`, which were logged for the same step."""
+        transfer, row_buffers, offsets = later._transfer, later._row_buffers, later._offsets  # noqa: SLF001
+        shift = self._transfer.extend(transfer)
+        self._row_buffers += row_buffers
+        self._offsets += [offset + shift for offset in offsets]
 
     def finish(self) -> StepRecord | None:
         """Wait for the copy and return the record, or None if nothing was observed."""
@@ -47,9 +63,7 @@ class RecordBuilder:
             seqs += rows.seqs
             shapes += rows.shapes
             dtypes += rows.dtypes
-        offsets = np.repeat(
-            [self._offsets[rows.table] for rows in self._row_buffers], [len(s.table_rows) for s in self._row_buffers]
-        )
+        offsets = np.repeat(self._offsets, [len(rows.table_rows) for rows in self._row_buffers])
         table_rows = np.fromiter(row_numbers, np.int64, len(row_numbers)) + offsets
         measured = self._transfer.wait().take(table_rows, axis=0)
 
@@ -64,7 +78,7 @@ class RecordBuilder:
             if self._loop is not None:
                 self._loop.note_carried(series[index][1:3], float(measured[index, records.NORM]))
         plan = plan.without((*idle, CARRIED) if plan.carried else idle)
-        record = plan.apply(self._step, measured, shapes)
+        record = plan.apply(self.step, measured, shapes)
         record.loop = self._loop
         if self._transfer.vectors:
             self._add_measures(record, table_rows[plan.last])
@@ -75,8 +89,8 @@ class RecordBuilder:
         record.columns = record.layout.derive(_columns)
         added = (0, 0), (0, len(record.columns) - len(records.STATS))
         record.values, record.present = np.pad(record.values, added), np.pad(record.present, added)
-        buffers, offsets = self._row_buffers, self._offsets
-        finishes = {offsets[rows.table] + row: finish for rows in buffers for row, finish in rows.finishes.items()}
+        placed = zip(self._row_buffers, self._offsets, strict=True)
+        finishes = {offset + row: finish for rows, offset in placed for row, finish in rows.finishes.items()}
         for row in np.flatnonzero(record.layout.where(lambda kind: kind.measures)).tolist():
             with np.errstate(all="ignore"):
                 found = finishes[table_rows[row]](self._transfer.vectors[table_rows[row]].astype(float))

@@ -13,6 +13,7 @@ from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import Forward
 from trainmon.collect.forward_tracker import ForwardTracker
+from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState
 from trainmon.engines.dtensor import is_split
 from trainmon.engines.engine import AnyOptimizer
@@ -21,6 +22,9 @@ from trainmon.stats.table import StatTable
 from trainmon.utils.text import printable
 
 _OWN_NAMES = (records.WALL_TIME, records.SKIPPED, records.GRAD_NORM_PART)
+MAX_NAMES = 1000
+# When a step that is still open has had this many `log` calls, they are pooled into one row for each name.
+MAX_CALLS_KEPT = 1024
 
 
 class ScalarCollector(Collector):
@@ -28,9 +32,10 @@ class ScalarCollector(Collector):
 
     component = "scalars"
 
-    def __init__(self, context: CollectorContext, forwards: ForwardTracker) -> None:
+    def __init__(self, context: CollectorContext, forwards: ForwardTracker, names: set[str]) -> None:
+        """`names` collects the names that were logged, and outlasts a change of config."""
         super().__init__(context)
-        self._forwards = forwards
+        self._forwards, self._names, self._num_calls = forwards, names, 0
         # These rows follow a forward that no backward has reached yet, and that may turn out to be an evaluation.
         self._undecided: list[tuple[RowBuffer, weakref.ref[Forward]]] = []
         self._previous_names: set[str] = set()
@@ -41,10 +46,25 @@ class ScalarCollector(Collector):
         if steps.state is StepState.BETWEEN_STEPS and steps.has_ended_a_step:
             if steps.previous_step is not None:
                 self._add_to_previous(self._read(values))
-        elif steps.observing:
+        elif steps.takes_scalars:
             steps.buffer.row_buffers.append(self._read(values))
             if self._forwards.latest is not None and not steps.has_work:
                 self._undecided.append((steps.buffer.row_buffers[-1], weakref.ref(self._forwards.latest)))
+            self._num_calls += 1
+            if self._num_calls % MAX_CALLS_KEPT == 0:
+                self._pool(steps.buffer)
+
+    def _pool(self, buffer: StepBuffer) -> None:
+        """Replace the step's logged rows by their means, if they are many. This waits for the device."""
+        logged = [rows for rows in buffer.row_buffers if rows.is_logged]
+        record = RecordBuilder(buffer.step, logged, self._errors).finish() if len(logged) >= MAX_CALLS_KEPT else None
+        if record is not None:
+            pooled = RowBuffer(StatTable(self._config.eps))
+            for series, values in zip(record.layout.series, record.values, strict=True):
+                pooled.add_scalar(series.name, 0.0, kinds.SCALARS)
+                pooled.table.host[pooled.table_rows[-1]] = values[: records.MEASURED]
+            buffer.row_buffers[:] = [*(rows for rows in buffer.row_buffers if not rows.is_logged), pooled]
+            self._undecided.clear()
 
     def _read(self, values: Mapping[str, Any]) -> RowBuffer:
         rows = RowBuffer(StatTable(self._config.eps))
@@ -54,9 +74,13 @@ class ScalarCollector(Collector):
                 value = float(np.asarray(value, float).mean())
             if name in _OWN_NAMES:
                 self._errors.not_observed("trainmon records a scalar of that name itself", f"log({name})")
+            elif name not in self._names and len(self._names) >= MAX_NAMES:
+                reason = f"{MAX_NAMES:,} different names have been logged; does a name hold the step's number?"
+                self._errors.not_observed(reason, "log() under new names")
             elif is_split(value):
                 self._errors.not_observed("this rank has only a part of it; log its full_tensor()", f"log({name})")
             elif isinstance(value, torch.Tensor | numbers.Real):
+                self._names.add(name)
                 rows.add_scalar(name, value if isinstance(value, torch.Tensor) else float(value), kinds.SCALARS)
             elif value is not None:
                 self._errors.not_observed(f"a {type(value).__name__} is no number or tensor", f"log({name})")
@@ -93,5 +117,4 @@ class ScalarCollector(Collector):
 
 
 def _logged_names(row_buffers: list[RowBuffer]) -> set[str]:
-    logged = (rows.series for rows in row_buffers if rows.series and rows.series[0].kind == kinds.SCALARS)
-    return {key.name for series in logged for key in series}
+    return {key.name for rows in row_buffers if rows.is_logged for key in rows.series}

@@ -20,6 +20,7 @@ from trainmon.schema import records
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.stats.kernel import Scale
 from trainmon.stats.table import StatTable
+from trainmon.utils.weak import WeakSet
 
 # This limit bounds the memory of a step that no optimizer ends.
 MAX_MICRO_STEPS = 4096
@@ -49,7 +50,8 @@ _SUSPENDED = StepState.DRY_RUN, StepState.CLOSED
 class StepTracker:
     """The step tracker turns the calls of hooks into steps, and dispatches each step's events to its listeners.
 
-    `deliver` gets the buffer of each finished step, and `on_boundary` runs between two steps.
+    `deliver` gets the buffer of each finished step, and then one for each `log` call that adds to that step. `release`
+    says that training has moved on, so that more is unlikely to come. `on_boundary` runs between two steps.
     """
 
     def __init__(
@@ -59,16 +61,16 @@ class StepTracker:
         errors: ErrorBoundary,
         backward_scale: Callable[[], Scale],
         deliver: Callable[[StepBuffer], None],
+        release: Callable[[], None],
         on_boundary: Callable[[], None],
     ) -> None:
         self._config, self._errors, self._backward_scale = config, errors, backward_scale
-        self._deliver, self._on_boundary = deliver, on_boundary
+        self._deliver, self._release, self._on_boundary = deliver, release, on_boundary
         self._listeners: Sequence[StepListener] = ()
         self._is_paused, self._looks_ahead, self._ended_by_itself = True, False, False
-        self._num_backwards = self._num_observed = 0
+        self._num_backwards = self._num_observed = self._num_forwards = 0
         self._backward_end: Callable[[], Any] = lambda: None
-        # The last step waits here for what `log` may add after `optimizer.step()`, until the next forward.
-        self._held: StepBuffer | None = None
+        self._awaits_release = False
         self.jump_to(step)
         _trackers.add(self)
 
@@ -86,8 +88,22 @@ class StepTracker:
         return self._observing
 
     @property
+    def takes_scalars(self) -> bool:
+        """Return whether the open step records logged values, which it does even if `step_interval` leaves it out."""
+        return self._observing or (self._state not in _SUSPENDED and self._is_recording(self._buffer.step))
+
+    @property
+    def progress(self) -> tuple[int, int, int]:
+        """Return counts that change whenever a step ends, a backward begins, or a forward of any sort begins."""
+        return self._buffer.step, self._num_backwards, self._num_forwards
+
+    @property
+    def is_paused(self) -> bool:
+        return self._is_paused
+
+    @property
     def is_kept(self) -> bool:
-        """Return whether the open step will be delivered. A step that is observed only to look ahead will not."""
+        """Return whether the open step's tensors will be delivered. Those that only serve to look ahead will not."""
         return self._is_kept
 
     @property
@@ -101,7 +117,7 @@ class StepTracker:
 
     @property
     def previous_step(self) -> int | None:
-        """Return the number of the step that ended last, or None if that step was not kept."""
+        """Return the number of the step that ended last, or None if that step takes no logged values."""
         return self._previous_step
 
     @property
@@ -112,6 +128,8 @@ class StepTracker:
     def jump_to(self, step: int) -> None:
         """Go on from another step, as after a checkpoint, and drop what the open one had."""
         self._previous_step: int | None = None
+        # An unobserved step in which nothing was logged waits here, in case a `log` call follows the optimizer's step.
+        self._unlogged: StepBuffer | None = None
         self._has_ended_a_step = False
         self._open(step)
 
@@ -153,6 +171,10 @@ class StepTracker:
     def mark(self, phase: str, is_entering: bool) -> None:
         """Report to the listeners that a phase of `records.PHASES` begins or ends."""
         self.dispatch(lambda listener: listener.on_phase(phase, is_entering))
+
+    def count_forward(self) -> None:
+        """Note a call of the model, in training or in evaluation, as a sign of progress."""
+        self._num_forwards += 1
 
     def begin(self) -> None:
         """Note that training has moved on, which completes the last step and begins the open one."""
@@ -261,35 +283,50 @@ class StepTracker:
         self._ended_by_itself = False
 
     def _advance(self, carried: Sequence[RowBuffer] = (), is_under_way: bool = False) -> None:
-        """Hold the open step for delivery, and open the next. `is_under_way` says that the next has already begun."""
+        """Deliver the open step, and open the next. `is_under_way` says that the next has already begun."""
         self.release()
         self._backward_end = lambda: None
         self._previous_step, self._has_ended_a_step, self._ended_by_itself = None, True, True
-        if self._is_kept and not self._is_paused:
-            self._buffer.new_rows().add_scalar(records.WALL_TIME, time.time())
-            self._held, self._previous_step = self._buffer, self._buffer.step
-            self._num_observed += 1
-        self._open(self._buffer.step + 1, carried)
+        buffer, self._unlogged = self._buffer, None
+        if not self._is_paused and (self._is_kept or self._is_recording(buffer.step)):
+            buffer.new_rows().add_scalar(records.WALL_TIME, time.time())
+            self._previous_step = buffer.step
+            if self._is_kept:
+                self._num_observed += 1
+            else:
+                buffer.keep_scalars_only()
+            if self._is_kept or any(rows.is_logged for rows in buffer.row_buffers):
+                self._send(buffer)
+            else:
+                self._unlogged = buffer
+        self._open(buffer.step + 1, carried)
         self._observing |= is_under_way
         self.set_listeners(self._listeners)
         self._on_boundary()
 
     def _is_scheduled(self, step: int) -> bool:
-        config = self._config
-        on_schedule = step >= config.start_step and (step - config.start_step) % config.step_interval == 0
-        return not self._is_paused and on_schedule and not self.is_spent
+        return self._is_recording(step) and (step - self._config.start_step) % self._config.step_interval == 0
+
+    def _is_recording(self, step: int) -> bool:
+        return not self._is_paused and step >= self._config.start_step and not self.is_spent
+
+    def _send(self, buffer: StepBuffer) -> None:
+        self._awaits_release = True
+        self._deliver(buffer)
 
     def release(self) -> None:
-        """Deliver the step that is held, if there is one."""
-        held, self._held = self._held, None
-        if held is not None:
-            self._deliver(held)
+        """Let the step that ended last be judged now, without waiting for more logged values."""
+        if self._awaits_release:
+            self._awaits_release = False
+            self._release()
 
     def add_to_previous(self, rows: RowBuffer) -> None:
-        """Add rows to the step that ended last, if it was kept."""
+        """Add logged rows to the step that ended last, if it takes any."""
         if self._previous_step is not None:
-            self._held = self._held or StepBuffer(self._previous_step, rows.table)
-            self._held.row_buffers.append(rows)
+            buffer = self._unlogged or StepBuffer(self._previous_step, rows.table, is_observed=False)
+            buffer.row_buffers.append(rows)
+            self._unlogged = None
+            self._send(buffer)
 
     def keep_if_unobserved(self, rows: RowBuffer) -> None:
         """Add `rows` to the open step and mark it for delivery, if the config would leave that step out."""
@@ -308,17 +345,17 @@ class StepTracker:
 
     def close(self) -> None:
         """Observe and deliver nothing more."""
-        self._state, self._observing, self._held, self._previous_step = StepState.CLOSED, False, None, None
+        self._state, self._observing, self._previous_step, self._awaits_release = StepState.CLOSED, False, None, False
 
 
-_trackers: "weakref.WeakSet[StepTracker]" = weakref.WeakSet()
+_trackers: WeakSet[StepTracker] = WeakSet()
 
 
 @contextlib.contextmanager
 def unmonitored() -> Iterator[None]:
     """Make every monitor of the process ignore what runs within this context."""
     with contextlib.ExitStack() as dry_runs:
-        for tracker in list(_trackers):
+        for tracker in _trackers:
             dry_runs.enter_context(tracker.dry_run())
         yield
 

@@ -20,21 +20,13 @@ from trainmon.stats.streams import Stopwatch
 _SET_UP = "set-up"
 
 
-class TimingCollector(Collector):
-    """The `TimingCollector` counts time for the innermost phase only, so the phases add up to the step's time."""
+class PhaseTimer(Collector):
+    """A `PhaseTimer` counts time for the innermost phase only, so the phases add up to the step's time."""
 
-    component = "timing"
-
-    def __init__(self, context: CollectorContext) -> None:
+    def __init__(self, context: CollectorContext, device: torch.device) -> None:
         super().__init__(context)
-        self._watch = Stopwatch(next((param.parameter.device for param in self._index.params), torch.device("cpu")))
-        self._thread = threading.current_thread()
+        self._watch = Stopwatch(device)
         self._start(records.BETWEEN_STEPS if self._steps.has_ended_a_step else _SET_UP)
-        self._mark = self._errors.guard(self.component, self.on_phase)
-        self.on_call = self.on_wait = partial(self._communicate, True)
-        self.on_return = self.on_waited = partial(self._communicate, False)
-        if is_distributed():
-            INTERCEPTOR.listen(self)
 
     def _start(self, phase: str) -> None:
         self._open = [phase]
@@ -43,12 +35,6 @@ class TimingCollector(Collector):
     def set_observing(self, is_observing: bool) -> None:
         if is_observing and self._steps.has_ended_a_step:
             self._start(records.BETWEEN_STEPS)
-
-    def on_issued(self, collective: object) -> None: ...
-
-    def _communicate(self, is_entering: bool, *_: Any) -> None:
-        if threading.current_thread() is self._thread or in_backward():
-            self._mark(records.COMMUNICATION, is_entering)
 
     def on_phase(self, phase: str, is_entering: bool) -> None:
         if not self._steps.observing:
@@ -61,12 +47,37 @@ class TimingCollector(Collector):
             del self._open[self._open.index(phase) :]  # An exception may have left inner phases open.
         self._stamps.append((self._open[-1], self._watch.stamp()))
 
-    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+    def _spans(self) -> dict[str, list[tuple[Any, Any]]]:
+        """Return the (start, stop) stamps of each phase of the step, up to now."""
         spans: dict[str, list[tuple[Any, Any]]] = {}
         for (phase, start), (_, stop) in itertools.pairwise([*self._stamps, ("", self._watch.stamp())]):
             spans.setdefault(phase, []).append((start, stop))
         spans.pop(_SET_UP, None)
-        rows = buffer.new_rows()
+        return spans
+
+
+class TimingCollector(PhaseTimer):
+    """The `TimingCollector` records each phase's time on the model's device, with all communication as a phase."""
+
+    component = "timing"
+
+    def __init__(self, context: CollectorContext) -> None:
+        super().__init__(context, context.index.device)
+        self._thread = threading.current_thread()
+        self._mark = self._errors.guard(self.component, self.on_phase)
+        self.on_call = self.on_wait = partial(self._communicate, True)
+        self.on_return = self.on_waited = partial(self._communicate, False)
+        if is_distributed():
+            INTERCEPTOR.listen(self)
+
+    def on_issued(self, collective: object) -> None: ...
+
+    def _communicate(self, is_entering: bool, *_: Any) -> None:
+        if threading.current_thread() is self._thread or in_backward():
+            self._mark(records.COMMUNICATION, is_entering)
+
+    def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        spans, rows = self._spans(), buffer.new_rows()
         for phase in (phase for phase in records.PHASES if phase in spans and end is not StepEnd.CLOSING):
             row = rows.table.reserve(1)
             rows.table.promised[row] = partial(self._watch.seconds, spans[phase])

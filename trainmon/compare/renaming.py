@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from trainmon.schema.errors import InputError
+from trainmon.utils.patterns import PatternError, Regex
 
 
 class Renaming:
@@ -23,10 +24,10 @@ class Renaming:
             try:
                 is_pattern = old.startswith("re:")
                 end = "(?=[.]|$)" if new else "[.]"
-                pattern = re.compile(old[3:] if is_pattern else f"^{re.escape(old)}{end}")
+                pattern = Regex(old[3:] if is_pattern else f"^{re.escape(old)}{end}")
                 self._rules.append((pattern, new if is_pattern else new.replace("\\", r"\\")))
-                pattern.sub(self._rules[-1][1], "")
-            except (re.error, IndexError) as error:
+                re.sub(pattern.expression, self._rules[-1][1], "")  # Unlike `regex`, `re` checks the replacement now.
+            except (re.error, PatternError, IndexError) as error:
                 raise InputError(f"--map: {rule!r}: {error}") from None
 
     def __call__(self, name: str) -> str:

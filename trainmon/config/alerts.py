@@ -19,6 +19,10 @@ def _known_rule(name: str | None) -> str | None:
     return name
 
 
+def _checked_args(rule: str, args: dict[str, Any]) -> dict[str, Any]:
+    return validated(lambda: RULES[rule].Args(**args)).model_dump(exclude_unset=True)
+
+
 class RuleSetting(Settings):
     """A `RuleSetting` enables one rule with its arguments. A plain string stands for a rule with its defaults."""
 
@@ -35,9 +39,7 @@ class RuleSetting(Settings):
     @field_validator("args")
     @classmethod
     def _check_args(cls, args: dict[str, Any], info: Any) -> dict[str, Any]:
-        if "rule_name" not in info.data:
-            return args
-        return validated(lambda: RULES[info.data["rule_name"]].Args(**args)).model_dump(exclude_unset=True)
+        return _checked_args(info.data["rule_name"], args) if "rule_name" in info.data else args
 
 
 class Mute(Settings):
@@ -68,6 +70,8 @@ class AlertConfig(Settings):
     """An `AlertConfig` says which rules run, what is muted, and which actions the monitor takes on a fault."""
 
     rules: Annotated[tuple[RuleSetting, ...], BeforeValidator(as_list)] = Field(default_factory=default_rules)
+    # `args` maps a rule's name to arguments for it, and leaves the list of rules as it is.
+    args: dict[str, dict[str, Any]] = Field(default_factory=dict)
     mute: Annotated[tuple[Mute, ...], BeforeValidator(as_list)] = ()
     action: Annotated[tuple[Literal["log", "stop", "capture", "breakpoint"], ...], BeforeValidator(as_list)] = ("log",)
     captures: Positive = 3
@@ -75,7 +79,9 @@ class AlertConfig(Settings):
     dump: StrictBool = False
 
     def build_rules(self) -> list[Rule]:
-        return [RULES[setting.rule_name](setting.args) for setting in self.rules]
+        """Return the rules in `rules`, and any further rule that `args` names."""
+        listed = {setting.rule_name: setting.args for setting in self.rules}
+        return [RULES[name]({**listed.get(name, {}), **self.args.get(name, {})}) for name in {**listed, **self.args}]
 
     def build_mutes(self) -> Mutes:
         return Mutes((mute.rule, mute.name) for mute in self.mute)
@@ -88,6 +94,18 @@ class AlertConfig(Settings):
             if names.count(name) > 1:
                 raise ValueError(f"the rule {name!r} is listed twice")
         return rules
+
+    @field_validator("args")
+    @classmethod
+    def _check_args(cls, args: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        checked = {}
+        for name, given in args.items():
+            _known_rule(name)
+            try:
+                checked[name] = _checked_args(name, given)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return checked
 
     @model_validator(mode="after")
     def _can_act(self) -> "AlertConfig":

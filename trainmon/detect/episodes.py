@@ -131,7 +131,7 @@ class StepFindings:
             vpp_stage=series.vpp_stage,
             kind=series.kind,
             name=series.name,
-            op="value" if series.kind == kinds.SCALARS else record.columns[stat],
+            op="value" if kinds.spec(series.kind).is_value else record.columns[stat],
             value=float(value) if record.present[row, stat] else None,
             expected=None if np.isnan(expected) else float(expected),
             place=tuple(places[row].tolist()),

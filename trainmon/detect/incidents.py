@@ -6,7 +6,7 @@ from typing import Any
 
 from trainmon.detect.registry import RULES
 from trainmon.detect.rule import Rule
-from trainmon.schema import kinds
+from trainmon.schema import kinds, records
 from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, SEVERITIES, Episode, Finding, Incident
 
 
@@ -63,9 +63,17 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     hosts: list[_Group] = []
     # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
     by_tensor: dict[object, list[Episode]] = {}
+    job_wide: dict[str, list[Episode]] = {}
     for episode in sorted(episodes, key=precedence):
         if _rule_of(episode).stands_alone:
-            groups.append([episode])
+            group = job_wide.get(episode.origin.rule)
+            if group and any(episode.origin.step <= other.last_step for other in group):
+                group.append(episode)
+                # A rank that only waits for the others is not the origin.
+                group.sort(key=lambda one: one.origin.name == records.COMMUNICATION)
+            else:
+                groups.append([episode])
+                job_wide[episode.origin.rule] = groups[-1] if _rule_of(episode).is_job_wide else []
             continue
         earlier = by_tensor.get(episode.tensor) if episode.open_until <= episode.last_step else None
         if earlier and any(episode.origin.step <= other.last_step + 1 for other in earlier):
@@ -102,11 +110,13 @@ def _link(finding: Finding) -> dict[str, Any]:
     return {key: value for key, value in vars(finding).items() if key != "place"}
 
 
-def fold(group: list[Episode]) -> Incident:
+def fold(group: list[Episode], is_abandoned: bool = False) -> Incident:
     """Merge one group from `group_episodes` into an incident."""
     first = group[0]
     origin = first.origin
-    identity = (origin.rule, origin.step, origin.rank, origin.vpp_stage, origin.kind, origin.name)
+    identity: tuple[Any, ...] = (origin.rule, origin.step, origin.rank, origin.vpp_stage, origin.kind, origin.name)
+    # An abandoned step is done again, and may well have the same fault again.
+    identity += (first.attempt,) if is_abandoned else ()
     # The incident's chain is the first episode's chain plus the origins of the other episodes, up to a limit.
     links: dict[tuple[Any, ...], Finding] = {}
     origins = {episode.identity: episode.origin for episode in group if episode.identity != first.identity}
@@ -129,4 +139,6 @@ def fold(group: list[Episode]) -> Incident:
         chain=[_link(finding) for finding in sorted(links.values(), key=lambda finding: finding.order)],
         message=first.message + at_once,
         advice=first.advice,
+        attempt=first.attempt,
+        abandoned=is_abandoned,
     )

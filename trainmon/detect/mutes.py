@@ -1,12 +1,14 @@
 """This module decides which tensors a config's `alert.mute` hides from which rule."""
 
+import logging
 from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
 
+from trainmon.schema.errors import log
 from trainmon.schema.records import Layout
-from trainmon.utils.patterns import Pattern
+from trainmon.utils.patterns import Pattern, PatternError
 
 
 class Mutes:
@@ -20,7 +22,14 @@ class Mutes:
         self.unmuted_rows = lru_cache(maxsize=64)(self._unmuted_rows)
 
     def _is_muted(self, rule: str, name: str, vpp_stage: int = 0) -> bool:
-        return any(muted in (None, rule) and pattern.matches(name, vpp_stage) for muted, pattern in self.patterns)
+        for muted, pattern in list(self.patterns):
+            try:
+                if muted in (None, rule) and pattern.matches(name, vpp_stage):
+                    return True
+            except PatternError as error:
+                self.patterns.remove((muted, pattern))
+                log(logging.WARNING, f"alert.mute: {error}; it mutes nothing more")
+        return False
 
     def _unmuted_rows(self, rule: str, layout: Layout) -> np.ndarray:
         return np.array([not self.is_muted(rule, row.name, row.vpp_stage) for row in layout.series], bool)

@@ -9,15 +9,20 @@ from trainmon.detect.cross_rank.setups import SetupMismatch
 from trainmon.detect.cross_rank.stops import RankStopped
 from trainmon.detect.cross_rank.stragglers import Straggler
 from trainmon.detect.cross_rank.transfers import CollectiveMismatch
+from trainmon.detect.lifecycle.crashed import Crashed
+from trainmon.detect.lifecycle.killed import Killed
+from trainmon.detect.lifecycle.stalled import Stalled
 from trainmon.detect.rule import Rule
 from trainmon.detect.rules.dead_units import DeadUnits
 from trainmon.detect.rules.growth import Growth
 from trainmon.detect.rules.loop import NoGradient, NotInOptimizer, StaleGradient
 from trainmon.detect.rules.loss_scale import LossScale
+from trainmon.detect.rules.memory_growth import MemoryGrowth
 from trainmon.detect.rules.msprobe import AnomalyNan, AnomalyTurbulence
 from trainmon.detect.rules.non_finite import NonFinite
 from trainmon.detect.rules.overflow import OverflowRisk
 from trainmon.detect.rules.signals import EntropyCollapse, LogitGrowth, RouterCollapse
+from trainmon.detect.rules.slowdown import Slowdown
 from trainmon.detect.rules.spike import Spike
 from trainmon.detect.rules.stuck_weights import StuckWeights
 from trainmon.detect.rules.update_ratio import UpdateRatio
@@ -31,6 +36,7 @@ _BUILT_IN = (
     *(NonFinite, AnomalyNan, NotInOptimizer, StaleGradient, NoGradient, OverflowRisk, Spike, Growth, DeadUnits),
     *(Vanishing, UpdateRatio, StuckWeights, LossScale, LogitGrowth, EntropyCollapse, RouterCollapse, AnomalyTurbulence),
     *(CollectiveMismatch, ReplicaMismatch, RankOutlier, Straggler, RankStopped, SetupMismatch),
+    *(MemoryGrowth, Slowdown, Stalled, Crashed, Killed),
 )
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in _BUILT_IN}
 

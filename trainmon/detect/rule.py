@@ -33,19 +33,30 @@ class Flags(NamedTuple):
 
 
 NOTHING = Flags(np.empty(0, int), np.empty(0, int), np.empty(0))
+# Loops that alternate between kinds of batch, such as a GAN's real and fake ones, keep a baseline for each.
+MICRO_STEP_BASELINES = 4
+
+
+def _shared(series: Series) -> Series:
+    return series._replace(micro_step=series.micro_step % MICRO_STEP_BASELINES) if series.micro_step else series
 
 
 class Baselines:
-    """A `Baselines` holds a rule's state per series: one row of `width` numbers each, which starts as zeros."""
+    """A `Baselines` holds a rule's state per series: one row of `width` numbers each, which starts as zeros.
+
+    Micro steps that are equal modulo `MICRO_STEP_BASELINES` share a row, so the state does not grow with their number.
+    """
 
     def __init__(self, width: int, series: Iterable[Any] = (), table: Any = ()) -> None:
-        self.slot_of = {Series(*key): slot for slot, key in enumerate(series)}
-        self.table = np.array(table, float).reshape(len(self.slot_of), width)
+        keys = [Series(*key) for key in series]
+        kept = [slot for slot, key in enumerate(keys) if key == _shared(key)]
+        self.slot_of = {keys[earlier]: slot for slot, earlier in enumerate(kept)}
+        self.table = np.array(table, float).reshape(len(keys), width)[kept]
         self.slots = lru_cache(maxsize=16)(self._find_slots)
 
     def _find_slots(self, layout: Layout) -> np.ndarray:
         """Return the row of `table` for each row of `layout`, and add rows for new series."""
-        slots = np.array([self.slot_of.setdefault(series, len(self.slot_of)) for series in layout.series], int)
+        slots = np.array([self.slot_of.setdefault(_shared(key), len(self.slot_of)) for key in layout.series], int)
         self.table = np.pad(self.table, ((0, len(self.slot_of) - len(self.table)), (0, 0)))
         return slots
 
@@ -62,6 +73,8 @@ class Rule:
     patience: ClassVar[int] = 10
     # If true, the rule's findings have no causes and no consequences among those of other rules.
     stands_alone: ClassVar[bool] = False
+    # If true, a rule that stands alone still makes one incident of what several ranks find at the same time.
+    is_job_wide: ClassVar[bool] = False
     # Unless this is "never", the rule uses data that no CSV file holds, so a rescan keeps its live findings.
     needs_live: ClassVar[Literal["never", "partly", "wholly"]] = "never"
     # If true, a run can go on with the fault, so past `patience` it explains only the rules that list it in `follows`.

@@ -43,10 +43,10 @@ class RuleRunner:
 
         The rules named in `learn_only` update their state, but their findings are discarded.
         """
-        self._tracker.now += record.step != self._step
-        if self._step is not None and self._step != record.step:
-            self._unobserved = range(self._step + 1, record.step)
-        self._step = record.step
+        if record.is_observed and record.step != self._step:
+            self._tracker.now += 1
+            self._unobserved = range(0) if self._step is None else range(self._step + 1, record.step)
+            self._step = record.step
         usable, found = usable_rows(record), []
         with np.errstate(all="ignore"):
             for rule in list(self.rules):

@@ -9,6 +9,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+_MODULE_CALL = nn.Module._call_impl.__code__
+_OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
+
 
 def running_frames() -> Iterator[FrameType]:
     """Yield the frames of this thread's call stack, innermost first."""
@@ -26,11 +29,26 @@ def _is_running_twice(code: CodeType, owner: object) -> bool:
 
 def running_modules() -> Iterator[nn.Module]:
     """Yield the modules whose calls are running on this thread, innermost first."""
-    return _owners(nn.Module._call_impl.__code__)
+    return _owners(_MODULE_CALL)
 
 
 def is_recursing(module: nn.Module) -> bool:
-    return _is_running_twice(nn.Module._call_impl.__code__, module)
+    return _is_running_twice(_MODULE_CALL, module)
+
+
+def frames_of_thread(thread_id: int) -> list[tuple[FrameType, int]]:
+    """Return a thread's frames with their line numbers, innermost first. A thread that has ended has none."""
+    top = sys._current_frames().get(thread_id)
+    return [] if top is None else list(traceback.walk_stack(top))
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Return whether `frame` runs a module with its hooks. Its locals then include `self`, `args` and `kwargs`."""
+    return frame.f_code is _MODULE_CALL
+
+
+def is_optimizer_step(frame: FrameType) -> bool:
+    return frame.f_code is _OPTIMIZER_STEP
 
 
 def is_autograd_entry(frame: FrameType) -> bool:
@@ -40,4 +58,4 @@ def is_autograd_entry(frame: FrameType) -> bool:
 
 def is_stepping_twice(optimizer: Optimizer) -> bool:
     """Return whether the optimizer's `step` is running inside another call of its own `step`."""
-    return _is_running_twice(Optimizer.profile_hook_step(print).__code__, optimizer)
+    return _is_running_twice(_OPTIMIZER_STEP, optimizer)

@@ -8,7 +8,6 @@ which are compiled one by one share a graph.
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import CodeType
@@ -24,6 +23,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from trainmon.engines import autograd
 from trainmon.engines.dtensor import local_of
+from trainmon.utils.weak import WeakValues
 
 
 class GradientPlace(IntEnum):
@@ -44,7 +44,7 @@ class _Handle(np.ndarray):
 
 
 _numbers = itertools.count(1)
-_handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
+_handles: WeakValues[_Handle] = WeakValues()
 
 
 def handle_for(content: Any) -> torch.Tensor:

@@ -18,6 +18,7 @@ from trainmon.engines.collective_ops import OPS, RECV, SEND, Op, tensors_at
 from trainmon.engines.compiler import never_compile
 from trainmon.engines.distributed import ranks_of
 from trainmon.engines.patches import Patches
+from trainmon.utils.weak import WeakSet
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ class CollectiveInterceptor:
 
     def __init__(self) -> None:
         self.sees_all = True
-        self._listeners: list[CollectiveListener] = []
+        self._listeners: WeakSet[CollectiveListener] = WeakSet()
         self._patches = Patches()
         self._libraries: list[Any] = []
         self._labels: dict[str, str] = {}
@@ -81,11 +82,12 @@ class CollectiveInterceptor:
 
     def listen(self, listener: CollectiveListener) -> None:
         if not self._listeners:
+            self._uninstall()  # The listeners of a monitor that was never closed may have been freed.
             self._install()
-        self._listeners = [*self._listeners, listener]
+        self._listeners.add(listener)
 
     def stop_listening(self, listener: CollectiveListener) -> None:
-        self._listeners = [other for other in self._listeners if other is not listener]
+        self._listeners.discard(listener)
         if not self._listeners:
             self._uninstall()
 
@@ -148,7 +150,7 @@ class CollectiveInterceptor:
         return self._pass(describe, partial(method, group, *args, **kwargs), lambda work: work)
 
     def _pass(self, describe: Callable[[], Any], run: Callable[[], Any], work_in: Callable[[Any], Any]) -> Any:
-        call, listeners = None, self._listeners
+        call, listeners = None, list(self._listeners)
         with contextlib.suppress(Exception):  # The call itself will report any wrong arguments.
             call = describe()
         if call is None:
@@ -208,7 +210,7 @@ class CollectiveInterceptor:
         return " {} to {}".format(*ends[:: 1 if op.name == SEND else -1]) + (f" tag {tag}" if tag else "")
 
     def _wait(self, wait: Callable[..., Any], what: Any, *args: Any, **kwargs: Any) -> Any:
-        listeners, finished = self._listeners, None
+        listeners, finished = list(self._listeners), None
         for listener in listeners:
             listener.on_wait()
         try:

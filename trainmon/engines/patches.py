@@ -2,8 +2,11 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
+
+from trainmon.utils.weak import clean_up_after
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -17,11 +20,17 @@ class Patches:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
+        self._class_wrappers: list[Callable[..., Any]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], decorate: Any = lambda method: method) -> None:
         """Turn each call of the method `name` of `owner` into `wrapper(method, *args, **kwargs)`."""
         original, own = getattr(owner, name), vars(owner).get(name)
-        wrappers = [wrapper]
+        # A class lives as long as the process, so its patch must not keep a monitor, and thus a model, alive.
+        is_class = isinstance(owner, type)
+        wrappers: dict[int, Any] = {0: wrapper}
+        if is_class:
+            self._class_wrappers.append(kept := functools.partial(wrapper))
+            wrappers[0] = weakref.proxy(kept, functools.partial(wrappers.pop, 0))
 
         @decorate
         @functools.wraps(original)
@@ -35,7 +44,7 @@ class Patches:
                 delattr(owner, name) if own is None else setattr(owner, name, own)
 
         setattr(owner, name, patched)
-        self._undo.append(undo)
+        self._undo.append(clean_up_after(self, undo) if is_class else undo)
 
     def after(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
         """Call `callback` with the positional arguments of each call of the method that returns without raising."""
@@ -50,3 +59,4 @@ class Patches:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+        self._class_wrappers.clear()

@@ -8,6 +8,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from trainmon.engines.patches import Patches
+from trainmon.utils.weak import WeakSet
 
 
 class ScalerListener(Protocol):
@@ -23,7 +24,7 @@ class ScalerListener(Protocol):
     def before_scaler_update(self, scaler: GradScaler) -> None: ...
 
 
-_listeners: list[ScalerListener] = []
+_listeners: WeakSet[ScalerListener] = WeakSet()
 _patches = Patches()
 
 
@@ -32,7 +33,7 @@ def _with_subclasses(cls: type[GradScaler]) -> list[type[GradScaler]]:
 
 
 def listen(listener: ScalerListener) -> None:
-    _listeners.append(listener)
+    _listeners.add(listener)
     _patches.remove()
     for name, wrapper in (("scale", _scale), ("step", _step), ("update", _update)):
         # FSDP's `ShardedGradScaler` overrides methods without calling `super()`.
@@ -49,7 +50,7 @@ def _once(wrapper: Any, owners: set[Any], owner: type, method: Any, scaler: Any,
 
 
 def stop_listening(listener: ScalerListener) -> None:
-    _listeners.remove(listener)
+    _listeners.discard(listener)
     if not _listeners:
         _patches.remove()
 

@@ -52,7 +52,7 @@ class TrainmonCallback(_callback_class()):  # type: ignore[misc]
         self.monitor.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.monitor.close()
+        self.monitor.__exit__(type(exception), exception, exception.__traceback__)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._loaded or save_rank_state(self.monitor))

@@ -55,7 +55,7 @@ def continuing(metadata: RunMetadata, lineage: Lineage) -> RunMetadata:
 
 
 def make_folder(output: Path, metadata: RunMetadata) -> Path:
-    folder = output / f"{metadata.stamp}-rank{metadata.rank}-{metadata.attempt_id}"
+    folder = output / names.rank_folder(metadata.stamp, metadata.rank, metadata.attempt_id)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

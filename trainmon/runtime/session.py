@@ -1,5 +1,7 @@
 """This module runs one monitor on one rank, from `set_monitor` to `close`."""
 
+import itertools
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +18,22 @@ from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.config import MonitorConfig
 from trainmon.detect.incidents import rank_incidents
+from trainmon.engines.autograd import in_backward
+from trainmon.engines.call_stack import is_optimizer_step, running_frames
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime import launch
 from trainmon.runtime.config_watch import ConfigWatch, is_dynamic, is_switched_off
+from trainmon.runtime.locator import Locator, is_in_monitor
 from trainmon.runtime.setup_info import describe_setup
+from trainmon.runtime.supervisor import Supervisor, close_abandoned
 from trainmon.runtime.worker import Worker
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import STATE_ERRORS, ConfigError, logger
-from trainmon.schema.findings import Episode, Incident, current_episodes
+from trainmon.schema.findings import Episode, Incident, current_episodes, of_attempt
 from trainmon.schema.loop import LOOP_HISTORY, LoopHistory
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
+from trainmon.utils.patterns import PatternError
 
 
 class Session:
@@ -48,20 +55,28 @@ class Session:
         # The path is made absolute, since a script may change its working directory.
         self._output_dir = config.output_dir.expanduser().absolute()
         self._pending: ModelIndex | None = None
-        self._steps_since_spent, self._is_closing = 0, False
+        self._steps_since_spent = 0
+        self._is_closing = self._detaches_at_boundary = False
         self._earlier_episodes: list[Episode] = []
         # Every check that can raise comes before the first hook or thread, so that a failure leaves nothing behind.
         self._metadata = launch.begin_attempt(config, setup.topology, first_step)
         self.folder: Path | None = None
         index = self._prepare(config)
 
-        self.worker = Worker(self._metadata, errors)
-        steps = StepTracker(config, first_step, errors, setup.backward_scale, self._deliver, self._on_boundary)
+        close_abandoned()
+        events = self._deliver, lambda: self.worker.release(), self._on_boundary
+        steps = StepTracker(config, first_step, errors, setup.backward_scale, *events)
         self.steps = steps
         self.collectors = collectors = CollectorSet(steps, errors, setup)
         self.pre_step_check = check = PreStepCheck(steps, errors, setup, collectors, self._rule_state, self.flush)
         self._optimizer_hooks = OptimizerHooks(steps, errors, setup, lambda: collectors.index, check.check)
+        self._locator = Locator(steps, lambda: collectors.index)
+        self.supervisor = Supervisor(self._metadata, errors, self._locator, self.close)
         self._apply(index, LoopHistory())
+
+    @property
+    def worker(self) -> Worker:
+        return self.supervisor.worker
 
     @property
     def metadata(self) -> RunMetadata:
@@ -81,8 +96,11 @@ class Session:
             raise ConfigError(f"config: module_ranks: names none of this job's {world_size} rank(s)")
         if config.watch_config and self._watch is None:
             raise ConfigError("config: watch_config needs a config that was given as the path of a file")
-        index = ModelIndex(self._setup, config)
-        check_targets(index)
+        try:
+            index = ModelIndex(self._setup, config)
+            check_targets(index)
+        except PatternError as error:
+            raise ConfigError(f"config: {error}") from None
         if self.folder is None and "api" not in config.format and not self._is_paused(config):
             self.folder = launch.make_folder(self._output_dir, self._metadata)
         return index
@@ -101,7 +119,7 @@ class Session:
             metadata = replace(metadata, collectives_counted_from=steps)
         self._metadata = replace(metadata, config=config.model_dump(mode="json"))
         self._follow_sharding()
-        self.worker.configure(config, self._metadata, self.folder)
+        self.supervisor.configure(config, self._metadata, self.folder)
         self.pre_step_check.configure(config, self._output_dir, metadata.attempt_id)
 
     def _follow_sharding(self) -> None:
@@ -138,11 +156,15 @@ class Session:
         except Exception as error:
             self.errors.report("the record of some steps", error)
         else:
-            self.worker.submit(builder.finish, self._metadata)
+            self.worker.submit(builder, buffer.resources, buffer.is_observed, self._metadata)
 
     def _on_boundary(self) -> None:
         if self.is_closed:
+            if self._detaches_at_boundary:
+                self._detach()
             return
+        if not in_backward():  # On an accelerator, a backward runs on a thread of autograd's.
+            self._locator.thread_id = threading.get_ident()
         if self._pending is not None:
             self._apply(self._pending, self.collectors.loop.history())
         if self._watch is not None and (self.config.watch_config or is_dynamic()):
@@ -152,21 +174,27 @@ class Session:
 
     def _run_callbacks(self) -> None:
         while self.worker.new_incidents:
-            incident = self.worker.new_incidents.popleft()
+            try:
+                incident = self.worker.new_incidents.popleft()
+            except IndexError:  # A signal handler has flushed in between.
+                break
             for number, callback in enumerate(list(self._callbacks), 1):
                 self.errors.guard(f"on_incident callback {number}", callback)(incident)
 
     def drain(self) -> None:
         """Wait until the rules have run on every finished step."""
-        self.steps.release()
-        self.worker.drain()
+        if self.steps.state is not StepState.CLOSED or self._is_closing:  # A forked child has no worker.
+            self.worker.drain()
 
     def incidents(self) -> list[Incident]:
         self.drain()
-        return rank_incidents([*self._earlier_episodes, *self.worker.runner.episodes])
+        return rank_incidents(self._episodes())
+
+    def _episodes(self) -> list[Episode]:
+        own = [*self.worker.runner.episodes, *self.supervisor.episodes()]
+        return [*self._earlier_episodes, *of_attempt(own, self._metadata.attempt)]
 
     def flush(self) -> None:
-        self.steps.release()
         self.worker.flush()
         self._run_callbacks()
 
@@ -175,7 +203,7 @@ class Session:
         if self.steps.state is not StepState.BETWEEN_STEPS and self.steps.observing:
             return RecordBuilder(self.steps.buffer.step, self.collectors.rows_so_far(), self.errors).finish()
         self.drain()
-        return next(iter(self.worker.latest), None)
+        return next(iter(self.worker.steps.latest), None)
 
     def _rule_state(self, name: str) -> dict[str, Any]:
         self.worker.drain()
@@ -192,12 +220,11 @@ class Session:
         lineage, topology = launch.Lineage(*(state[key] for key in launch.Lineage._fields)), self._setup.topology
         if self.steps.has_ended_a_step:  # This is a rollback: steps that are done again need an attempt of their own.
             self.flush()
-            self.worker.close()
-            so_far = self._earlier_episodes + self.worker.runner.episodes
-            self._earlier_episodes = current_episodes(so_far, state["step"])
+            self.supervisor.close(is_rollback=True)
+            self._earlier_episodes = current_episodes(self._episodes(), state["step"])
             lineage = lineage._replace(attempt=max(lineage.attempt, self._metadata.attempt))
             self._metadata, self.folder = launch.begin_attempt(self.config, topology, state["step"]), None
-            self.worker = Worker(self._metadata, self.errors)
+            self.supervisor = Supervisor(self._metadata, self.errors, self._locator, self.close)
         if lineage.attempt_id != self._metadata.attempt_id:
             self._metadata = launch.continuing(self._metadata, lineage)
         self._metadata = replace(self._metadata, first_step=state["step"])
@@ -216,19 +243,41 @@ class Session:
 
     def close(self) -> None:
         if self.is_closed:
+            if self._is_closing:  # A signal handler may have interrupted the first call, and will not return to it.
+                self.supervisor.close()
             return
         self._is_closing = True
+        self.supervisor.find_ending()
+        if _interrupts_a_hook():
+            # Neither the open step nor torch's tables of hooks may change under the interrupted code.
+            self._detaches_at_boundary = True
+            self.supervisor.close()
+            return
         backwards = max(self.steps.buffer.micro_steps.values(), default=0)
         if self._setup.optimizers and backwards > 1 and not self.steps.has_ended_a_step:
             reason = f"none came in {backwards} backward passes; does the loop call optimizer.step()?"
             self.errors.not_observed(reason, "optimizer steps")
         try:
             self.errors.guard("the unfinished step", self.steps.end_step)(StepEnd.CLOSING)
-            self.steps.release()
         finally:
-            self.steps.close()
-            self.pre_step_check.capture.set_active(False)
-            self._optimizer_hooks.detach()
-            self.collectors.detach()
-            self.worker.close()
+            self._detach()
+            self.supervisor.close()
         self._run_callbacks()
+
+    def _detach(self) -> None:
+        self._detaches_at_boundary = False
+        self.steps.close()
+        self.pre_step_check.capture.set_active(False)
+        self._optimizer_hooks.detach()
+        self.collectors.detach()
+
+
+def _interrupts_a_hook() -> bool:
+    """Return whether the caller, such as a signal handler, has interrupted the monitor's code or an optimizer's step.
+
+    A callback of `on_incident` interrupts nothing, since it runs between two steps.
+    """
+    outer = list(itertools.dropwhile(is_in_monitor, running_frames()))
+    if any(frame.f_code.co_name == "_run_callbacks" for frame in outer if is_in_monitor(frame)):
+        return False
+    return any(is_in_monitor(frame) or is_optimizer_step(frame) for frame in outer)

@@ -1,60 +1,101 @@
 """This module holds the background thread that processes finished steps."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainmon.collect.record_builder import RecordBuilder
 from trainmon.config import MonitorConfig
 from trainmon.detect.episodes import StepFindings
 from trainmon.detect.incidents import fold, group_episodes
 from trainmon.detect.runner import RuleRunner
+from trainmon.runtime.memory_evidence import MemoryHistory
+from trainmon.runtime.step_assembler import StepAssembler
 from trainmon.schema.error_boundary import ErrorBoundary
-from trainmon.schema.errors import logger
-from trainmon.schema.findings import Episode, Incident
+from trainmon.schema.errors import log
+from trainmon.schema.findings import Incident
 from trainmon.schema.metadata import RunMetadata
-from trainmon.schema.records import StepRecord
+from trainmon.schema.records import Resources, StepRecord
+from trainmon.schema.status import Status
 from trainmon.sinks import SINKS
 from trainmon.sinks.sink import Sink, SinkContext
+from trainmon.utils.threads import BackgroundThread
 
-# The worker only computes and always makes progress, so training may safely wait for room in its queue.
-QUEUE_STEPS = 8
+# A step takes two or three tasks. The worker only computes, so training may safely wait for room in its queue.
+QUEUE_TASKS = 20
 FLUSH_SECONDS = 5.0
+# A process that is ending gives up on a task that has run for this long, such as a copy from a device that hangs.
+CLOSE_SECONDS = 60.0
+_RECORDS = "the record of some steps"
 
 
 class Worker:
-    """A `Worker` thread builds each finished step's record, runs the rules on it and hands it to the sinks."""
+    """A `Worker` thread builds each finished step's record, runs the rules on it and hands it to the sinks.
+
+    A signal handler may call any method while it interrupts another, so callers hold no lock that the thread needs.
+    """
 
     def __init__(self, metadata: RunMetadata, errors: ErrorBoundary) -> None:
         self.runner = RuleRunner(metadata.rank, metadata.topology.pp_stage, errors.report)
         self.sinks: dict[type[Sink], Sink] = {}
-        self.latest: list[StepRecord] = []
+        self.steps, self.memory = StepAssembler(), MemoryHistory()
         self.new_incidents: deque[Incident] = deque()
         self._errors, self._context = errors, SinkContext(errors, metadata, self.runner.episodes)
         self._episodes_seen = 0
         self._error: Exception | None = None
-        self._queue: queue.Queue[Callable[[], Any] | None] = queue.Queue(QUEUE_STEPS)
-        self._flushed = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="trainmon-worker", daemon=True)
-        self._thread.start()
+        self._status: Status | None = None
+        # Unlike `queue.Queue`, a `SimpleQueue` is reentrant.
+        self._queue: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+        self._flushed = self._task_began = time.monotonic()
+        self._has_stopped = False
+        self._thread = BackgroundThread("worker", self._run)
 
-    def submit(self, make_record: Callable[[], StepRecord | None], metadata: RunMetadata) -> None:
-        self._queue.put(lambda: self._process(make_record, metadata))
+    def submit(
+        self, builder: RecordBuilder, resources: Resources | None, is_observed: bool, metadata: RunMetadata
+    ) -> None:
+        """Queue a finished step, or values that were logged for it. They are judged at `release`, or soon after."""
+        self._queue.put(partial(self._hold, builder, resources, is_observed, metadata))
+        while self._queue.qsize() > QUEUE_TASKS and self._can_wait():
+            time.sleep(0.001)
+
+    def release(self) -> None:
+        self._queue.put(self._process)
 
     def configure(self, config: MonitorConfig, metadata: RunMetadata, folder: Path | None) -> None:
         """Apply a config to the steps that are submitted from now on."""
-        self._queue.put(lambda: self._configure(config, metadata, folder))
+        self._queue.put(partial(self._configure, config, metadata, folder))
+
+    def heartbeat(self, status: Status) -> None:
+        """Pass `status` to the sinks on the caller's thread, since the worker may be waiting for a hung device."""
+        self._status = status
+        self._to_sinks("writing the status to", lambda sink: sink.heartbeat(status))
+
+    def announce(self, incident: Incident, is_for_callbacks: bool = True) -> None:
+        """Log a new incident on the caller's thread, and queue it for the training thread's callbacks."""
+        if is_for_callbacks:
+            self.new_incidents.append(replace(incident, attempt=self._context.metadata.attempt))
+        log(logging.ERROR if incident.severity == "critical" else logging.WARNING, f"{incident} Try: {incident.advice}")
 
     def drain(self) -> None:
         """Wait until all submitted steps have been processed. The rules then stay idle until the next `submit`."""
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._queue.join()
-        self.raise_strict_error()
+        self._call(lambda: None)
+
+    def flush(self) -> None:
+        self._call(partial(self._flush_sinks, wait=True))
+
+    def close(self) -> None:
+        """Write everything and stop the thread. Each caller waits for that, not only the first."""
+        self._call(self._stop, CLOSE_SECONDS)
+        if self._has_stopped and threading.current_thread() is not self._thread:
+            self._thread.join(1)
 
     def raise_strict_error(self) -> None:
         """Raise on the calling thread the first error that a task has raised, which happens only in strict mode."""
@@ -62,91 +103,98 @@ class Worker:
         if error is not None:
             raise error
 
-    def flush(self) -> None:
-        if self._thread.is_alive():
-            self._queue.put(partial(self._flush_sinks, wait=True))
-            self.drain()
+    def _can_wait(self) -> bool:
+        return not self._has_stopped and threading.current_thread() is not self._thread
 
-    def close(self) -> None:
-        # The folder's sink is closed last, since readers take its `closed` to mean that everything is written.
-        self._queue.put(lambda: self._to_sinks("closing", lambda sink: sink.close()))
-        self._queue.put(None)
-        self._thread.join()
+    def _call(self, task: Callable[[], Any], patience: float = float("inf")) -> None:
+        """Run `task` after all submitted steps. Wait for it, unless some task takes over `patience` seconds."""
+        done, called = threading.Lock(), time.monotonic()
+        done.acquire()
+        for one in () if self._has_stopped else (self._process, task, done.release):
+            self._queue.put(one)
+        while self._can_wait() and time.monotonic() - max(called, self._task_began) < patience:
+            if done.acquire(timeout=0.005):
+                break
         self.raise_strict_error()
 
     def _run(self) -> None:
-        while True:
-            try:
-                task = self._queue.get(timeout=FLUSH_SECONDS)
-            except queue.Empty:
+        while not self._has_stopped:
+            due = min(self.steps.due, self._flushed + FLUSH_SECONDS)
+            with contextlib.suppress(queue.Empty):
+                self._run_task(self._queue.get(timeout=max(0.0, due - time.monotonic())))
+            if time.monotonic() >= self.steps.due:
+                self._run_task(self._process)
+            if time.monotonic() >= self._flushed + FLUSH_SECONDS and not self._has_stopped:
                 self._run_task(self._flush_sinks)
-                continue
-            if task is not None:
-                self._run_task(task)
-                if time.monotonic() - self._flushed > FLUSH_SECONDS:
-                    self._run_task(self._flush_sinks)
-            self._queue.task_done()
-            if task is None:
-                return
-            del task
 
     def _run_task(self, task: Callable[[], Any]) -> None:
+        self._task_began = time.monotonic()
         try:
             task()
         except Exception as error:  # A task raises only in strict mode, and the training thread raises it again.
             self._error = self._error or error
 
+    def _stop(self) -> None:
+        # The folder's sink is closed last, since readers take its `closed` to mean that everything is written.
+        self._run_task(lambda: self._to_sinks("closing", lambda sink: sink.close()))
+        self._has_stopped = True
+
     def _to_sinks(self, activity: str, call: Callable[[Sink], None]) -> None:
         """Make a call on each sink, the last opened first. A sink that fails at writing is still flushed and closed."""
-        for sink in reversed(self.sinks.values()):
+        for sink in reversed(self.sinks.copy().values()):
             self._errors.guard(f"{activity} {sink.name}", call)(sink)
 
     def _configure(self, config: MonitorConfig, metadata: RunMetadata, folder: Path | None) -> None:
+        self._process()
         self.runner.configure(config.alert.build_rules(), config.alert.build_mutes())
         self._context.metadata, self._context.folder = metadata, folder
         for kind in (kind for kind in SINKS if kind not in self.sinks):
             if sink := self._errors.guard(f"writing {kind.name}", kind.open)(config, self._context):
                 self.sinks[kind] = sink
         self._to_sinks("writing", lambda sink: sink.configure(config))
+        if self._status is not None:
+            self.heartbeat(self._status)
         self._flush_sinks()
 
-    def _process(self, make_record: Callable[[], StepRecord | None], metadata: RunMetadata) -> None:
+    def _hold(
+        self, builder: RecordBuilder, resources: Resources | None, is_observed: bool, metadata: RunMetadata
+    ) -> None:
+        if self.steps.held is not None and self.steps.held.step != builder.step:
+            self._process()
         self._context.metadata, self.runner.pp_stage = metadata, metadata.topology.pp_stage
         try:
-            record = make_record()
+            self.steps.add(builder, resources, is_observed)
         except Exception as error:  # The next step may well be fine.
-            self._errors.report("the record of some steps", error)
+            self._errors.report(_RECORDS, error)
+
+    def _process(self) -> None:
+        try:
+            record = self.steps.take()
+        except Exception as error:
+            self._errors.report(_RECORDS, error)
             return
         if record is None:
             return
-        if self.latest and self.latest[0].step == record.step:
-            record.seq = record.seq + int(self.latest[-1].seq.max()) + 1
-            self.latest = [*self.latest, record]
-        else:
-            self.latest = [record]
+        self.memory.add(record)
         findings = self._errors.guard("the rules", self._judge)(record) or []
+        # The folder's sink returns once a new incident is on disk, so whoever reads its log line can look it up.
         self._to_sinks("writing", lambda sink: sink.write(record, findings))
+        if self._episodes_seen < len(self.runner.episodes):
+            self._errors.guard("the rules", self._announce)(record.step)
 
     def _judge(self, record: StepRecord) -> list[StepFindings]:
         findings = self.runner.judge(record)
         for rule in self.runner.rules:
             self._context.judged.setdefault(rule.name, [record.step, record.step])[1] = record.step
-        fresh = self.runner.episodes[self._episodes_seen :]
-        self._episodes_seen = len(self.runner.episodes)
-        if fresh:
-            self._announce(fresh, record.step)
         return findings
 
-    def _announce(self, fresh: list[Episode], step: int) -> None:
-        """Log and queue each incident that a `fresh` episode begins, but not an open incident that it only joins."""
-        for group in group_episodes(
-            episode for episode in self.runner.episodes if max(episode.open_until, episode.last_step + 1) >= step
-        ):
+    def _announce(self, step: int) -> None:
+        """Log and queue each incident that a new episode begins, but not an open incident that it only joins."""
+        episodes = self.runner.episodes
+        fresh, self._episodes_seen = episodes[self._episodes_seen :], len(episodes)
+        for group in group_episodes(one for one in episodes if max(one.open_until, one.last_step + 1) >= step):
             if any(group[0] is episode for episode in fresh):
-                incident = fold(group)
-                level = logging.ERROR if incident.severity == "critical" else logging.WARNING
-                logger.log(level, "trainmon: %s Try: %s", incident, incident.advice)
-                self.new_incidents.append(incident)
+                self.announce(fold(group))
 
     def _flush_sinks(self, wait: bool = False) -> None:
         self._flushed = time.monotonic()

@@ -2,17 +2,21 @@
 
 import difflib
 import logging
+import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainmon.utils.text import abridged
+from trainmon.utils.threads import BackgroundThread, call_with_timeout
 
 if TYPE_CHECKING:
     from trainmon.schema.findings import Incident
 
 
 logger = logging.getLogger("trainmon")
+LOG_SECONDS = 1.0
 
 # Loading a saved state with an unexpected structure raises one of these errors.
 STATE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
@@ -40,6 +44,19 @@ class TrainingAnomaly(TrainmonError, RuntimeError):
     def __str__(self) -> str:
         captured = f" The step is captured in {self.bundle}." if self.bundle else ""
         return f"{self.incident} Try: {self.incident.advice} The optimizer has not run.{captured}"
+
+
+def log(level: int, message: str, error: BaseException | None = None) -> None:
+    """Log `message` from any thread.
+
+    A signal handler may wait for the monitor's threads while the code that it interrupted holds the log's lock. So
+    those threads wait for the log for `LOG_SECONDS` at most.
+    """
+    write = partial(logger.log, level, "trainmon: %s", message, exc_info=error)
+    if isinstance(threading.current_thread(), BackgroundThread):
+        call_with_timeout(write, LOG_SECONDS)
+    else:
+        write()
 
 
 def suggest(word: str, known: Iterable[str], count: int = 1) -> str:

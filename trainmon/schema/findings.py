@@ -59,6 +59,8 @@ class Episode:
     last_step: int
     # Up to this step, a fault anywhere counts as a consequence of this episode.
     open_until: int
+    # The episode began in this attempt of the run.
+    attempt: int = 0
 
     @property
     def order(self) -> tuple[Any, ...]:
@@ -84,6 +86,10 @@ def current_episodes(episodes: Iterable[Episode], abandoned_from: float) -> list
         for episode in episodes
         if episode.origin.step <= last
     ]
+
+
+def of_attempt(episodes: Iterable[Episode], attempt: int) -> list[Episode]:
+    return [replace(episode, attempt=attempt) for episode in episodes]
 
 
 _EPISODE = TypeAdapter(Episode)
@@ -122,6 +128,8 @@ class Incident:
     chain: list[dict[str, Any]]
     message: str
     advice: str
+    attempt: int = 0
+    abandoned: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as strict JSON values, with non-finite numbers as strings."""

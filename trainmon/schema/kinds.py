@@ -111,7 +111,7 @@ PARAM_UPDATED = _add("param_updated", KindSpec(subject="{name} after the update"
 UPDATE = _add("update", KindSpec(subject="the update of {name}", follows_gradients=True))
 COLLECTIVES = _add("collectives", _local(Phase.LOGGED, labels=CALL_LABELS, has_checksum=True, is_of_model=False))
 SCALARS = _add("scalars", KindSpec(Phase.LOGGED, "{name}", is_value=True))
-TIMING = _add("timing", _local(Phase.LOGGED, is_value=True, is_of_model=False))
+TIMING = _add("timing", _local(Phase.LOGGED, "the phase {name}", is_value=True, is_of_model=False))
 ADAM = _add("adam", _local(signal="adam", measures=_ADAM, follows_gradients=True))
 ADAM_UPDATE = _add("adam_update", _histogram)
 ADAM_RATIO = _add("adam_ratio", _histogram)

@@ -5,6 +5,7 @@ import re
 VERSION = "0.1.0"
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
+STATUS_FILE = "status.json"
 JOURNAL_FILE = "anomalies.jsonl"
 
 # The months are listed here because `%b` depends on the locale.
@@ -15,6 +16,10 @@ CSV_FILE = re.compile(r"(?P<kind>\w+)_(?P<first>\d+)-(?P<last>\d+)\.csv")
 
 # A spreadsheet treats a cell that starts with =, +, - or @ as a formula. A leading apostrophe keeps the cell text.
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
+
+
+def rank_folder(stamp: str, rank: int, attempt_id: str) -> str:
+    return f"{stamp}-rank{rank}-{attempt_id}"
 
 
 def sharding_key(vpp_stage: int, name: str) -> str:

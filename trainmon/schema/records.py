@@ -27,6 +27,8 @@ NORMS = (GRAD_NORM, GRAD_NORM_PART)
 LOSS_SCALE = "loss_scale"
 SKIPPED = "skipped"
 WALL_TIME = "wall_time"
+HOST_MEMORY = "host_memory"
+DEVICE_MEMORY = "device_memory"
 
 # These phases name the rows of the `timing` kind.
 PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")
@@ -109,6 +111,17 @@ def shared_layout(series: tuple[Series, ...], dtypes: tuple[str, ...]) -> Layout
     return Layout(series, dtypes)
 
 
+@dataclass(frozen=True)
+class Resources:
+    """`Resources` holds what the rules need to know of a step's time and memory, beyond the rows that are stored."""
+
+    # The host's clock gives these seconds for each of `PHASES`.
+    seconds: Mapping[str, float]
+    micro_steps: int
+    # Each memory scalar's name maps to the bytes that the process could use at most.
+    memory_limits: Mapping[str, float]
+
+
 @dataclass
 class StepRecord:
     """A `StepRecord` holds the statistics of one step on one rank.
@@ -125,8 +138,11 @@ class StepRecord:
     # The columns begin with STATS. Kinds with measures of their own, such as an entropy, add more.
     columns: tuple[str, ...] = STATS
     labels: Mapping[Series, Labels] = field(default_factory=dict)
-    # `loop` is not stored, so it is None in a record that was read from files.
+    # `loop` and `resources` are not stored, so they are None in a record that was read from files.
     loop: LoopReport | None = None
+    resources: Resources | None = None
+    # A step that `step_interval` leaves out has a record only for its logged values.
+    is_observed: bool = True
 
     def scalar(self, name: str) -> float | None:
         row = self.layout.scalar_rows.get(name)

@@ -10,6 +10,7 @@ from trainmon.schema.records import StepRecord
 from trainmon.sinks.file_writer import AsyncFileWriter, Write
 from trainmon.sinks.sink import Sink, SinkContext
 from trainmon.store import msprobe_anomalies
+from trainmon.utils.files import read_json_bytes
 
 MAX_ENTRIES = 10_000
 
@@ -32,7 +33,7 @@ class AnomalyDumpSink(Sink):
         self._entries: dict[str, Any] = {}
         self._added, self._is_due = 0, False
         try:
-            self._entries.update(json.loads(self._path.read_bytes()))
+            self._entries.update(json.loads(read_json_bytes(self._path)))
         except FileNotFoundError:
             self._is_due = True
         except (OSError, ValueError, TypeError, RecursionError):  # A file that cannot be read is left as it is.
@@ -52,10 +53,13 @@ class AnomalyDumpSink(Sink):
         self._added += len(own)
         self._is_due |= bool(own)
 
+    def heartbeat(self, status: object) -> None:
+        """Do nothing, since msProbe's format has no place for a status."""
+
     def flush(self, wait: bool) -> None:
         if self._is_due:
             self._is_due = False
-            self._files.submit([Write(self._path, msprobe_anomalies.as_json(self._entries), replace=True)])
+            self._files.submit([Write(self._path, msprobe_anomalies.as_json(self._entries), mode="replace")])
         if wait:
             self._files.flush()
 

@@ -1,36 +1,51 @@
-"""This module writes files on a background thread, so that a failing or hung disk blocks neither rules nor training."""
+"""This module writes files on background threads, so that a failing or hung disk blocks neither rules nor training."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from trainmon.schema.errors import logger
+from trainmon.schema.errors import log
 from trainmon.utils.files import replace_file
+from trainmon.utils.threads import BackgroundThread
 
-# This limit applies to the queue. A round that is stuck can hold as many bytes again.
+# The queue holds this many bytes, and twice the largest submission more, so that a step of any size fits.
 MAX_WAITING_BYTES = 32 << 20
 RETRY_SECONDS = 1.0
-# `flush` gives up when a write has not returned for this long.
+# When all threads have been in one write for this long, another thread takes on the other files.
+SLOW_SECONDS = 0.25
+MAX_THREADS = 32
+# `flush` gives up on a file when a write to it has not returned for this long.
 STALL_SECONDS = 10.0
 
 
 @dataclass(eq=False)
 class Write:
-    """A `Write` appends `data` to `path`, after `header` if the file is new.
+    """A `Write` puts `data` in the file at `path`.
 
-    With `replace`, `data` atomically replaces the file instead.
+    `append` writes `header` first if the file is new. `replace` swaps the file atomically. `overwrite` writes over the
+    file's start, which needs no free space; it is for data that comes again soon, so it is not retried.
     """
 
     path: Path
     data: bytes
     header: bytes = b""
-    replace: bool = False
-    # A dropped write is counted under this label. Findings and metadata have no label, and are dropped last.
+    mode: Literal["append", "replace", "overwrite"] = "append"
+    # A dropped write is counted under this label. Findings and metadata have no label: they go first and drop last.
     label: str | None = None
     amount: int = 1
+    number: int = 0
+    is_given_up: bool = False
+
+    @property
+    def drop_order(self) -> tuple[bool, int]:
+        """Return a key that puts the oldest rows first, since the latest steps show whatever ends the run."""
+        return self.label is None, self.number
 
 
 def _append(writes: list[Write]) -> None:
@@ -47,10 +62,17 @@ def _append(writes: list[Write]) -> None:
             raise
 
 
-class AsyncFileWriter:
-    """An `AsyncFileWriter` performs writes on its own thread, from a bounded queue.
+def _amounts(writes: Iterable[Write]) -> Counter[str]:
+    amounts: Counter[str] = Counter()
+    for write in (write for write in writes if write.mode == "append"):
+        amounts[write.label or "findings"] += write.amount
+    return amounts
 
-    Each round takes all queued writes, one file at a time. Writes that fail are retried in the next round.
+
+class AsyncFileWriter:
+    """An `AsyncFileWriter` performs writes in the background, from a bounded queue for each file.
+
+    A file that fails is retried, and a file that hangs keeps one thread. Neither holds up any other file.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -59,110 +81,150 @@ class AsyncFileWriter:
         self._folder = folder
         self._dropped: Counter[str] = Counter()
         self._written: Counter[str] = Counter()
-        self._essential: deque[Write] = deque()
-        self._rows: deque[Write] = deque()
-        self._waiting_bytes = 0
+        self._waiting: dict[Path, deque[Write]] = {}
+        # Each file that is being written maps to the time at which that began, and to the writes.
+        self._busy: dict[Path, tuple[float, list[Write]]] = {}
+        self._retry_at: dict[Path, float] = {}
+        self._submitted = self._waiting_bytes = self._largest_submission = 0
         self._changed = threading.Condition()
-        self._busy_since: float | None = None
-        self._rounds_begun = self._rounds_done = self._rounds_wanted = 0
         self._has_warned = self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="trainmon-disk", daemon=True)
-        self._thread.start()
+        self._threads = [BackgroundThread("disk", self._run)]
 
     @property
     def dropped(self) -> dict[str, int]:
         with self._changed:
             return dict(self._dropped)
 
+    @property
+    def unwritten(self) -> dict[str, int]:
+        """Return the amounts that were dropped, plus those that wait for a file that fails or hangs."""
+        with self._changed:
+            paths = {*self._busy_for(RETRY_SECONDS), *self._retry_at}
+            held_up = [write for path in paths for write in self._waiting.get(path, ())]
+            held_up += [write for path in paths & self._busy.keys() for write in self._busy[path][1]]
+            return dict(self._dropped + _amounts(one for one in held_up if not one.is_given_up))
+
     def submit(self, writes: list[Write]) -> None:
         """Queue `writes` without waiting for the disk. If the queue overflows, drop its oldest writes."""
         with self._changed:
             for write in writes:
-                for stale in [other for other in self._essential if other.path == write.path] if write.replace else ():
-                    self._essential.remove(stale)
-                    self._waiting_bytes -= len(stale.data)
-                (self._essential if write.label is None else self._rows).append(write)
-                self._waiting_bytes += len(write.data)
-            # The oldest rows are dropped first, because the latest steps are the evidence of whatever ends the run.
-            allowed = MAX_WAITING_BYTES + sum(len(write.data) for write in writes)
-            while self._waiting_bytes > allowed:
-                self._drop((self._rows or self._essential).popleft())
-                self._warn("the disk does not keep up")
-            self._changed.notify_all()
+                queue = self._waiting.setdefault(write.path, deque())
+                if write.mode != "append" and queue:
+                    self._waiting_bytes -= sum(len(stale.data) for stale in queue)
+                    queue.clear()
+                write.number = self._submitted = self._submitted + 1
+                queue.append(write)
+            size = sum(len(write.data) for write in writes)
+            self._waiting_bytes += size
+            self._largest_submission = max(self._largest_submission, size)
+            overflows = False
+            while self._waiting_bytes > MAX_WAITING_BYTES + 2 * self._largest_submission:
+                overflows = True
+                self._drop(min(self._waiting, key=lambda path: self._waiting[path][0].drop_order))
+            self._wake()
+        if overflows:
+            self._warn("the disk does not keep up")
 
     def drop_rows(self) -> None:
+        """Count as dropped all rows and events that wait, or that are in a write that hangs."""
         with self._changed:
-            while self._rows:
-                self._drop(self._rows.popleft())
+            for path in [path for path, queue in self._waiting.items() if queue[0].label]:
+                while path in self._waiting:
+                    self._drop(path)
+            for write in (write for _, writes in self._busy.values() for write in writes if write.label):
+                self._dropped += _amounts([write])
+                write.is_given_up = True
 
-    def _drop(self, write: Write) -> None:
+    def _drop(self, path: Path) -> None:
+        write = self._waiting[path].popleft()
+        if not self._waiting[path]:
+            del self._waiting[path]
+            self._retry_at.pop(path, None)
         self._waiting_bytes -= len(write.data)
-        self._dropped[write.label or "findings"] += write.amount
+        self._dropped += _amounts([write])
 
-    def flush(self) -> None:
-        """Wait until every submitted write has succeeded or failed, or the disk has stalled."""
+    def flush(self, only: Path | None = None, seconds: float | None = None) -> None:
+        """Wait until each write so far, or each to the file `only`, has succeeded, failed, or hung for `seconds`."""
         with self._changed:
-            wanted = self._rounds_wanted = self._rounds_begun + 1
-            self._changed.notify_all()
-            while self._rounds_done < wanted and self._thread.is_alive():
-                since = self._busy_since
-                if since is not None and time.monotonic() - since > STALL_SECONDS:
-                    self._warn(f"a write has not returned for {STALL_SECONDS:g} s")
+            last = self._submitted
+            self._retry_at.update({path: 0.0 for path in self._retry_at if only in (None, path)})
+            while True:
+                due = {path for path, queue in self._waiting.items() if queue[0].number <= last}
+                due -= {path for path, when in self._retry_at.items() if when}
+                due |= {path for path, (_, writes) in self._busy.items() if writes[0].number <= last}
+                due &= {only} if only else due
+                stuck = self._busy_for(seconds or STALL_SECONDS)
+                if due <= stuck or self._is_closed or not self._wake(stuck):
                     break
-                self._changed.wait(0.1)
+                self._changed.wait(SLOW_SECONDS / 2)
+        if due and seconds is None:
+            self._warn(f"a write has not returned for {STALL_SECONDS:g} s")
 
     def close(self) -> None:
-        """Stop the thread without writing what is queued, so call `flush` first. A stuck thread is left behind."""
+        """Stop the threads without writing what is queued, so call `flush` first. A stuck thread is left behind."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-        since = self._busy_since
-        self._thread.join(STALL_SECONDS - (0 if since is None else min(STALL_SECONDS, time.monotonic() - since)))
+            deadline = time.monotonic() + RETRY_SECONDS
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _is_called_for(self) -> bool:
-        return self._is_closed or self._rounds_wanted > self._rounds_begun
+    def _busy_for(self, seconds: float) -> set[Path]:
+        return {path for path, (since, _) in self._busy.items() if time.monotonic() - since > seconds}
+
+    def _wake(self, stuck: Iterable[Path] = ()) -> bool:
+        """Get a thread to look at the queue, and return whether any thread is not in a write to a `stuck` file."""
+        if len(self._busy_for(SLOW_SECONDS)) == len(self._threads) < MAX_THREADS and not self._is_closed:
+            with contextlib.suppress(RuntimeError):  # Python starts no thread while it shuts down.
+                self._threads.append(BackgroundThread("disk", self._run))
+        self._changed.notify_all()
+        return sum(thread.is_alive() for thread in self._threads) > len(list(stuck))
+
+    def _take(self) -> list[Write] | None:
+        """Wait for a file that can be written, and return its writes. Return None once the writer is closed."""
+        with self._changed:
+            while not self._is_closed:
+                free, now = self._waiting.keys() - self._busy.keys(), time.monotonic()
+                if ready := [path for path in free if self._retry_at.get(path, 0) <= now]:
+                    first = min((self._waiting[path][0] for path in ready), key=lambda w: (bool(w.label), w.number))
+                    writes = list(self._waiting.pop(first.path))
+                    self._waiting_bytes -= sum(len(write.data) for write in writes)
+                    self._busy[first.path] = now, writes
+                    return writes
+                self._changed.wait(min((self._retry_at[path] - now for path in free), default=None))
+        return None
 
     def _run(self) -> None:
-        while True:
+        while writes := self._take():
+            path, is_done = writes[0].path, self._write(writes)
             with self._changed:
-                self._changed.wait_for(lambda: self._essential or self._rows or self._is_called_for())
-                if self._is_closed:
-                    return
-                by_path: dict[Path, list[Write]] = {}
-                for queue in (self._essential, self._rows):
-                    while queue:
-                        by_path.setdefault(queue[0].path, []).append(queue.popleft())
-                self._waiting_bytes = 0
-                self._rounds_begun += 1
-            refused = [write for writes in by_path.values() if not self._write(writes) for write in writes]
-            del by_path
-            with self._changed:
-                self._busy_since = None
-                for write in reversed(refused):
-                    (self._essential if write.label is None else self._rows).appendleft(write)
-                    self._waiting_bytes += len(write.data)
-                self._rounds_done += 1
+                del self._busy[path]
+                self._retry_at.pop(path, None)
+                if is_done:
+                    self._written += _amounts(write for write in writes if write.label)
+                elif writes[0].mode == "append" or path not in self._waiting:
+                    self._waiting.setdefault(path, deque()).extendleft(reversed(writes))
+                    self._waiting_bytes += sum(len(write.data) for write in writes)
+                    self._retry_at[path] = time.monotonic() + RETRY_SECONDS
                 self._changed.notify_all()
-                if refused:
-                    del refused
-                    self._changed.wait_for(self._is_called_for, RETRY_SECONDS)
+            del writes
 
     def _write(self, writes: list[Write]) -> bool:
-        path = writes[0].path
-        self._busy_since = time.monotonic()
+        path, mode = writes[0].path, writes[0].mode
+        if mode == "overwrite":
+            with contextlib.suppress(OSError), path.open("r+b" if path.exists() else "wb", buffering=0) as file:
+                file.write(writes[-1].data)
+            return True
         try:
             if not path.parent.is_dir():
                 self._make_folder(path.parent)
-            if writes[0].replace:
+            if mode == "replace":
                 replace_file(path, writes[-1].data)
             else:
                 _append(writes)
         except OSError as error:
             self._warn(f"cannot write {path}: {error.strerror or error}")
             return False
-        for write in writes:
-            if write.label is not None:
-                self._written[write.label] += write.amount
         return True
 
     def _make_folder(self, folder: Path) -> None:
@@ -177,7 +239,5 @@ class AsyncFileWriter:
     def _warn(self, trouble: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                "trainmon: %s. Training goes on, and so does writing when it can; run.json counts what is lost.",
-                trouble,
-            )
+            outlook = "Training goes on, and so does writing when it can; anomaly-analyse says what is lost."
+            log(logging.WARNING, f"{trouble}. {outlook}")

@@ -1,4 +1,4 @@
-"""This module writes one rank's folder: CSV files, TensorBoard events, the journal and `run.json`."""
+"""This module writes one rank's folder: CSV files, TensorBoard events, the journal, `run.json` and the status."""
 
 import json
 import time
@@ -13,6 +13,7 @@ from trainmon.detect.episodes import StepFindings
 from trainmon.schema import kinds, names, records
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
+from trainmon.schema.status import Status
 from trainmon.sinks.csv_writer import CsvWriter
 from trainmon.sinks.file_writer import AsyncFileWriter, Write
 from trainmon.sinks.live_tags import LiveTags
@@ -20,6 +21,11 @@ from trainmon.sinks.schedule import RecordSchedule
 from trainmon.sinks.sink import Sink, SinkContext
 from trainmon.store.events import EventEncoder, file_header
 from trainmon.store.journal import JournalWriter
+
+# The status is padded to this size from the start, so that it can still be overwritten once the disk is full.
+STATUS_BYTES = 16 << 10
+# A new incident waits at most this long for the disk before it is logged.
+INCIDENT_SECONDS = 1.0
 
 
 class FolderSink(Sink):
@@ -44,6 +50,8 @@ class FolderSink(Sink):
         self._latest_step = self._latest_whole_step = -1
         self._columns: object = None
         self._losses = 0
+        self._status: Status | None = None
+        self._status_bytes = STATUS_BYTES
 
     def configure(self, config: MonitorConfig) -> None:
         self._schedule.interval = config.record_interval
@@ -62,7 +70,7 @@ class FolderSink(Sink):
         started = self._journal.started(self._context.episodes)
         writes = [Write(self._folder / names.JOURNAL_FILE, started)] if started else []
         is_late, self._latest_step = record.step == self._latest_step, record.step
-        is_whole = is_late or self._schedule.admit(record)
+        is_whole = is_late or (record.is_observed and self._schedule.admit(record))
         for earlier in self._schedule.around_incident() if started else ():
             if earlier is record:
                 is_whole = True
@@ -73,8 +81,18 @@ class FolderSink(Sink):
         if self._written is None or self._written.sharding is not self._context.metadata.sharding:
             writes += self._metadata_write()
         self._files.submit(writes)
+        if started:
+            self._files.flush(self._folder / names.JOURNAL_FILE, INCIDENT_SECONDS)
         if self._was_deleted:
             self.flush(wait=False)
+
+    def heartbeat(self, status: Status) -> None:
+        earlier, self._status = self._status, status
+        data = replace(status, is_closed=self._is_closed, unwritten=self._files.unwritten).to_json()
+        self._status_bytes = max(self._status_bytes, len(data))
+        self._files.submit([Write(self._folder / names.STATUS_FILE, data.ljust(self._status_bytes), mode="overwrite")])
+        if earlier and (earlier.ending, earlier.open_stall is None) != (status.ending, status.open_stall is None):
+            self._files.flush(self._folder / names.STATUS_FILE, INCIDENT_SECONDS)
 
     def _rows(self, record: StepRecord, is_wanted: Callable[[str], bool]) -> list[Write]:
         kind_names = [kind for kind in record.layout.rows_by_kind if is_wanted(kind)]
@@ -124,7 +142,7 @@ class FolderSink(Sink):
             return []
         # Each key takes one line: a model's sharding would otherwise take tens of thousands.
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metadata.to_dict().items())
-        return [Write(self._folder / names.RUN_FILE, ("{\n" + ",\n".join(lines) + "\n}\n").encode(), replace=True)]
+        return [Write(self._folder / names.RUN_FILE, ("{\n" + ",\n".join(lines) + "\n}\n").encode(), mode="replace")]
 
     def close(self) -> None:
         try:
@@ -132,6 +150,8 @@ class FolderSink(Sink):
             # Rows that still cannot be written count as dropped, so that `run.json` can report them.
             self._files.drop_rows()
             self._is_closed = True
+            if self._status is not None:
+                self.heartbeat(self._status)
             self.flush(wait=True)
         finally:
             self._files.close()

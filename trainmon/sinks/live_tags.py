@@ -8,6 +8,7 @@ import numpy as np
 
 from trainmon.schema import kinds
 from trainmon.store.events import TagKey
+from trainmon.utils.patterns import Regex
 
 NAMES_PER_KIND = 100
 
@@ -22,7 +23,9 @@ class LiveTags:
     def __init__(self, ops: Sequence[str], extra: Sequence[str]) -> None:
         self._op = "norm" if "norm" in ops else ops[0]
         self._extra = [
-            re.compile(text[3:] if text.startswith("re:") else f"^{fnmatch.translate(text)}|^{re.escape(text)}/")
+            Regex(text[3:], text)
+            if text.startswith("re:")
+            else re.compile(f"^{fnmatch.translate(text)}|^{re.escape(text)}/")
             for text in extra
         ]
         self._admitted: dict[str, set[str]] = {}

@@ -10,6 +10,7 @@ from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.findings import Episode
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
+from trainmon.schema.status import Status
 
 
 @dataclass
@@ -27,7 +28,7 @@ class SinkContext:
 
 
 class Sink(Protocol):
-    """A `Sink` takes judged steps out of the process. The worker thread makes all calls.
+    """A `Sink` takes judged steps out of the process. The worker thread makes all calls but `heartbeat`.
 
     Training waits for the worker, so a sink that can be slow needs a bounded queue and a thread of its own.
     """
@@ -44,6 +45,9 @@ class Sink(Protocol):
 
     def write(self, record: StepRecord, findings: list[StepFindings]) -> None:
         """Accept one step. A second record of the same step holds scalars that were logged late."""
+
+    def heartbeat(self, status: Status) -> None:
+        """Accept the rank's latest status. This call may come from any thread, and may block for a second at most."""
 
     def flush(self, wait: bool) -> None:
         """Send any buffered output. Calls with `wait=False` come every few seconds and must not block."""

@@ -50,11 +50,11 @@ class ResultRows:
     def reserve(self, count: int) -> int:
         """Add `count` rows, and return the index of the first."""
         first = self.size
-        self.size += count
-        if self.size > len(self.host):
-            grown = np.zeros((2 * self.size, records.MEASURED))
+        if first + count > len(self.host):
+            grown = np.zeros((2 * (first + count), records.MEASURED))
             grown[:first] = self.host[:first]
             self.host = grown
+        self.size = first + count  # This comes last, so that Ctrl-C at any line leaves the table sound.
         return first
 
     def add_partials(self, row: int, values: torch.Tensor) -> None:
@@ -91,6 +91,22 @@ class Transfer:
             self.unobservable.update((offset + row, reason) for row, reason in table.unobservable.items())
             self._promised.update((offset + row, ask) for row, ask in table.promised.items())
         self._copies = [self._start(*entries) for entries in by_device.values()]
+
+    def extend(self, later: "Transfer") -> int:
+        """Append the rows of `later`, and return the index of the first of them."""
+        hosts, unstored, promised, copies = later._hosts, later._unstored, later._promised, later._copies  # noqa: SLF001
+        shift = sum(map(len, self._hosts))
+        self._hosts += hosts
+        self._unstored += [(row + shift, *rest) for row, *rest in unstored]
+        self.unobservable.update((row + shift, reason) for row, reason in later.unobservable.items())
+        self._promised.update((row + shift, ask) for row, ask in promised.items())
+        for owners, lengths, copy in copies:
+            self._copies.append((owners + shift, {row + shift: size for row, size in lengths.items()}, copy))
+        return shift
+
+    def wait_for_copies(self) -> None:
+        for _, _, copy in self._copies:
+            copy.wait()
 
     @staticmethod
     def _start(entries: _Entries, vectors: _Entries) -> tuple[np.ndarray, dict[int, int], streams.HostCopy]:

@@ -19,7 +19,7 @@ from trainmon.store.merge import Merger, with_unique_names
 from trainmon.store.reader import RecordReader, Selection, check_kinds
 from trainmon.store.runs import CsvFile, RankFolder, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
-from trainmon.utils.files import replace_file
+from trainmon.utils.files import read_json_bytes, replace_file
 from trainmon.utils.progress import file_progress
 
 DEFAULT_FOLDER = "csv2tb"
@@ -49,7 +49,7 @@ class _Job:
         self.folder = folder
         self.notes: list[str] = []
         try:
-            earlier = json.loads((self.folder / _MANIFEST).read_bytes())
+            earlier = json.loads(read_json_bytes(self.folder / _MANIFEST))
             # A new event file makes TensorBoard drop all that older files hold, so it must include their kinds too.
             kind_names = None if kind_names is None or earlier["kinds"] is None else {*kind_names, *earlier["kinds"]}
             fingerprint = earlier["sources"] if (self.folder / earlier["events"]).exists() else None

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from trainmon.schema import records
+from trainmon.schema import kinds, records
 from trainmon.schema.names import unescape_cell
 from trainmon.schema.tables import KEY_COLUMNS, TEXT_COLUMNS, RowTable, Texts
 from trainmon.store.resaved_csv import read_resaved
+from trainmon.utils.files import TooLarge, read_lines
 
 _TYPES = {
     **dict.fromkeys((*records.STATS, "value"), pa.float64()),
@@ -22,9 +23,10 @@ _TYPES = {
 def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
     """Read a CSV file. If the file cannot be read, add a note to `notes` and return None."""
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        notes.append(f"{path}: skipped: {error.strerror}")
+        with path.open("rb") as file:
+            data = read_lines(file, path.stat().st_size)
+    except (OSError, TooLarge) as error:
+        notes.append(f"{path}: skipped: {getattr(error, 'strerror', error)}")
         return None
     return parse_rows(data, path, kind, notes)
 
@@ -32,6 +34,9 @@ def read_rows(path: Path, kind: str, notes: list[str]) -> RowTable | None:
 def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> RowTable | None:
     """Parse the bytes of the CSV file at `path`. Return None if they are empty or, with a note, unreadable."""
     try:
+        if is_as_written(data) and b"\0" in data:
+            notes.append(f"{path}: skipped the rows in a stretch of zero bytes, such as a crashed machine leaves")
+            data = _without_zeroed_lines(data)
         if data and is_as_written(data) and not data.endswith(b"\n"):
             notes.append(f"{path}: skipped its last line, which has no line end and may be torn")
             data = data[: data.rfind(b"\n") + 1]
@@ -43,7 +48,19 @@ def parse_rows(data: bytes, path: Path, kind: str, notes: list[str]) -> RowTable
     except ValueError as error:
         notes.append(f"{path}: skipped: {error}")
         return None
-    return _columns(table, kind)
+    rows = _columns(table, kind)
+    return _latest_values(rows) if kind == kinds.SCALARS and len(rows) else rows
+
+
+def _latest_values(rows: RowTable) -> RowTable:
+    """Keep each scalar's last row of a step. A value that is logged for long is written again as its mean changes."""
+    keys = rows.keys["step"] * len(rows) + rows.texts["name"].codes
+    last = len(rows) - 1 - np.unique(keys[::-1], return_index=True)[1]
+    return rows if len(last) == len(rows) else rows.take(np.sort(last))
+
+
+def _without_zeroed_lines(data: bytes) -> bytes:
+    return b"".join(line for line in data.splitlines(keepends=True) if b"\0" not in line)
 
 
 def _read_strictly(data: bytes) -> Any:

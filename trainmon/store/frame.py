@@ -17,7 +17,7 @@ from trainmon.store.merge import Merger
 from trainmon.store.reader import Selection, check_kinds, read_file
 from trainmon.store.runs import Attempt, Run, choose_run, output_folder, require_runs
 from trainmon.store.sharding import Sharding
-from trainmon.utils.patterns import Patterns
+from trainmon.utils.patterns import PatternError, Patterns
 
 _KEY = ["run", "attempt", "rank", "pp_stage", "kind", "vpp_stage", "name", "step", "micro_step", "call"]
 _FIRST = _KEY[:-1]
@@ -48,9 +48,9 @@ def load(
     check_kinds(_listed(kinds), runs)
     try:
         patterns = None if names is None else Patterns(_listed(names))
-    except ValueError as error:
+        frame = frame_of(runs, notes, _listed(ranks), _listed(kinds), patterns, _listed(steps), abandoned, merge)
+    except PatternError as error:
         raise InputError(f"names: {error}") from None
-    frame = frame_of(runs, notes, _listed(ranks), _listed(kinds), patterns, _listed(steps), abandoned, merge)
     if notes and frame.empty:
         raise InputError(notes[0])
     if frame.empty and (given := [key for key, one in (("ranks", ranks), ("names", names)) if one is not None]):

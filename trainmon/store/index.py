@@ -15,6 +15,7 @@ from trainmon.store.csv_reader import is_as_written, parse_rows
 from trainmon.store.reader import in_our_terms, kind_of
 from trainmon.store.runs import CsvFile, RankFolder, Run
 from trainmon.store.segments import Segment, SegmentBuilder, Sources, open_segment
+from trainmon.utils.files import MAX_LINE_BYTES, TooLarge, read_lines
 
 FOLDER = ".trainmon_index"
 SEGMENT_ROWS = 100_000
@@ -138,9 +139,13 @@ class _KindIndex:
     def _read(self, file: CsvFile, sources: Sources, builder: SegmentBuilder) -> None:
         done = sources.get(file.path.name, [0])[0]
         with file.path.open("rb") as stream:
-            state, header = _size_and_time(os.fstat(stream.fileno())), stream.readline() if done else b""
+            state, header = _size_and_time(os.fstat(stream.fileno())), stream.readline(MAX_LINE_BYTES) if done else b""
             stream.seek(done)
-            data = stream.read(state[0] - done)
+            try:
+                data = read_lines(stream, state[0] - done)
+            except TooLarge as error:
+                data = b""
+                builder.notes.append(f"{file.path}: skipped: {error}")
             if is_as_written(header or data):  # An unterminated line is still being written.
                 data = data[: data.rfind(b"\n") + 1]
             sources[file.path.name] = [done + len(data), *state, _tail(stream, done + len(data))]

@@ -6,10 +6,12 @@ The append-only lines record the start and growth of each episode, and which ste
 import dataclasses
 import json
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainmon.schema.findings import Episode, parse_episode, strict_json
+from trainmon.utils.files import MAX_LINE_BYTES
 
 _GROWING = ("count", "last_step", "open_until")
 
@@ -69,7 +71,7 @@ def read_journal(path: Path, notes: list[str]) -> Journal:
     journal = Journal()
     try:
         with path.open("rb") as file:
-            _read_lines(file, journal, path, notes)
+            _read_lines(iter(partial(file.readline, MAX_LINE_BYTES), b""), journal, path, notes)
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -81,6 +83,8 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
     episodes = journal.numbered
     for line_number, line in enumerate(lines, 1):
         try:
+            if len(line) == MAX_LINE_BYTES:
+                raise ValueError
             entry: Any = json.loads(line) if line.strip() else {"type": None}
             if entry["type"] == "episode":
                 episodes[entry["number"]] = parse_episode(entry)
@@ -92,5 +96,7 @@ def _read_lines(lines: Iterable[bytes], journal: Journal, path: Path, notes: lis
                     vars(episodes[growth["number"]]).update({key: int(growth[key]) for key in _GROWING})
                 journal.judged = spans
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            notes.append(f"{path}: line {line_number} is torn or damaged; later steps are judged from the CSV files")
+            too_long = f"over the limit of {MAX_LINE_BYTES >> 20} MiB"
+            trouble = too_long if len(line) == MAX_LINE_BYTES else "torn or damaged"
+            notes.append(f"{path}: line {line_number} is {trouble}; later steps are judged from the CSV files")
             return

@@ -10,10 +10,12 @@ import numpy as np
 
 from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
+from trainmon.schema.names import JOURNAL_FILE
 from trainmon.schema.records import Layout, Series, StepRecord
 from trainmon.schema.tables import Numbering, RowTable
 from trainmon.store import msprobe_rows as msprobe
 from trainmon.store.csv_reader import read_rows
+from trainmon.store.journal import read_journal
 from trainmon.store.runs import CsvFile, RankFolder, Run
 
 
@@ -67,11 +69,11 @@ def read_file(folder: RankFolder, file: CsvFile, selection: Selection, notes: li
 
 
 def last_step(folder: RankFolder) -> int:
-    """Return the last step in a folder's CSV files, or -1. Scalars are preferred: every observed step has them."""
+    """Return the last step in a folder's CSV files, else in its journal, else -1. Every recorded step has scalars."""
     for file in reversed(Selection(kinds=[kinds.SCALARS]).files(folder) or folder.csv_files):
         if rows := read_file(folder, file, Selection(), []):
             return int(rows.keys["step"].max())
-    return -1
+    return max((last for _, last in read_journal(folder.path / JOURNAL_FILE, []).judged.values()), default=-1)
 
 
 class _Block(NamedTuple):

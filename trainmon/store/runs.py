@@ -13,6 +13,8 @@ from typing import NamedTuple
 from trainmon.schema import names
 from trainmon.schema.errors import InputError, suggest
 from trainmon.schema.metadata import RunMetadata, Topology, parse_metadata
+from trainmon.store.status import read_status
+from trainmon.utils.files import TooLarge, read_json_bytes
 from trainmon.utils.text import decode
 
 # msProbe stamps each rank's folder separately, in UTC+8.
@@ -81,6 +83,15 @@ class Attempt:
     @property
     def has_steps(self) -> bool:
         return any(folder.csv_files or (folder.path / names.JOURNAL_FILE).exists() for folder in self.folders)
+
+    @property
+    def has_failed(self) -> bool:
+        """Return whether a rank is known to have crashed, stalled or vanished."""
+        statuses = filter(None, (read_status(folder.path, []) for folder in self.described))
+        return any(
+            one.open_stall or (one.ending.is_crash if one.ending else one.process.is_alive() is False)
+            for one in statuses
+        )
 
 
 @dataclass(eq=False)
@@ -164,10 +175,11 @@ def nothing_found(folder: Path, notes: list[str]) -> InputError:
 def choose_run(runs: list[Run], wanted: str | None) -> Run:
     """Return the newest run whose id, label, name or attempt id is `wanted`.
 
-    If `wanted` is None, return the newest run that has recorded steps, or else the newest run.
+    If `wanted` is None, return the newest run that has recorded steps or has failed, or else the newest run.
     """
     if wanted is None:
-        return ([run for run in runs if any(attempt.has_steps for attempt in run.attempts)] or runs)[-1]
+        telling = (run for run in reversed(runs) if any(one.has_steps or one.has_failed for one in run.attempts))
+        return next(telling, runs[-1])
     for run in reversed(runs):
         if wanted in (run.id, run.label, run.name, *(folder.id for folder in run.folders)):
             return run
@@ -196,10 +208,13 @@ def _rank_folder(path: Path, notes: list[str], by_content: bool = False) -> Rank
 def _described_folder(path: Path, notes: list[str]) -> RankFolder | None:
     file = path / names.RUN_FILE
     try:
-        content = json.loads(decode(file.read_bytes()))
+        content = json.loads(decode(read_json_bytes(file)))
         if content["format_version"] <= names.FORMAT_VERSION or "attempt_id" not in content:
             return RankFolder(path, parse_metadata(content))
     except FileNotFoundError:
+        return None
+    except TooLarge as error:
+        notes.append(f"{file}: skipped: {error}")
         return None
     except (ValueError, KeyError, TypeError, RecursionError):
         notes.append(f"{file}: skipped: it is damaged, or not trainmon's")

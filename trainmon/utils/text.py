@@ -1,6 +1,7 @@
 """This module decodes text as editors and spreadsheets save it, and formats text for messages."""
 
 import codecs
+import math
 import re
 
 _MARKS = (
@@ -37,3 +38,16 @@ def counted(number: int, noun: str) -> str:
 def abridged(items: list[str], limit: int) -> str:
     """Join the first `limit` items with commas, and end with an ellipsis if there are more."""
     return ", ".join([*items[:limit], "..."] if len(items) > limit else items)
+
+
+def byte_size(number: float) -> str:
+    """Format a number of bytes, as in "312 MiB" or "1.5 GiB"."""
+    power = min(4, int(math.log(max(1.0, number * 1.024), 1024)))
+    return f"{number / 1024**power:.3g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    """Format a length of time, as in "0.25 s", "12 min" or "3.5 h"."""
+    if seconds < 120:
+        return f"{seconds:.3g} s" if seconds < 1 else f"{seconds:.1f} s".replace(".0 ", " ")
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -26,6 +26,8 @@ class RankInfo:
     home: int
     last_step: int
     is_writing: bool
+    # The rank has crashed, stalled or been killed, which rules of their own report.
+    has_failed: bool = False
 
 
 @dataclass

@@ -14,7 +14,7 @@ STEPS_UNDER_WAY = 10
 
 
 class RankStopped(CrossRankRule):
-    """`RankStopped` flags a rank whose records end before those of the other ranks."""
+    """`RankStopped` flags a rank whose records end before those of the other ranks, though it has not failed."""
 
     name = "rank_stopped"
     stands_alone = True
@@ -27,13 +27,13 @@ class RankStopped(CrossRankRule):
     def compare_attempt(self, ranks: list[RankInfo], mutes: Mutes, is_latest: bool) -> None:
         """Compare the ranks' last steps afresh, since a rank may catch up. Only the latest attempt is checked."""
         self.tracker = EpisodeTracker()
-        ranks = [info for info in ranks if is_latest and not _may_stop_early(info)]
+        ranks = [info for info in ranks if is_latest and not info.metadata.may_stop_early]
         ranks.sort(key=lambda info: info.last_step)
         self.has_compared = len(ranks) > 1
         furthest = ranks[-1].last_step if ranks else 0
         has_ended = any(info.metadata.closed for info in ranks if info.last_step == furthest)
         stopped = [info for info in ranks if info.last_step < furthest and (has_ended or _has_stopped(info, furthest))]
-        if stopped:
+        if stopped := [info for info in stopped if not info.has_failed]:
             where, last = (Series(kinds.SCALARS, records.WALL_TIME), Phase.LOGGED, 0), stopped[0].last_step
             found = [RankFinding(one, one.last_step + 1, *where, "step", one.last_step, furthest) for one in stopped]
             first = listed(info.rank for info in stopped if info.last_step == last)
@@ -45,12 +45,3 @@ class RankStopped(CrossRankRule):
 def _has_stopped(info: RankInfo, furthest: int) -> bool:
     is_far_behind = furthest - info.last_step > STEPS_UNDER_WAY * info.metadata.step_interval
     return info.metadata.closed or (is_far_behind and not info.is_writing)
-
-
-def _may_stop_early(info: RankInfo) -> bool:
-    """Return whether the rank's config lets it stop observing while training goes on."""
-    config = info.metadata.config
-    monitoring = config.get("module_ranks")
-    is_left_out = isinstance(monitoring, list) and bool(monitoring) and info.rank not in monitoring
-    is_dynamic = isinstance(config.get("msprobe"), dict) and config["msprobe"].get("dynamic_on") is not None
-    return config.get("collect_times") is not None or is_left_out or is_dynamic

@@ -1,0 +1,86 @@
+"""This module says what a verdict does not cover: the rules that could not run, and the steps that were not seen."""
+
+from collections.abc import Iterator
+
+from trainmon.config.alerts import AlertConfig
+from trainmon.detect.cross_rank.rule import CrossRankRule
+from trainmon.detect.lifecycle.rule import LifecycleRule
+from trainmon.detect.registry import RULES
+from trainmon.detect.rule import Rule
+from trainmon.schema import kinds, records
+from trainmon.schema.status import RankState
+from trainmon.store.reader import Selection, read_file
+from trainmon.store.runs import RankFolder, Run
+from trainmon.utils.text import abridged
+
+# Each gap is the name of what was not checked, and the reason.
+Gap = tuple[str, str]
+
+
+def unchecked_rules(run: Run, checked: set[str], alert: AlertConfig, has_steps: bool) -> Iterator[Gap]:
+    """Yield each default rule that is not in `checked`. Rules across ranks do not apply to a job of one rank."""
+    lead, muted = run.attempts[-1].lead, alert.build_mutes().silenced_rules
+    for name, rule in RULES.items():
+        is_moot = issubclass(rule, CrossRankRule) and max(lead.metadata.topology.world_size, len(run.ranks)) == 1
+        if rule.is_default and name not in checked and not is_moot:
+            yield name, "it is muted" if name in muted else _why_idle(rule, run, has_steps)
+
+
+def _why_idle(rule: type[Rule], run: Run, has_steps: bool) -> str:
+    if issubclass(rule, LifecycleRule):
+        return "the run stored no heartbeat"
+    if not has_steps:
+        return "no step was observed"
+    sources = rule.needs or getattr(rule, "reads", ())
+    if sources and {file.kind for folder in run.folders for file in folder.csv_files}.isdisjoint(sources):
+        signals = {kinds.spec(kind).signal or kind for kind in sources}
+        return f"the run did not collect {' or '.join(sorted(signals))}"
+    if issubclass(rule, CrossRankRule):
+        return "no two ranks stored anything that it can compare"
+    return "it runs only during training, and was not on"
+
+
+def unchecked_steps(run: Run, has_steps: bool, has_read_csv: bool) -> Iterator[Gap]:
+    """Yield the steps, ranks and values that the last attempt did not observe."""
+    attempt = run.attempts[-1]
+    metadata = attempt.lead.metadata
+    config = metadata.config
+    if not has_steps:
+        yield "all steps", "no step was observed"
+    if metadata.step_interval > 1:
+        yield "steps in between", f"tensors are observed only every {metadata.step_interval} steps (step_interval)"
+    if type(start := config.get("start_step")) is int and start > metadata.first_step:
+        yield f"steps before {start}", "start_step leaves them out"
+    if (times := config.get("collect_times")) is not None:
+        yield "later steps", f"observing ends after {times} steps (collect_times)"
+    size, present = metadata.topology.world_size, {folder.rank for folder in attempt.folders}
+    if absent := [str(rank) for rank in range(min(size, len(present) + 9)) if rank not in present]:
+        yield f"ranks {abridged(absent, 8)}", "they have no folder here"
+    if has_steps and has_read_csv and _lacks_loss(attempt.described):
+        yield "the loss", "none was recorded; pass it to log(loss=...)"
+
+
+def _lacks_loss(folders: list[RankFolder]) -> bool:
+    """Return whether the newest scalars lack the loss. In a pipeline, only the last stage has it."""
+    for folder in sorted(folders, key=lambda folder: -folder.pp_stage)[:1]:
+        selection = Selection(kinds=[kinds.SCALARS])
+        tables = [read_file(folder, file, selection, []) for file in selection.files(folder)[-2:]]
+        return any(tables) and not any(rows and records.LOSS in rows.texts["name"].words for rows in tables)
+    return False
+
+
+def losses_on_disk(folder: RankFolder, state: RankState | None) -> Iterator[str]:
+    """Yield a note for each sign that rows of `folder` are missing."""
+    status, config = state.status if state else None, folder.metadata.config
+    if lost := (status and status.unwritten) or folder.metadata.dropped:
+        verb = "dropped" if folder.metadata.closed else "has not written"
+        yield f"{folder.path}: the run could not write everything, and {verb} {lost}"
+    if state is None or status is None or "csv" not in str(config.get("format")) or folder.metadata.may_stop_early:
+        return
+    # Every observed step has scalars, and a step's rows reach the disk within seconds.
+    reached, interval = status.position.step - 1, folder.metadata.step_interval
+    start = start if type(start := config.get("start_step")) is int else 0
+    expected = max(state.last_step + interval, folder.metadata.first_step + interval - 1, start)
+    if reached >= expected and (status.is_closed or status.unwritten):
+        end = f"end at step {state.last_step}" if state.last_step >= 0 else "hold no step"
+        yield f"{folder.path}: the run reached step {reached}, but its CSV files {end}"

@@ -1,0 +1,87 @@
+"""This module defines the `memory_growth` rule."""
+
+import itertools
+from typing import Annotated, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule
+from trainmon.schema import records
+from trainmon.schema.records import StepRecord
+from trainmon.schema.validation import Number, Settings
+from trainmon.utils.text import byte_size
+
+# The rule looks at the lowest value of each of the last `BLOCKS` blocks, for blocks of 4, 8, 16, ... observed steps.
+BLOCKS = 8
+SHORTEST_BLOCK = 4
+SCALES = 12
+# Each block must add at least this share of the mean rise, which rules out one jump and a curve that levels off.
+LEAST_SHARE = 1 / 3
+
+# A point is a step and the bytes in use after it.
+Point = tuple[int, float]
+
+
+class _Climb(NamedTuple):
+    first: Point
+    bytes_per_step: float
+
+
+class MemoryGrowth(StepRule):
+    """`MemoryGrowth` flags host or device memory that climbs steadily, and says how many steps are left."""
+
+    name = "memory_growth"
+    needs_live = "wholly"
+    stands_alone = is_job_wide = is_gradual = True
+    fits_other_ranks = False
+    patience = 50
+    advice: ClassVar = {
+        "": "Look for something that is kept from every step: a loss or an output that is summed or appended without "
+        ".item() or .detach(), a cache without a limit, or a hook that is registered again and again."
+    }
+    symptoms: ClassVar = {"": "climbs step after step"}
+
+    class Args(Settings):
+        """Memory must have climbed by `megabytes` in all, at a rate that uses up the rest within `steps_left`."""
+
+        megabytes: Annotated[Number, Field(gt=0)] = 64.0
+        steps_left: Annotated[Number, Field(gt=0)] = 1e6
+
+    class Memory(RuleMemory):
+        """For each scalar and each scale, the memory has the lowest point of the last blocks and of the open one."""
+
+        counts: dict[str, int] = Field(default_factory=dict)
+        lows: dict[str, list[list[Point]]] = Field(default_factory=dict)
+
+    def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
+        found = NOTHING
+        for name, limit in record.resources.memory_limits.items() if record.resources else ():
+            row, value = record.layout.scalar_rows.get(name), record.scalar(name)
+            if row is None or value is None or not usable[row]:
+                continue
+            climb = self._learn(name, (record.step, value))
+            if climb and (left := max(0.0, limit - value) / climb.bytes_per_step) < self.args.steps_left:
+                remark = (
+                    f" It went from {byte_size(climb.first[1])} at step {climb.first[0]} to {byte_size(value)} at step "
+                    f"{record.step}, by {byte_size(climb.bytes_per_step)} a step. At that rate, it reaches the limit "
+                    f"of {byte_size(limit)} in about {float(f'{left:.2g}'):,.0f} steps."
+                )
+                since, expected = np.array([climb.first[0]]), np.array([climb.first[1]])
+                found = Flags(np.array([row]), np.array([records.MEAN]), expected, "", since, None, remark)
+        return found
+
+    def _learn(self, name: str, point: Point) -> _Climb | None:
+        """Add `point`, and return the climb at the shortest scale that shows one."""
+        count = self.memory.counts[name] = self.memory.counts.get(name, -1) + 1
+        climbs = []
+        for scale, lows in enumerate(self.memory.lows.setdefault(name, [[] for _ in range(SCALES)])):
+            if count % (SHORTEST_BLOCK << scale) == 0:
+                lows[:] = [*lows[-BLOCKS:], point]
+            elif point[1] < lows[-1][1]:
+                lows[-1] = point
+            if len(lows) > BLOCKS and lows[-1][1] - lows[0][1] >= self.args.megabytes * 2**20:
+                rises = [later[1] - earlier[1] for earlier, later in itertools.pairwise(lows)]
+                if min(rises) >= LEAST_SHARE * sum(rises) / BLOCKS:
+                    climbs.append(_Climb(lows[0], sum(rises) / max(1, lows[-1][0] - lows[0][0])))
+        return climbs[0] if climbs else None

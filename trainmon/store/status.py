@@ -1,0 +1,39 @@
+"""This module reads the `status.json` of rank folders."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainmon.schema import names
+from trainmon.schema.status import Status, parse_status
+from trainmon.utils.files import read_json_bytes
+
+# A rank that waits looks at this many of the lowest ranks, one of which usually evaluates or saves for all.
+PEERS_READ = 8
+
+
+def read_status(folder: Path, notes: list[str]) -> Status | None:
+    """Return the folder's status, or None if it has none or, with a note, a damaged one."""
+    path = folder / names.STATUS_FILE
+    for pause in (0, 0.02):  # The file is overwritten in place, so a read may meet a write.
+        time.sleep(pause)
+        try:
+            data = read_json_bytes(path)
+            return parse_status(data) if data else None
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError):
+            continue
+    notes.append(f"{path}: skipped: it is damaged")
+    return None
+
+
+def statuses_of_peers(folder: Path) -> Iterator[Status]:
+    """Yield the statuses of the lowest other ranks of the attempt that `folder` belongs to."""
+    found = names.RANK_FOLDER.fullmatch(folder.name)
+    if found is None:
+        return
+    for rank in range(PEERS_READ):
+        peer = folder.with_name(names.rank_folder(found["stamp"], rank, found["id"]))
+        if peer != folder and (status := read_status(peer, [])):
+            yield status
