@@ -18,6 +18,8 @@ from trainmon.config import DEFAULT_SOURCES
 from trainmon.demo.faults import FAULTS, LATER
 from trainmon.detect.registry import RULES
 from trainmon.detect.rule import StepRule
+from trainmon.detect.rules.memory_growth import MemoryGrowth
+from trainmon.detect.rules.slowdown import Slowdown
 from trainmon.detect.rules.users import UserRule
 from trainmon.detect.runner import RuleRunner
 from trainmon.store.journal import read_journal
@@ -39,7 +41,13 @@ CASES = [
     ("logit-growth", 70, {"logit_growth", "entropy_collapse"}),
     ("router-collapse", 45, {"router_collapse"}),
 ]
-STEP_RULES = [name for name, rule in RULES.items() if issubclass(rule, StepRule) and not issubclass(rule, UserRule)]
+# test_resources.py resumes these rules on made-up times and sizes, since real ones differ from run to run.
+OF_RESOURCES = (MemoryGrowth, Slowdown)
+STEP_RULES = [
+    name
+    for name, rule in RULES.items()
+    if issubclass(rule, StepRule) and not issubclass(rule, (UserRule, *OF_RESOURCES))
+]
 
 
 def through_a_checkpoint(state):

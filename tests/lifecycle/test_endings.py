@@ -170,9 +170,7 @@ else:
     ("ending", "status", "severity"), [("fail()", "crashed", "critical"), ("os._exit(9)", "killed", "info")]
 )
 @pytest.mark.parametrize("rescan", [(), ("--rescan",)])
-def test_a_resume_keeps_the_abandoned_incidents_and_does_not_fail(
-    ending, status, severity, rescan, start, verdict, cli
-):
+def test_a_resume_keeps_abandoned_incidents_and_passes(ending, status, severity, rescan, start, verdict, cli):
     start(f"{ALONE}{RESUMING}    {ending}").wait()
     assert (verdict()["exit"], verdict()["found"]) == (1, [("non_finite", "critical"), (status, "critical")])
     start(f"{ALONE}{RESUMING}    {ending}").wait()

@@ -7,7 +7,7 @@ from tests.lifecycle.scripts import ALONE
 pytestmark = pytest.mark.slow
 
 TIMER = """
-import faulthandler, logging, random
+import faulthandler, gc, logging, random
 faulthandler.dump_traceback_later(100, exit=True)
 moments = random.Random(0)
 
@@ -91,6 +91,7 @@ def handle(*_):
 signal.signal(signal.SIGALRM, handle); train()
 for _ in range(1500):
     has_raised = False
+    gc.collect()  # What the last exception left behind is finalised now, and not under this one.
     try:
         torch.set_grad_enabled(True); arm(0.003)
         while not has_raised:

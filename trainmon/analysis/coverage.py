@@ -33,8 +33,7 @@ def _why_idle(rule: type[Rule], run: Run, has_steps: bool) -> str:
         return "no step was observed"
     sources = rule.needs or getattr(rule, "reads", ())
     if sources and {file.kind for folder in run.folders for file in folder.csv_files}.isdisjoint(sources):
-        signals = {kinds.spec(kind).signal or kind for kind in sources}
-        return f"the run did not collect {' or '.join(sorted(signals))}"
+        return f"the run did not collect {' or '.join(sorted({kinds.spec(kind).source for kind in sources}))}"
     if issubclass(rule, CrossRankRule):
         return "no two ranks stored anything that it can compare"
     return "it runs only during training, and was not on"

@@ -55,7 +55,8 @@ def _without_status(folder: RankFolder) -> RankState:
     silent = time.time() - max([folder.started, *times])
     state: State = "finished"
     position = Position(last + 1, "")
-    if not folder.metadata.closed:
+    # The earliest files of format 1 have neither `setup` nor `closed`.
+    if not folder.metadata.closed and folder.metadata.setup is not None:
         is_still = silent > max(STILL_SECONDS, STILL_STEPS * (times[-1] - times[0]) if times else 0)
         state = "killed" if is_still else "running"
     elif len(steps) > 1 and _ends_in_forward(*steps[-2:]):

@@ -1,7 +1,7 @@
 """This module keeps forward hooks on the modules that need them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class ModuleCollector(Collector):
         self._reader = ActivationReader(context, forwards, signals)
         self._modules: list[ModuleInfo] = []
         self._hooks: dict[nn.Module, ModuleHooks] = {}
+        self._listeners: dict[nn.Module, Callable[..., Any]] = {}
         self._resting_within: set[ModuleKey] = set()
         # All modules share these two guards: an object per hook would be out of the CPU's cache at every call.
         self._enter, self._leave = (self._errors.guard(self.component, one) for one in (self._on_enter, self._on_leave))
@@ -69,6 +70,7 @@ class ModuleCollector(Collector):
         current = {info.module: info for info in self._modules}
         for module in self._hooks.keys() - current.keys():
             self._hooks.pop(module).remove()
+            del self._listeners[module]
         for module, info in current.items():
             if module in self._hooks:
                 continue
@@ -102,7 +104,8 @@ class ModuleCollector(Collector):
                 reader.outermost.add(hooked.key)
             steps.begin()
 
-        listener = compiler.handle_for(guard(self.component, listen))
+        self._listeners[hooked.info.module] = guard(self.component, listen)
+        listener = compiler.listener_handle(self._listeners[hooked.info.module])
         is_entry = hooked.info.is_entry
 
         def before(module: nn.Module, args: Any, kwargs: Any = None) -> None:

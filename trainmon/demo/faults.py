@@ -25,11 +25,11 @@ class Fault(NamedTuple):
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(name: str, start: int = 0) -> Callable[[Any], Any]:
-    """Return a class decorator that registers a training in `FAULTS` under `name`."""
+def fault(name: str, start: int = 0, table: dict[str, Fault] = FAULTS) -> Callable[[Any], Any]:
+    """Return a class decorator that registers a training in `table` under `name`."""
 
     def add(training: type[Training]) -> type[Training]:
-        FAULTS[name] = Fault(training, start)
+        table[name] = Fault(training, start)
         return training
 
     return add

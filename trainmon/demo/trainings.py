@@ -26,6 +26,9 @@ class Training:
     has_decay = False
     clip: float | None = None
     signals: ClassVar[tuple[str, ...]] = ()
+    rule_args: ClassVar[dict[str, dict[str, Any]]] = {}
+    # A fatal fault ends its process, so its training needs a process of its own.
+    is_fatal = False
 
     def __init__(self, seed: int = 0) -> None:
         torch.manual_seed(seed)
@@ -74,7 +77,7 @@ class Training:
 
     def run(self, config: dict[str, Any], steps: Iterable[int] | None = None) -> TrainerMon:
         """Train under a monitor with `config`, and return the monitor after it has closed."""
-        config = {"collect": [*DEFAULT_SOURCES, *self.signals], **config}
+        config = {"collect": [*DEFAULT_SOURCES, *self.signals], "alert": {"args": self.rule_args}, **config}
         with TrainerMon(config).set_monitor(self.model, self.optimizer) as self.monitor:
             for step in range(self.steps) if steps is None else steps:
                 self.step = step

@@ -1,9 +1,10 @@
 """This module exposes the internals of the autograd engine and the dispatcher that hooks need."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -131,6 +132,8 @@ class AccumulationHook:
         finally:
             parameter.requires_grad_(is_trainable)
         self._table: Any = parameter._post_accumulate_grad_hooks
+        # The garbage collector cannot see that C++ holds the table, so a strong hook would keep the model for ever.
+        self._weak_hook = weakref.proxy(hook, partial(self._table.pop, self._key))
         self.set_active(True)
 
     @staticmethod
@@ -150,7 +153,7 @@ class AccumulationHook:
 
     def set_active(self, is_active: bool) -> None:
         if is_active:
-            self._table[self._key] = self._hook
+            self._table[self._key] = self._weak_hook
             # torch reads the table as a plain dict, whose order `move_to_end` does not change.
             for key in [key for key in self._table if key != self._key] if self._goes_first else ():
                 self._table[key] = self._table.pop(key)

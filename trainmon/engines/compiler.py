@@ -8,6 +8,7 @@ which are compiled one by one share a graph.
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import CodeType
@@ -56,17 +57,30 @@ def handle_for(content: Any) -> torch.Tensor:
         return torch.from_numpy(handle)
 
 
+def listener_handle(listen: Callable[..., Any]) -> torch.Tensor:
+    """Return the handle for a listener, which the caller must keep alive.
+
+    The garbage collector cannot see through a tensor, so a strong reference would keep the listener's model for ever.
+    """
+    return handle_for(weakref.ref(listen))
+
+
 def _content(handle: torch.Tensor) -> Any:
     with autograd.unintercepted():
         found = _handles.get(int(handle))
     return None if found is None else found.content
 
 
+def _listen(listener: torch.Tensor, *args: Any) -> Any:
+    reference = _content(listener)
+    listen = reference and reference()
+    return listen and listen(*args)
+
+
 def _on_tensors(
     listener: torch.Tensor, is_output: bool, slots: str, tensors: list[torch.Tensor], places: list[int], has_grad: bool
 ) -> torch.Tensor:
-    listen = _content(listener)
-    return handle_for(listen and listen(is_output, slots.splitlines(), tensors, places, has_grad))
+    return handle_for(_listen(listener, is_output, slots.splitlines(), tensors, places, has_grad))
 
 
 def _on_gradient(gradient: torch.Tensor, handles: list[torch.Tensor], indexes: list[int]) -> None:
@@ -136,7 +150,7 @@ def announce(listener: torch.Tensor, is_output: bool, slots: str, tensors: list[
     """
     has_grad = torch.is_grad_enabled()
     if type(listener) is torch.Tensor:  # A real tensor means that the backend runs the graph without tracing it.
-        _content(listener)(is_output, slots.splitlines(), tensors, None, has_grad)
+        _listen(listener, is_output, slots.splitlines(), tensors, None, has_grad)
     elif isinstance(listener, FunctionalTensor) and not isinstance(
         _get_current_dispatch_mode(), _CachedTorchDispatchMode
     ):

@@ -77,6 +77,11 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             link = link.__cause__
 
 
+def has_reached_the_top(error: BaseException) -> bool:
+    """Return whether no frame has caught `error`. Test runners, too, keep their last error in `sys.last_value`."""
+    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None
+
+
 def will_propagate(error: BaseException) -> bool:
     """Return whether the block that handles `error` right now will pass it on, or exit with a failure.
 

@@ -18,7 +18,7 @@ from trainmon.detect.lifecycle.rule import LifecycleRule, lifecycle_episodes
 from trainmon.detect.lifecycle.stalled import Stalled
 from trainmon.engines.call_stack import frames_of_thread
 from trainmon.runtime import exit_hooks
-from trainmon.runtime.endings import ending_of, will_propagate
+from trainmon.runtime.endings import ending_of, has_reached_the_top, will_propagate
 from trainmon.runtime.locator import Locator
 from trainmon.runtime.watchdog import Watchdog
 from trainmon.runtime.worker import Worker
@@ -60,8 +60,8 @@ class Supervisor:
         self._running_inputs: dict[str, Shape] = {}
         # An exit counts only if training has made no progress since, because its exception may have been caught.
         self._exit: tuple[object, Ending] | None = None
-        # These errors were under way, or were the last to be printed, before the attempt began.
-        self._earlier_errors = id(sys.exc_info()[1]), id(getattr(sys, "last_value", None))
+        # A script may train within an `except` block, as when it tries again with a smaller batch.
+        self._earlier_error = id(sys.exc_info()[1])
         self._pid, self._is_closing = os.getpid(), False
         self.worker = Worker(metadata, errors)
         world_size = metadata.topology.world_size
@@ -137,12 +137,11 @@ class Supervisor:
         error, locator = sys.exc_info()[1], self._locator()
         if is_at_exit and error is None and not hasattr(sys, "ps1"):
             error = getattr(sys, "last_value", None)  # A later `sys.excepthook` may have taken the place of ours.
-            error = error if locator and id(error) not in self._earlier_errors else None
-            if error is not None:
+            if error is not None and locator and has_reached_the_top(error):
                 self.note_error(error)
             elif self._exit and locator and self._exit[0] == locator.steps.progress:
                 self._ending = self._ending or self._exit[1]
-        elif error is not None and id(error) not in self._earlier_errors and self._ending is None:
+        elif error is not None and id(error) != self._earlier_error and self._ending is None:
             if isinstance(error, KeyboardInterrupt) or self._errors.guard(_COMPONENT, will_propagate)(error):
                 self.note_error(error)
             else:

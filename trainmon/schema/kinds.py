@@ -53,6 +53,12 @@ class KindSpec:
     is_of_model: bool = True
     # The rows are computed from the gradients, so they overflow when the gradients do under a `GradScaler`.
     follows_gradients: bool = False
+    # Unless the kind belongs to a signal, this entry of the config's `collect` gives its rows.
+    collected_by: str = "optimizer"
+
+    @property
+    def source(self) -> str:
+        return self.signal or self.collected_by
 
     @property
     def is_histogram(self) -> bool:
@@ -90,28 +96,31 @@ BIN_COLUMNS = tuple(f"bin_{number}" for number in range(BINS + 2))
 CALL_LABELS = ("op", "group", "sequence", "bytes", "site")
 
 _local = partial(KindSpec, is_mergeable=False)
-_gradient = partial(_local, subject="the gradient of {name}", is_gradient=True)
+_gradient = partial(_local, subject="the gradient of {name}", is_gradient=True, collected_by="gradients")
+_of_activations = partial(_gradient, Phase.BACKWARD, is_per_call=True, collected_by="activation_gradients")
+_weights = partial(KindSpec, collected_by="parameters")
 _in_forward = partial(_local, Phase.FORWARD, is_per_call=True)
+_of_job = partial(_local, Phase.LOGGED, is_of_model=False)
 _histogram = _local(signal="adam", measures=("min", "max", *BIN_COLUMNS))
 _REDUCED = "the gradient of {name} that the optimizer got"
 _ADAM = ("mg_direction", "gradient_to_moment", "under_eps")
 _ATTENTION = ("max_logit", "entropy", "relative_entropy", "softmax_max")
 _MOE = ("router_entropy", "load_imbalance", "load_spread", "router_weight_similarity")
 
-ACTV = _add("actv", _in_forward("{name}"))
-ACTV_GRAD = _add("actv_grad", _gradient(Phase.BACKWARD, is_per_call=True))
+ACTV = _add("actv", _in_forward("{name}", collected_by="activations"))
+ACTV_GRAD = _add("actv_grad", _of_activations())
 GRAD_UNREDUCED = _add("grad_unreduced", _gradient(Phase.WEIGHT_GRADIENT))
 GRAD_REDUCED = _add("grad_reduced", _gradient(Phase.REDUCTION, subject=_REDUCED, is_mergeable=True))
-ACTV_GRAD_PART = _add("actv_grad_part", _gradient(Phase.BACKWARD, is_per_call=True, explains=ACTV_GRAD))
+ACTV_GRAD_PART = _add("actv_grad_part", _of_activations(explains=ACTV_GRAD))
 GRAD_UNREDUCED_EARLIER = _add(
     "grad_unreduced_earlier", _gradient(Phase.WEIGHT_GRADIENT, is_per_call=True, explains=GRAD_UNREDUCED)
 )
-PARAM_ORIGIN = _add("param_origin", KindSpec(Phase.WEIGHTS, "{name}", has_checksum=True))
-PARAM_UPDATED = _add("param_updated", KindSpec(subject="{name} after the update", has_checksum=True))
-UPDATE = _add("update", KindSpec(subject="the update of {name}", follows_gradients=True))
-COLLECTIVES = _add("collectives", _local(Phase.LOGGED, labels=CALL_LABELS, has_checksum=True, is_of_model=False))
+PARAM_ORIGIN = _add("param_origin", _weights(Phase.WEIGHTS, "{name}", has_checksum=True))
+PARAM_UPDATED = _add("param_updated", _weights(subject="{name} after the update", has_checksum=True))
+UPDATE = _add("update", _weights(subject="the update of {name}", follows_gradients=True))
+COLLECTIVES = _add("collectives", _of_job(labels=CALL_LABELS, has_checksum=True, collected_by="collectives"))
 SCALARS = _add("scalars", KindSpec(Phase.LOGGED, "{name}", is_value=True))
-TIMING = _add("timing", _local(Phase.LOGGED, "the phase {name}", is_value=True, is_of_model=False))
+TIMING = _add("timing", _of_job("the phase {name}", is_value=True, collected_by="timing"))
 ADAM = _add("adam", _local(signal="adam", measures=_ADAM, follows_gradients=True))
 ADAM_UPDATE = _add("adam_update", _histogram)
 ADAM_RATIO = _add("adam_ratio", _histogram)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainmon.schema import names
 from trainmon.schema.status import Status, parse_status
-from trainmon.utils.files import read_json_bytes
+from trainmon.utils.files import TooLarge, read_json_bytes
 
 # A rank that waits looks at this many of the lowest ranks, one of which usually evaluates or saves for all.
 PEERS_READ = 8
@@ -22,9 +22,9 @@ def read_status(folder: Path, notes: list[str]) -> Status | None:
             return parse_status(data) if data else None
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, RecursionError):
-            continue
-    notes.append(f"{path}: skipped: it is damaged")
+        except (OSError, ValueError, RecursionError) as error:
+            trouble = error if isinstance(error, TooLarge) else "it is damaged"
+    notes.append(f"{path}: skipped: {trouble}")
     return None
 
 

@@ -1,0 +1,144 @@
+"""`memory_growth` and `slowdown`, on made-up curves with their healthy twins, and on the demo's real faults."""
+
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+import trainmon
+from tests.support import OUTPUT
+from tests.support.models import mlp_and_adamw, train_step
+from trainmon import MonitorConfig, TrainerMon
+from trainmon.analysis.report import analyse
+from trainmon.detect.incidents import rank_incidents
+from trainmon.detect.runner import RuleRunner
+from trainmon.schema import records
+from trainmon.schema.records import Resources, Series, StepRecord
+
+MIB = 2**20
+USUAL = {"between_steps": 0.02, "forward": 0.1, "backward": 0.2, "optimizer": 0.03}
+
+
+def record(step, megabytes=1000, elements=100, **seconds):
+    jitter = np.random.default_rng(step).lognormal(0, 0.1, 5)
+    layout = records.shared_layout((Series("scalars", "device_memory"), Series("actv", ".input", 0, 0)), ("", "f32"))
+    values, present = np.zeros((2, len(records.STATS))), np.zeros((2, len(records.STATS)), bool)
+    values[0, records.MEAN], values[1, records.NUMEL] = (megabytes + jitter[0]) * MIB, elements
+    present[0, records.MEAN] = present[1, records.NUMEL] = True
+    times = {phase: time * factor for (phase, time), factor in zip({**USUAL, **seconds}.items(), jitter, strict=False)}
+    made = StepRecord(step, layout, values, present, [(), (elements,)], np.arange(2))
+    return replace(made, resources=Resources(times, 1, {"device_memory": 8000 * MIB}))
+
+
+def episodes(course, steps=300, rank=0, resumes=False):
+    def new_runner():
+        alert, runner = MonitorConfig(alert={"rules": ["memory_growth", "slowdown"]}).alert, RuleRunner(rank, 0)
+        runner.configure(alert.build_rules(), alert.build_mutes())
+        return runner
+
+    runners = [new_runner()]
+    for step in range(steps):
+        if resumes and step:
+            runners.append(new_runner())
+            assert runners[-1].load_state_dict(json.loads(json.dumps(runners[-2].state_dict()))) == []
+        runners[-1].judge(record(step, **course(step)))
+    return [episode for runner in runners for episode in runner.episodes]
+
+
+def leak(step):
+    return {"megabytes": 1000 + 5 * max(0, step - 100)}
+
+
+def slow_data(step):
+    return {"between_steps": 0.8} if step >= 100 else {}
+
+
+def test_a_leak_gives_its_start_its_rate_and_the_steps_left():
+    (incident,) = rank_incidents(episodes(leak))
+    assert (incident.rule, incident.name, incident.last_step) == ("memory_growth", "device_memory", 299)
+    assert 95 <= incident.step <= 105
+    rate, left = incident.message.split("by ")[1].split(" MiB")[0], incident.message.split("about ")[1].split()[0]
+    assert (float(rate), float(left.replace(",", ""))) == pytest.approx((5, (8000 - 1150) / 5), rel=0.1)
+
+
+def test_a_slow_leak_under_noise_is_found_at_a_longer_scale():
+    found = episodes(lambda step: {"megabytes": 1000 + 0.1 * step + 200 * (step % 7)}, 1500)
+    assert [incident.rule for incident in rank_incidents(found)] == ["memory_growth"]
+
+
+@pytest.mark.parametrize(
+    ("course", "name", "said"),
+    [
+        (slow_data, "between_steps", "is spent outside the model, as a rule waiting for data"),
+        (lambda step: {"backward": 0.6} if step >= 100 else {}, "backward", "The time goes into the backward"),
+    ],
+)
+def test_a_slowdown_names_its_phase(course, name, said):
+    (incident,) = rank_incidents(episodes(course))
+    assert (incident.rule, incident.step, incident.name, incident.last_step) == ("slowdown", 100, name, 299)
+    assert said in incident.message
+    assert ("waiting for data" in incident.message) == (name == "between_steps")
+
+
+def test_the_ranks_share_one_slowdown_whose_origin_is_not_waiting():
+    waiting = episodes(lambda step: {"communication": 0.8 * (step >= 100)})
+    (incident,) = rank_incidents(waiting + episodes(slow_data, rank=1))
+    assert (incident.rank, incident.name, incident.ranks) == (1, "between_steps", [0, 1])
+
+
+HEALTHY = {
+    "one jump in memory": lambda step: {"megabytes": 1000 + 900 * (step > 99)},
+    "a cache that fills at once": lambda step: {"megabytes": 2000 - 1000 * math.exp(-step / 10)},
+    "memory that an epoch's end frees": lambda step: {"megabytes": 1000 + 10 * (step % 25)},
+    "an evaluation every 5 steps": lambda step: {"between_steps": 5} if step > 50 and step % 5 == 0 else {},
+    "a slow spell": lambda step: {"between_steps": 2} if 100 <= step < 115 else {},
+    "a slow start": lambda step: {"forward": 5} if step < 12 else {},
+    "longer sequences": lambda step: {"elements": 200, "forward": 0.3, "backward": 0.6} if step > 104 else {},
+    "a batch ramp": lambda step: {"elements": 100 + step, "forward": 0.1 + step / 1e3, "backward": 0.2 + step / 500},
+}
+
+
+@pytest.mark.parametrize("course", HEALTHY)
+def test_a_look_alike_is_quiet(course):
+    assert episodes(HEALTHY[course]) == []
+
+
+@pytest.mark.parametrize("course", [leak, slow_data])
+def test_a_resume_at_every_step_gives_the_incidents_of_the_straight_run(course):
+    straight, resumed = (rank_incidents(episodes(course, 160, resumes=resumes)) for resumes in (False, True))
+    assert len(straight) == 1
+    assert resumed == straight
+
+
+def test_host_memory_is_what_the_system_says():
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer):
+        for _ in range(2):
+            train_step(model, optimizer)
+        kept = np.ones(200 * MIB, np.uint8)
+        train_step(model, optimizer)
+        info = psutil.Process().memory_info()
+    _, before, after = trainmon.load(OUTPUT, names="host_memory").value
+    assert after - before == pytest.approx(kept.nbytes, rel=0.1)
+    assert after == pytest.approx(info.rss - info.shared, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "status", "rule", "said"),
+    [
+        ("out-of-memory", "crashed", "crashed", "times as large"),
+        ("killed", "killed", "killed", "at step 80, in the backward"),
+        ("stall", "finished", "stalled", "which has passed"),
+        ("memory-leak", "finished", "memory_growth", "a step. At that rate"),
+        ("slowdown", "finished", "slowdown", "waiting for data"),
+    ],
+)
+def test_the_demo_shows_each_fault_of_a_process(fault, status, rule, said, cli):
+    assert cli("demo", "--fault", fault, "-o", OUTPUT)[0] == 0
+    report = analyse(OUTPUT)
+    assert report.standing.status == status
+    assert said in next(incident.message for incident in report.incidents if incident.rule == rule)
