@@ -41,13 +41,9 @@ CASES = [
     ("logit-growth", 70, {"logit_growth", "entropy_collapse"}),
     ("router-collapse", 45, {"router_collapse"}),
 ]
-# test_resources.py resumes these rules on made-up times and sizes, since real ones differ from run to run.
-OF_RESOURCES = (MemoryGrowth, Slowdown)
-STEP_RULES = [
-    name
-    for name, rule in RULES.items()
-    if issubclass(rule, StepRule) and not issubclass(rule, (UserRule, *OF_RESOURCES))
-]
+# test_resources.py resumes two rules on made-up times and sizes, since real ones differ from run to run.
+LEFT_OUT = (UserRule, MemoryGrowth, Slowdown)
+STEP_RULES = [name for name, rule in RULES.items() if issubclass(rule, StepRule) and not issubclass(rule, LEFT_OUT)]
 
 
 def through_a_checkpoint(state):

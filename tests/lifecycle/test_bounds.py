@@ -93,6 +93,19 @@ def test_logging_through_a_long_evaluation_takes_no_memory_and_gives_the_mean(is
     assert trainmon.load(OUTPUT, names="val").value.tolist() == pytest.approx([2999.5])
 
 
+def test_values_that_are_logged_after_evaluation_forwards_do_not_pile_up():
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer) as monitor, torch.no_grad():
+        with torch.enable_grad():
+            train_step(model, optimizer)
+        for number in range(300):
+            model(torch.ones(3, 4))
+            monitor.log(val=number)
+        assert monitor.latest().query("name == 'val'").value.tolist() == [299]
+        assert len(monitor._session.worker.steps.latest) == 2
+    assert trainmon.load(OUTPUT, names="val").value.tolist() == [299]
+
+
 def test_names_that_never_repeat_are_refused_once(monkeypatch, caplog):
     monkeypatch.setattr(scalars, "MAX_NAMES", 5)
     model, optimizer = mlp_and_adamw()

@@ -28,8 +28,9 @@ def chain_of(incident: Incident, run: Run, index: Index, cubes: Cubes) -> list[d
     links = [origin if _key(link) == _key(origin) else {**link, "state": "bad"} for link in incident.chain]
     links = links if any(link is origin for link in links) else [origin, *links]
     stages = {folder.rank: folder.pp_stage for folder in run.folders}
-    links = [*_last_good(links, index), *links]
-    ops = index.ops()
+    # The index holds the rows of the steps that are current, which are not those of an abandoned incident.
+    links = links if incident.abandoned else [*_last_good(links, index), *links]
+    ops = {} if incident.abandoned else index.ops()
     labels = {kind: dict(zip(*cubes.layers(kind), strict=True)) for kind in {link["kind"] for link in links} & set(ops)}
     for link in links:
         kind = link["kind"]

@@ -31,7 +31,8 @@ def rank_state(folder: RankFolder, heartbeat_seconds: float, notes: list[str]) -
     if state == "running" and is_alive and silent > (status.stall_seconds or float("inf")) + 4 * status.period:
         state = "stalled"
     position = status.position
-    if status.ending is None and position.step <= last:  # The steps have gone on since the last heartbeat.
+    is_sampled = status.ending is None or status.ending.reason == "freed"
+    if is_sampled and position.step <= last:  # The steps have gone on since the last heartbeat.
         position = Position(last + 1, "")
     return RankState(folder.rank, folder.pp_stage, state, position, status, last, silent, is_alive)
 

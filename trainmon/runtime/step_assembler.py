@@ -17,7 +17,8 @@ MAX_PIECES = 256
 class StepAssembler:
     """A `StepAssembler` holds the step that ended last, and makes records of it. `latest` has the last observed step's.
 
-    A value that is logged after its step was judged makes a further record, with the mean of all its values so far.
+    A value that is logged after its step was judged makes a further record. Until the next release, that record has
+    the mean of all its values, so the result does not depend on when the step's time ran out.
     """
 
     def __init__(self) -> None:
@@ -41,23 +42,25 @@ class StepAssembler:
             self._num_pieces += 1
             self.due = self.due if self._num_pieces < MAX_PIECES else 0.0
 
-    def take(self) -> StepRecord | None:
-        """Return the record of what is held, or None if there is nothing."""
+    def take(self, is_released: bool) -> StepRecord | None:
+        """Return the record of what is held, or None. `is_released` says that a forward or a flush has followed."""
+        means, self._means = self._means, {} if is_released else self._means
         builder, self.held, self.due = self.held, None, math.inf
         record = None if builder is None else builder.finish()
         if builder is None or record is None:
             return None
         record.resources, record.is_observed = self._resources, self._is_observed
         if record.step != self._step:
-            self._step, self._next_seq, self._means = record.step, 0, {}
+            self._step, self._next_seq = record.step, 0
+            means.clear()
         record.seq = record.seq + self._next_seq
         self._next_seq += len(record.seq)
         for name in builder.logged_names & record.layout.scalar_rows.keys():
             values = record.values[record.layout.scalar_rows[name]]
-            if name in self._means:
-                both = np.stack([self._means[name], values[: len(records.STATS)]])
+            if name in means:
+                both = np.stack([means[name], values[: len(records.STATS)]])
                 values[: len(records.STATS)] = records.pool_stats(both, np.ones(both.shape, bool), np.array([0]))[0][0]
-            self._means[name] = values[: len(records.STATS)].copy()
+            means[name] = values[: len(records.STATS)].copy()
         if record.is_observed:
             self.latest = [record]
         elif self.latest and self.latest[0].step == record.step:

@@ -132,6 +132,13 @@ class Supervisor:
         if self._is_training_thread() and (locator := self._locator()) and os.getpid() == self._pid:
             self._exit = locator.steps.progress, self._ending_of(error)
 
+    def _pending_exit(self) -> Ending | None:
+        """Return the ending of the last `sys.exit`, unless training has gone on after it."""
+        progress, ending = self._exit or (None, None)
+        if ending is None or (locator := self._locator()) is None:
+            return ending if ending and ending.position.step >= self.watchdog.status.position.step else None
+        return ending if progress == locator.steps.progress else None
+
     def find_ending(self, is_at_exit: bool = False) -> Ending:
         """Settle why the attempt ends. Call this before the unfinished step is recorded, which changes the position."""
         error, locator = sys.exc_info()[1], self._locator()
@@ -139,8 +146,8 @@ class Supervisor:
             error = getattr(sys, "last_value", None)  # A later `sys.excepthook` may have taken the place of ours.
             if error is not None and locator and has_reached_the_top(error):
                 self.note_error(error)
-            elif self._exit and locator and self._exit[0] == locator.steps.progress:
-                self._ending = self._ending or self._exit[1]
+            else:
+                self._ending = self._ending or self._pending_exit()
         elif error is not None and id(error) != self._earlier_error and self._ending is None:
             if isinstance(error, KeyboardInterrupt) or self._errors.guard(_COMPONENT, will_propagate)(error):
                 self.note_error(error)
@@ -156,7 +163,7 @@ class Supervisor:
         self._unregister()
 
     def _on_freed(self) -> None:
-        self._finish(self._ending or Ending("freed", time.time(), self.watchdog.status.position))
+        self._finish(self._ending or self._pending_exit() or self._ending_of(None))
 
     def close(self, is_rollback: bool = False) -> None:
         """Record the ending, write everything, and stop the threads."""

@@ -123,7 +123,7 @@ class Worker:
             with contextlib.suppress(queue.Empty):
                 self._run_task(self._queue.get(timeout=max(0.0, due - time.monotonic())))
             if time.monotonic() >= self.steps.due:
-                self._run_task(self._process)
+                self._run_task(partial(self._process, is_released=False))
             if time.monotonic() >= self._flushed + FLUSH_SECONDS and not self._has_stopped:
                 self._run_task(self._flush_sinks)
 
@@ -167,9 +167,9 @@ class Worker:
         except Exception as error:  # The next step may well be fine.
             self._errors.report(_RECORDS, error)
 
-    def _process(self) -> None:
+    def _process(self, is_released: bool = True) -> None:
         try:
-            record = self.steps.take()
+            record = self.steps.take(is_released)
         except Exception as error:
             self._errors.report(_RECORDS, error)
             return

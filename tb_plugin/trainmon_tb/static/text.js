@@ -16,6 +16,8 @@ export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? 
 
 export const tensorName = (name) => name.replace(/^(\d+:)?\./, "$1(model).") || "(model)";
 
+export const subjectOf = ({ kind, name }) => (kind === "process" && !name ? "the process" : tensorName(name));
+
 export const runName = (run) => (run.name ? `${run.name} (${run.label})` : run.label);
 
 /** As in "0–3, 6". */

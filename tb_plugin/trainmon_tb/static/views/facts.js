@@ -31,7 +31,7 @@ export function Facts({ page }) {
   const about = [
     ["Run", facts.label],
     ["Folder", facts.folder],
-    ["State", last.is_closed ? "finished" : "running, or ended without closing"],
+    ["State", report.summary],
     ...facts.attempts.map((one, index) => [`Launch ${index + 1}`, launch(one)]),
     ["Recorded", Object.keys(report.ops)],
     ["Rules", report.checked.rules],
@@ -44,6 +44,8 @@ export function Facts({ page }) {
     <div class="columns">
       <div>
         <${Table} title="Run" rows=${about} />
+        <${Table} title="Not checked" rows=${report.not_checked.map(({ name, reason }) => [name, reason])}
+          absence="Every default rule has run, on every step." />
         <${Table} title="Not observed" rows=${report.not_observed.map(({ name, reason }) => [name, reason])}
           absence=${last.config ? "All that the config asked for was observed." : unknown} />
         <${Table} title="Dropped" rows=${dropped} absence=${last.config ? "Nothing was lost on the way to disk." : unknown} />

@@ -1,6 +1,6 @@
 // One incident: what happened, what to try, its series, and its chain of tensors.
 import { address, useAnswer } from "../api.js";
-import { counted, number, ranges, tensorName, whole } from "../text.js";
+import { counted, number, ranges, subjectOf, tensorName, whole } from "../text.js";
 import { html } from "../vendor/preact-htm.js";
 import { chartHeight } from "../widgets/chart.js";
 import { Severity } from "../widgets/controls.js";
@@ -60,7 +60,7 @@ export function Incident({ page }) {
                 index,
               ) => html`<li class=${one.state}><button aria-current=${one === link} onClick=${() => change({ link: index, kind: undefined, op: undefined, lines: undefined })}>
                 <span class="state">${STATES[one.state]}</span>
-                <span><code>${tensorName(one.name)}</code> <span class="quiet">${placeOf(one, incident)}</span></span>
+                <span><code>${subjectOf(one)}</code> <span class="quiet">${placeOf(one, incident)}</span></span>
                 <span class="value">${one.value !== null && `${one.op === "value" ? "" : one.op} ${number(one.value)}`}</span>
               </button></li>`,
             )}

@@ -2,7 +2,7 @@
 import { address, useAnswer } from "../api.js";
 import { lineColour } from "../colours.js";
 import { saveCsv, saveJson } from "../exports.js";
-import { counted, ranges, tensorName, whole } from "../text.js";
+import { counted, ranges, subjectOf, whole } from "../text.js";
 import { html, useState } from "../vendor/preact-htm.js";
 import { Chart, chartHeight } from "../widgets/chart.js";
 import { Select, Severity, StepInput } from "../widgets/controls.js";
@@ -25,26 +25,35 @@ export function Overview({ page }) {
 }
 
 function Verdict({ report }) {
-  const { incidents, total_incidents: total, checked, pending_rules: pending } = report;
+  const { total_incidents: total, checked, pending_rules: pending } = report;
+  const incidents = report.incidents.filter(({ abandoned }) => !abandoned);
+  const isDead = ["crashed", "killed", "stalled"].includes(report.status);
+  const colour = isDead ? "critical" : report.is_judged ? "healthy" : "";
   const [first] = incidents;
   const worst = incidents.find(({ severity }) => severity === "critical");
   const steps = checked.steps ? `Steps ${whole(checked.steps.first)} to ${whole(checked.steps.last)}` : "No steps yet";
   const headline = first
-    ? `First to break: ${tensorName(first.name)}, at step ${whole(first.step)} on rank ${first.rank} (${first.rule})`
-    : report.is_judged
-      ? "No incidents: this run looks healthy"
-      : report.judging.is_running
-        ? "No incidents so far"
-        : "This run has not been judged";
+    ? `First to break: ${subjectOf(first)}, at step ${whole(first.step)} on rank ${first.rank} (${first.rule})`
+    : isDead
+      ? `This run has not ended well: ${report.summary}`
+      : report.is_judged
+        ? total
+          ? "No incidents since the resume"
+          : "No incidents: this run looks healthy"
+        : report.judging.is_running
+          ? "No incidents so far"
+          : "This run has not been judged";
   const facts = [
+    `Status: ${report.summary}`,
     `${steps} on ${counted(checked.ranks.length, "rank")}`,
     total > 0 && counted(total, "incident"),
     worst && worst !== first && `the first critical one at step ${whole(worst.step)}`,
+    report.not_checked.length > 0 && `${whole(report.not_checked.length)} not checked (see Run facts)`,
     report.not_observed.length > 0 && `${whole(report.not_observed.length)} not observed (see Run facts)`,
   ];
   const waiting = pending.length ? `Pending: the rules across ranks (${pending.join(", ")})` : "Judging the files…";
   return html`
-    <section class="verdict ${(worst ?? first)?.severity ?? (report.is_judged ? "healthy" : "")}" aria-live="polite">
+    <section class="verdict ${(worst ?? first)?.severity ?? colour}" aria-live="polite">
       <h1>${headline}</h1>
       <p class="quiet">
         ${facts.filter(Boolean).join(" · ")}
@@ -135,8 +144,8 @@ function List({ page }) {
           ) => html`<li key=${one.id}><button aria-current=${one === page.incident} onClick=${() => page.select(one.id)}>
             <span class="place">${report.incidents.indexOf(one) + 1}</span>
             <span><${Severity} severity=${one.severity} /> <b>${one.rule}</b></span>
-            <span class="quiet">step ${whole(one.step)}, rank ${one.rank}</span>
-            <code>${tensorName(one.name)} <span class="quiet">${one.kind}</span></code>
+            <span class="quiet">step ${whole(one.step)}, rank ${one.rank}${one.abandoned && `, abandoned attempt ${one.attempt}`}</span>
+            <code>${subjectOf(one)} <span class="quiet">${one.kind}</span></code>
           </button></li>`,
         )}
       </ol>
@@ -152,5 +161,6 @@ const Checked = ({ report }) => html`
       <dt>Rules</dt><dd>${report.checked.rules.join(", ") || "none yet"}</dd>
       <dt>Ranks</dt><dd>${ranges(report.checked.ranks)}</dd>
       <dt>Recorded</dt><dd>${Object.keys(report.ops).join(", ") || "nothing as CSV"}</dd>
+      ${report.not_checked.map(({ name, reason }) => html`<dt>Not checked</dt><dd>${name}: ${reason}</dd>`)}
     </dl>
   </section>`;

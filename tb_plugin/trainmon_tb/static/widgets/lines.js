@@ -7,7 +7,8 @@ import { Chart } from "./chart.js";
 
 export const spanOf = ({ first, last }) => ({ first, last });
 
-export const marksOf = (report) => report.incidents.map(({ id, step, severity }) => ({ id, step, severity }));
+export const marksOf = (report) =>
+  report.incidents.filter(({ abandoned }) => !abandoned).map(({ id, step, severity }) => ({ id, step, severity }));
 
 export const withoutBand = ({ low, high, others, ...line }) => line;
 
