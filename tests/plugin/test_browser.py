@@ -165,3 +165,26 @@ def test_two_runs_by_logdir_spec_with_names_that_look_like_markup(installed, pag
             shutil.move(folder, f"moved {folder}")
         tab.get_by_role("button", name="Refresh").click()
         expect(tab.get_by_role("heading", level=1)).to_have_text("No monitor output here yet")
+
+
+def test_a_crashed_run_is_not_called_healthy_and_its_resume_keeps_the_crash(installed, page):
+    model = mixer_net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(KeyError), TrainerMon().set_monitor(model, optimizer) as monitor:
+        train_step(model, optimizer)
+        state = monitor.state_dict()
+        train_step(model, optimizer)
+        raise KeyError(MARKUP)
+    with tensorboard(["--logdir", OUTPUT], installed) as server:
+        page.goto(f"{server.url}#trainmon")
+        tab = tab_of(page)
+        expect(tab.get_by_role("heading", level=1)).to_contain_text("the process, at step 2 on rank 0 (crashed)")
+        expect(tab.locator(".verdict.critical")).to_contain_text("Status: crashed at step 2 (KeyError)")
+        expect(tab.locator(".split")).to_contain_text(MARKUP)
+
+        with TrainerMon().set_monitor(model, optimizer) as monitor:
+            monitor.load_state_dict(state)
+            train_step(model, optimizer)
+        page.locator("button.reload-button").click()
+        expect(tab.get_by_role("heading", level=1)).to_have_text("No incidents since the resume")
+        expect(tab.locator("ol.incidents")).to_contain_text("abandoned attempt 0")
