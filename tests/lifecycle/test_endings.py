@@ -21,6 +21,13 @@ CRASHES = {
     "raised again": "try:\n    train(); fail()\nexcept Exception:\n    monitor.close()\n    raise",
     "exit 1": "try:\n    train(); fail()\nexcept Exception:\n    sys.exit(1)",
     "close and exit 1": "try:\n    train(); fail()\nexcept Exception:\n    monitor.close()\n    sys.exit(1)",
+    "a cleanup after the close": "try:\n    train(); fail()\nfinally:\n    monitor.close()\n    try:\n        fail()\n"
+    "    except KeyError:\n        pass",
+    "a helper that exits": "def end():\n    monitor.close(); sys.exit(2)\n"
+    "try:\n    train(); fail()\nexcept KeyError:\n    end()",
+    "raised again if": "try:\n    train(); fail()\nexcept KeyError:\n    monitor.close()\n    if sys:\n        raise",
+    "closed at exit": "import atexit; atexit.register(monitor.close)\ntry:\n    train(); fail()\nexcept KeyError:\n"
+    "    sys.exit(1)",
     "another excepthook": "sys.excepthook = lambda *_: None\ntrain(); fail()",
     "in a thread": "threading.Thread(target=lambda: (train(), fail())).start()",
 }
@@ -45,6 +52,16 @@ NO_CRASHES = {
     "a caught exit": ("try:\n    sys.exit(2)\nexcept SystemExit:\n    train()", 0, "finished after step 2"),
     "early stopping": (
         "try:\n    train(); fail()\nexcept KeyError:\n    monitor.close()",
+        0,
+        "finished after step 2 (closed after a KeyError was caught)",
+    ),
+    "printed": (
+        "try:\n    fail()\nexcept KeyError:\n    sys.excepthook(*sys.exc_info())\ntrain()",
+        0,
+        "finished after step 2",
+    ),
+    "not raised again": (
+        "try:\n    train(); fail()\nexcept KeyError:\n    monitor.close()\n    if not sys:\n        raise",
         0,
         "finished after step 2 (closed after a KeyError was caught)",
     ),
@@ -113,6 +130,24 @@ def test_a_crash_before_any_step_is_not_hidden_by_an_older_run(start, verdict):
     report = verdict()
     assert (report["status"], report["exit"], len(report["other_runs"])) == ("crashed", 1, 1)
     assert {"name": "all steps", "reason": "no step was observed"} in report["not_checked"]
+
+
+@pytest.mark.parametrize(
+    ("source", "summary"),
+    [
+        ("train(); next(iter(()))", "crashed at step 3 (StopIteration)"),
+        ("train(); sys.exit('no data')", "crashed at step 3 (SystemExit)"),
+        ("model.fc2.forward = fail; threading.Thread(target=train).start()", "crashed at step 0 (KeyError)"),
+    ],
+)
+def test_less_usual_crashes(source, summary, start, verdict):
+    start(ALONE + source).wait()
+    assert verdict()["summary"] == summary
+
+
+def test_a_rule_that_exits_ends_the_script_and_does_not_hang_it(start):
+    source = "import trainmon\n@trainmon.rule\ndef leave(rows):\n    sys.exit(7)\n"
+    assert start(f"{ALONE}{source}monitor.reconfigure(alert={{}}); train(100)").wait() == 7
 
 
 def test_the_stop_action_gives_one_incident(start, verdict):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 import weakref
 from collections import Counter
@@ -70,7 +71,7 @@ class StepTracker:
         self._is_paused, self._looks_ahead, self._ended_by_itself = True, False, False
         self._num_backwards = self._num_observed = self._num_forwards = 0
         self._backward_end: Callable[[], Any] = lambda: None
-        self._awaits_release = False
+        self._awaits_release, self._thread_id = False, threading.get_ident()
         self.jump_to(step)
         _trackers.add(self)
 
@@ -96,6 +97,11 @@ class StepTracker:
     def progress(self) -> tuple[int, int, int]:
         """Return counts that change whenever a step ends, a backward begins, or a forward of any sort begins."""
         return self._buffer.step, self._num_backwards, self._num_forwards
+
+    @property
+    def thread_id(self) -> int:
+        """Return the id of the training thread, which ended the last step or began the first."""
+        return self._thread_id
 
     @property
     def is_paused(self) -> bool:
@@ -181,6 +187,8 @@ class StepTracker:
         self.release()
         if self._state is StepState.BETWEEN_STEPS:
             self._state = StepState.FORWARD
+            if not self._has_ended_a_step:
+                self._note_thread()
             self.dispatch(lambda listener: listener.begin_step())
         elif self._state in _HAS_STEPPED and self._split_at is None:
             self._split_at = len(self._buffer.row_buffers), self._buffer.micro_steps.copy()
@@ -287,6 +295,7 @@ class StepTracker:
         self.release()
         self._backward_end = lambda: None
         self._previous_step, self._has_ended_a_step, self._ended_by_itself = None, True, True
+        self._note_thread()
         buffer, self._unlogged = self._buffer, None
         if not self._is_paused and (self._is_kept or self._is_recording(buffer.step)):
             buffer.new_rows().add_scalar(records.WALL_TIME, time.time())
@@ -303,6 +312,10 @@ class StepTracker:
         self._observing |= is_under_way
         self.set_listeners(self._listeners)
         self._on_boundary()
+
+    def _note_thread(self) -> None:
+        if not in_backward():  # On an accelerator, a backward runs on a thread of autograd's.
+            self._thread_id = threading.get_ident()
 
     def _is_scheduled(self, step: int) -> bool:
         return self._is_recording(step) and (step - self._config.start_step) % self._config.step_interval == 0

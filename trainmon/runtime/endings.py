@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from trainmon.engines.call_stack import running_frames
 from trainmon.runtime.locator import Frames, Locator
 from trainmon.schema.errors import TrainingAnomaly
 from trainmon.schema.status import Ending
@@ -22,6 +23,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough mem
 _BACKEND = re.compile(r"gloo|nccl|c10d", re.I)
 _LOST_PEER = re.compile(r"closed by peer|reset by peer|broken pipe|socket closed|remote ?(process|error)|aborted", re.I)
 _TIMEOUT = re.compile(r"timed out|timeout", re.I)
+_PLAIN_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
 _SIGNAL_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
@@ -42,7 +44,7 @@ def ending_of(error: BaseException | None, locator: Locator, stack: Frames) -> t
             return replace(ending, reason="interrupted"), frames
         if error.__context__ is not None:  # The script has reported an error itself, and then exited.
             return ending_of(error.__context__, locator, stack)
-    elif error is None or isinstance(error, SystemExit | StopIteration | GeneratorExit):
+    elif error is None or isinstance(error, SystemExit | GeneratorExit):
         return ending, frames
     if isinstance(error, KeyboardInterrupt | bdb.BdbQuit):
         return replace(ending, reason="interrupted", error=type(error).__name__), frames
@@ -79,22 +81,33 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def has_reached_the_top(error: BaseException) -> bool:
     """Return whether no frame has caught `error`. Test runners, too, keep their last error in `sys.last_value`."""
-    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None
+    outermost = error.__traceback__ and error.__traceback__.tb_frame
+    return outermost is not None and outermost.f_back is None and outermost not in running_frames()
 
 
 def will_propagate(error: BaseException) -> bool:
-    """Return whether the block that handles `error` right now will pass it on, or exit with a failure.
+    """Return whether the block that handles `error` right now is sure to pass it on.
 
-    `sys.exc_info` is the same in a `finally` block and in an `except` block that ends the matter. The block's next
-    instructions tell them apart: it raises again before it pops the exception, or it does not.
+    `sys.exc_info` is the same in a `finally` block and in an `except` block that ends the matter. The block's
+    remaining instructions tell them apart: some path pops the exception, or every path raises again.
     """
     if error.__traceback__ is None:
         return True
     frame = error.__traceback__.tb_frame
-    rest = [one for one in dis.get_instructions(frame.f_code) if one.offset > frame.f_lasti]
-    for index, one in enumerate(itertools.takewhile(lambda one: one.opname != "POP_EXCEPT", rest)):
-        if one.opname in ("RERAISE", "RAISE_VARARGS"):
-            return True
-        if one.argval in ("exit", "_exit"):
-            return bool(next(later.argval for later in rest[index + 1 :] if later.opname != "PUSH_NULL"))
-    return False
+    code = list(dis.get_instructions(frame.f_code))
+    index_at = {one.offset: index for index, one in enumerate(code)}
+    todo, seen = [max(index for offset, index in index_at.items() if offset <= frame.f_lasti)], set()
+    if code[todo[0]].opname == "WITH_EXCEPT_START":  # A context manager that closes the monitor hardly ever swallows.
+        return True
+    while todo:
+        if (index := todo.pop()) in seen or index == len(code):
+            continue
+        seen.add(index)
+        name = code[index].opname
+        if name == "POP_EXCEPT":
+            return False
+        if code[index].opcode in (*dis.hasjrel, *dis.hasjabs) and not name.startswith("SETUP"):
+            todo.append(index_at[code[index].argval])
+        if name not in ("RERAISE", "RAISE_VARARGS") and not name.startswith(_PLAIN_JUMPS):
+            todo.append(index + 1)
+    return True

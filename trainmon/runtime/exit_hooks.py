@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from trainmon.engines.patches import Patches
+from trainmon.runtime.endings import has_reached_the_top
 
 
 class ExitListener(Protocol):
@@ -38,7 +39,9 @@ def stop_listening(listener: ExitListener) -> None:
 
 
 def _excepthook(hook: Callable[..., Any], kind: Any, error: BaseException, trace: Any) -> None:
-    for listener in () if hasattr(sys, "ps1") else list(_listeners):  # An interactive interpreter goes on.
+    # An interactive interpreter goes on, and so does a script that calls the hook only to print an error.
+    is_fatal = not hasattr(sys, "ps1") and has_reached_the_top(error)
+    for listener in list(_listeners) if is_fatal else ():
         listener.on_uncaught(error)
     hook(kind, error, trace)
 

@@ -4,7 +4,6 @@ import linecache
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import PurePath
@@ -24,12 +23,13 @@ Frames = Sequence[tuple[FrameType, int]]
 
 STACK_FRAMES = 10
 WAITING_FOR_USER = "waiting_for_user"
+# pdb and pydevd show their prompts within these functions.
+_PROMPTS = "interaction", "do_wait_suspend"
 _OURS = str(PurePath(__file__).parents[1]) + os.sep
 _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 # A frame in a file whose path has one of these pieces shows a phase. The first phase that any frame shows wins.
 _PHASE_OF_FILES = {
-    WAITING_FOR_USER: ("/bdb.py", "/pydevd.py"),
     status.COMPILING: (
         *("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py", "/torch/_inductor/async_compile.py"),
         *("/torch/utils/cpp_extension.py", "/triton/compiler/", "/triton/runtime/autotuner.py", "/numba/core/"),
@@ -75,15 +75,16 @@ class Locator:
 
     def __init__(self, steps: StepTracker, index: Callable[[], ModelIndex]) -> None:
         self.steps, self._index = steps, index
-        self.thread_id = threading.get_ident()
 
     def training_frames(self) -> Frames:
-        return call_stack.frames_of_thread(self.thread_id)
+        return call_stack.frames_of_thread(self.steps.thread_id)
 
     def phase(self, frames: Frames) -> str:
         paths = [frame.f_code.co_filename for frame, _ in frames]
         own = next((index for index, path in enumerate(paths) if not _foreignness(path)), len(paths))
         if not frames or (own == len(paths) and hasattr(sys, "ps1")):  # The thread has ended, or a notebook is idle.
+            return WAITING_FOR_USER
+        if any(frame.f_code.co_name in _PROMPTS for frame, _ in frames):
             return WAITING_FOR_USER
         shown = set(map(_phase_of_file, paths))
         if any(path.startswith("<frozen importlib") for path in paths[:own]):  # Libraries load their compilers late.

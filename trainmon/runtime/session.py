@@ -1,7 +1,6 @@
 """This module runs one monitor on one rank, from `set_monitor` to `close`."""
 
 import itertools
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,6 @@ from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.config import MonitorConfig
 from trainmon.detect.incidents import rank_incidents
-from trainmon.engines.autograd import in_backward
 from trainmon.engines.call_stack import is_optimizer_step, running_frames
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime import launch
@@ -163,8 +161,6 @@ class Session:
             if self._detaches_at_boundary:
                 self._detach()
             return
-        if not in_backward():  # On an accelerator, a backward runs on a thread of autograd's.
-            self._locator.thread_id = threading.get_ident()
         if self._pending is not None:
             self._apply(self._pending, self.collectors.loop.history())
         if self._watch is not None and (self.config.watch_config or is_dynamic()):

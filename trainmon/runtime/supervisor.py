@@ -19,6 +19,7 @@ from trainmon.detect.lifecycle.stalled import Stalled
 from trainmon.engines.call_stack import frames_of_thread
 from trainmon.runtime import exit_hooks
 from trainmon.runtime.endings import ending_of, has_reached_the_top, will_propagate
+from trainmon.runtime.late_crash import LateCrash, mark
 from trainmon.runtime.locator import Locator
 from trainmon.runtime.watchdog import Watchdog
 from trainmon.runtime.worker import Worker
@@ -61,7 +62,9 @@ class Supervisor:
         # An exit counts only if training has made no progress since, because its exception may have been caught.
         self._exit: tuple[object, Ending] | None = None
         # A script may train within an `except` block, as when it tries again with a smaller batch.
-        self._earlier_error = id(sys.exc_info()[1])
+        self._earlier_error = (handled := sys.exc_info()[1]) is not None and mark(handled)
+        # This error was being handled at the close, and would be this crash if it ended the script after all.
+        self._handled: tuple[str, Ending] | None = None
         self._pid, self._is_closing = os.getpid(), False
         self.worker = Worker(metadata, errors)
         world_size = metadata.topology.world_size
@@ -122,7 +125,7 @@ class Supervisor:
 
     def _is_training_thread(self) -> bool:
         locator = self._locator()
-        return locator is not None and threading.get_ident() in (locator.thread_id, threading.main_thread().ident)
+        return locator is not None and threading.get_ident() in (locator.steps.thread_id, threading.main_thread().ident)
 
     def on_uncaught(self, error: BaseException) -> None:
         if self._is_training_thread():
@@ -142,16 +145,19 @@ class Supervisor:
     def find_ending(self, is_at_exit: bool = False) -> Ending:
         """Settle why the attempt ends. Call this before the unfinished step is recorded, which changes the position."""
         error, locator = sys.exc_info()[1], self._locator()
+        # The script's own `atexit` handler may be the one that closes the monitor.
+        is_at_exit |= threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
         if is_at_exit and error is None and not hasattr(sys, "ps1"):
             error = getattr(sys, "last_value", None)  # A later `sys.excepthook` may have taken the place of ours.
             if error is not None and locator and has_reached_the_top(error):
                 self.note_error(error)
             else:
                 self._ending = self._ending or self._pending_exit()
-        elif error is not None and id(error) != self._earlier_error and self._ending is None:
+        elif error is not None and mark(error) != self._earlier_error and self._ending is None:
             if isinstance(error, KeyboardInterrupt) or self._errors.guard(_COMPONENT, will_propagate)(error):
                 self.note_error(error)
             else:
+                self._handled = mark(error), self._ending_of(error)
                 self._ending = replace(self._ending_of(None), error=type(error).__name__)
         self._ending = self._ending or self._ending_of(None)
         return self._ending
@@ -171,6 +177,9 @@ class Supervisor:
             self._finish(replace(self._ending_of(None), reason="rolled back") if is_rollback else self.find_ending())
         finally:
             self._unregister()
+        handled, self._handled = self._handled, None
+        if handled and handled[1].is_crash and self.watchdog.folder:
+            LateCrash(self.watchdog.folder, *handled)
 
     def _finish(self, ending: Ending) -> None:
         is_first, self._is_closing = not self._is_closing, True

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from trainmon.detect.lifecycle.stalled import Stalled
 from trainmon.engines.flight_recorder import recent_collectives
@@ -26,6 +27,7 @@ STALLS_KEPT = 12
 # Reading the source, the peers' files or the Flight Recorder can itself hang.
 EVIDENCE_SECONDS = 5.0
 _COMPONENT = "the watchdog"
+T = TypeVar("T")
 
 
 class Watchdog:
@@ -85,7 +87,7 @@ class Watchdog:
                     done.release()
 
             self._wakes.put(beat)
-            deadline = time.monotonic() + 3 * EVIDENCE_SECONDS
+            deadline = time.monotonic() + 4 * EVIDENCE_SECONDS
             while not (done.acquire(timeout=0.05) or self._has_stopped or time.monotonic() > deadline):
                 continue
         if is_final and threading.current_thread() is not self._thread:
@@ -126,7 +128,8 @@ class Watchdog:
         elapsed, self._ticked = min(now - self._ticked, 4 * TICK_SECONDS), now
         progress = locator.steps.progress, work_signature(frames)
         stall = self._stalls[-1] if self._stalls and not self._stalls[-1].has_passed else None
-        if progress != self._progress or position.phase == WAITING_FOR_USER or locator.steps.is_paused:
+        is_off = locator.steps.is_paused and self.folder is None
+        if progress != self._progress or position.phase == WAITING_FOR_USER or is_off:
             if self._has_trained:  # What a script does before its first step does not recur.
                 self._longest_pause = max(self._longest_pause, self._idle - self._busy)
             self._progress, self._idle, self._busy, self._next_look_at_peers = progress, 0.0, 0.0, 0.0
@@ -151,27 +154,20 @@ class Watchdog:
         if self._idle < self._next_look_at_peers:
             return None
         self._next_look_at_peers = self._idle + limit / 10
-        found: list[Stall | None] = [Stall(self.status.position, time.time() - self._idle, self._idle)]
-
-        def gather(stall: Stall) -> None:
-            found.append(stall := replace(stall, position=locator.describe(frames)))
-            found.append(replace(stall, collectives=recent_collectives()))
-            for peer in statuses_of_peers(self.folder) if self.folder else ():
-                is_working = peer.idle_seconds + time.time() - peer.time < limit / 2 + peer.period
-                if (
-                    is_working
-                    and not (peer.ending or peer.open_stall)
-                    and peer.position.step <= stall.position.step + 1
-                ):
-                    found.append(None)
-
-        call_with_timeout(lambda: self._errors.guard("the evidence of a stall", gather)(found[0]), EVIDENCE_SECONDS)
-        if (stall := found[-1]) is not None:
-            self._stalls = [
-                *self._stalls[1 - STALLS_KEPT :],
-                stall := replace(stall, longest_pause=self._longest_pause),
-            ]
+        position, folder = self.status.position, self.folder
+        if folder and self._ask("the peers' heartbeats", lambda: _has_working_peer(folder, position.step, limit)):
+            return None
+        position = self._ask("the stack of a stall", lambda: locator.describe(frames)) or position
+        collectives = self._ask("the Flight Recorder", recent_collectives) or []
+        stall = Stall(position, time.time() - self._idle, self._idle, self._longest_pause, collectives)
+        self._stalls = [*self._stalls[1 - STALLS_KEPT :], stall]
         return stall
+
+    def _ask(self, source: str, read: Callable[[], T]) -> T | None:
+        """Return what `read` finds, or None if it fails or hangs."""
+        found: list[T] = []
+        call_with_timeout(lambda: found.append(self._errors.guard(f"reading {source}", read)()), EVIDENCE_SECONDS)
+        return found[0] if found else None
 
     def _beat(self) -> None:
         self._beaten = time.monotonic()
@@ -189,3 +185,10 @@ class Watchdog:
             ending=self._ending,
         )
         self._on_status(self.status)
+
+
+def _has_working_peer(folder: Path, step: int, limit: float) -> bool:
+    """Return whether a peer has made progress lately without training on, as in an evaluation on one rank."""
+    peers = (peer for peer in statuses_of_peers(folder) if not (peer.ending or peer.open_stall))
+    lately = (peer for peer in peers if peer.idle_seconds + time.time() - peer.time < limit / 2 + peer.period)
+    return any(peer.position.step <= step + 1 for peer in lately)

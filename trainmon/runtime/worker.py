@@ -50,7 +50,7 @@ class Worker:
         self.new_incidents: deque[Incident] = deque()
         self._errors, self._context = errors, SinkContext(errors, metadata, self.runner.episodes)
         self._episodes_seen = 0
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._status: Status | None = None
         # Unlike `queue.Queue`, a `SimpleQueue` is reentrant.
         self._queue: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
@@ -98,7 +98,7 @@ class Worker:
             self._thread.join(1)
 
     def raise_strict_error(self) -> None:
-        """Raise on the calling thread the first error that a task has raised, which happens only in strict mode."""
+        """Raise on the calling thread the first error that a task has raised, as in strict mode."""
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -131,7 +131,8 @@ class Worker:
         self._task_began = time.monotonic()
         try:
             task()
-        except Exception as error:  # A task raises only in strict mode, and the training thread raises it again.
+        # A task raises only in strict mode, or if a user's rule exits. The training thread raises that again.
+        except BaseException as error:
             self._error = self._error or error
 
     def _stop(self) -> None:

@@ -34,12 +34,14 @@ class Process:
         if (self.host, self.pid_space) != (socket.gethostname(), _pid_space()):
             return None
         try:
+            if psutil.POSIX:
+                os.kill(self.pid, 0)  # This sends no signal. Unlike /proc, it tells a hidden process from a dead one.
             found = psutil.Process(self.pid)
             is_same = abs(_seconds_after_boot(found) - self.seconds_after_boot) < 2
             return is_same and found.status() != psutil.STATUS_ZOMBIE
-        except (psutil.NoSuchProcess, ValueError, OverflowError):
+        except (ProcessLookupError, psutil.NoSuchProcess, ValueError, OverflowError):
             return False
-        except psutil.Error:
+        except (PermissionError, psutil.Error):
             return None
 
 

@@ -9,6 +9,8 @@ from trainmon.schema.status import PROCESS, Position, RankState
 
 # Within a step, these findings follow those of every micro step.
 _AFTER_MICRO_STEPS = 1 << 30
+# A heartbeat can be late, and clocks can differ, by up to this much.
+LEAD_SECONDS = 20
 
 
 class LifecycleRule(Rule):
@@ -50,9 +52,9 @@ def lifecycle_episodes(rules: Iterable[Rule], ranks: Sequence[RankState], is_res
 def failures(ranks: Sequence[RankState]) -> list[RankState]:
     """Return the dead ranks, with the one that failed first in front.
 
-    The order is: a rank that fell silent well before any error; a rank's own error; a collective's timeout; a rank
-    that vanished; a rank that lost its peer. A launcher ends the other ranks within moments of the first failure, so
-    times alone cannot order them.
+    The order is: a rank that fell silent `LEAD_SECONDS` before any error; a rank's own error; a collective's timeout; a
+    rank that vanished; a rank that lost its peer. A launcher ends the other ranks within moments of the first failure,
+    so times alone cannot order them.
     """
     dead = [rank for rank in ranks if rank.is_dead]
     first_error = min((rank.ending.time for rank in dead if rank.state == "crashed" and rank.ending), default=-math.inf)
@@ -61,7 +63,7 @@ def failures(ranks: Sequence[RankState]) -> list[RankState]:
         if rank.state == "crashed":
             turn = {"timeout": 2, "lost peer": 4}.get((rank.ending and rank.ending.cause) or "", 1)
             return turn, rank.ending.time if rank.ending else rank.position.step, rank.rank
-        turn = 0 if silent_from(rank)[1] < first_error else 3
+        turn = 0 if silent_from(rank)[1] + LEAD_SECONDS < first_error else 3
         return turn, not rank.is_short_of_memory, rank.status.time if rank.status else rank.last_step, rank.rank
 
     dead.sort(key=order)
