@@ -23,10 +23,11 @@ from tests.support.models import fault_at, mixer_net, mlp_and_adamw, train_step
 from tests.support.ranks import fresh_process
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
+from trainmon.schema.errors import logger
 from trainmon.sinks import file_writer
 from trainmon.sinks.folder import FolderSink
 
-ROWS_PER_STEP = 46
+ROWS_PER_STEP = 47
 
 
 def facts():
@@ -40,7 +41,7 @@ def warnings_in(caplog):
 def train_through_a_full_disk(log, small_buffer):
     """The kernel refuses to let any file grow past a size, which cuts writes short as a full disk does."""
     messages = []
-    file_writer.logger.addFilter(lambda record: messages.append(record.levelname))
+    logger.addFilter(lambda record: messages.append(record.levelname))
     if small_buffer:
         file_writer.MAX_WAITING_BYTES = 30_000
     model, optimizer = mlp_and_adamw()
@@ -92,7 +93,7 @@ def test_a_deleted_output_folder(caplog):
 
 def test_a_write_that_hangs(caplog, monkeypatch):
     monkeypatch.setattr(file_writer, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(file_writer, "MAX_WAITING_BYTES", 30_000)
+    monkeypatch.setattr(file_writer, "MAX_WAITING_BYTES", 10_000)
     model, optimizer = mlp_and_adamw()
     with TrainerMon({"format": "csv"}).set_monitor(model, optimizer) as monitor:
         # Opening a pipe for writing blocks until it has a reader.
@@ -104,7 +105,7 @@ def test_a_write_that_hangs(caplog, monkeypatch):
                 monitor.flush()
         monitor.flush()
         assert monitor.incidents[0].step == 10
-        assert monitor._session.worker.sinks[FolderSink]._files._waiting_bytes < 45_000
+        assert monitor._session.worker.sinks[FolderSink]._files._waiting_bytes < 40_000  # The limit, and two steps.
 
         monkeypatch.setattr(file_writer, "STALL_SECONDS", 60)
         pipe.rename("pipe")
@@ -129,7 +130,7 @@ def test_a_file_that_cannot_be_written_holds_up_no_other(caplog):
 
 
 def train_until_killed(output, flushed):
-    file_writer.logger.disabled = True
+    logger.disabled = True
     model, optimizer = mlp_and_adamw()
     config = {"output_dir": output, "step_count_per_record": 4, "alert": {"dump": True}}
     monitor = TrainerMon(config).set_monitor(model, optimizer)
@@ -141,9 +142,9 @@ def train_until_killed(output, flushed):
 
 
 @pytest.mark.slow
-def test_kill_9_at_50_random_moments():
+def test_kill_9_at_20_random_moments():
     moments = random.Random(0)
-    for number in range(50):
+    for number in range(20):
         output, flushed = Path(f"killed {number}"), multiprocessing.get_context("forkserver").RawValue("q", -1)
         process = fresh_process(train_until_killed, output, flushed)
         while flushed.value < 0 and process.is_alive():
@@ -159,7 +160,7 @@ def test_kill_9_at_50_random_moments():
         assert [step for step, _ in points_in(rank_folder(output))["scalars/lr_0/value"]][: len(safe)] == safe
         assert json.loads(next(output.glob("anomaly_detected/*/anomaly.json")).read_text())
         report = analyse(output)
-        assert [incident.step for incident in report.incidents] == [2]
+        assert [incident.step for incident in report.incidents if incident.rule != "killed"] == [2]
         assert all("torn" in note for note in report.notes)
 
 

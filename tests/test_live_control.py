@@ -131,7 +131,8 @@ def test_a_resume_loses_no_history_and_no_curve_doubles_back(how, cli):
     abandoned = trainmon.load(OUTPUT, names="launch", abandoned=True).query("abandoned")
     assert (list(abandoned.step), set(abandoned.value), set(abandoned.attempt)) == ([5, 6, 7, 8, 9], {1}, {0})
     report = analyse(OUTPUT)
-    assert (report.incidents, report.other_runs, report.steps) == ([], [], {"first": 0, "last": 7})
+    assert [(incident.step, incident.abandoned) for incident in report.incidents] == [(7, True)]
+    assert (report.other_runs, report.steps) == ([], {"first": 0, "last": 7})
     cli("csv2tb", OUTPUT)
     assert points_in(next(OUTPUT.glob("csv2tb/*/rank0")))["scalars/launch/value"] == current
 
@@ -157,8 +158,8 @@ def test_a_rollback_within_one_process_keeps_baselines_and_earlier_incidents():
         for step in range(45, 49):
             train_step(model, optimizer, 1e3 if step == 47 else 1)
     assert [incident.step for incident in monitor.incidents] == [25, 47]
-    assert [incident.step for incident in analyse(OUTPUT).incidents] == [25, 47]
-    assert [incident.step for incident in analyse(OUTPUT, rescan=True).incidents] == [25, 47]
+    assert [(one.step, one.abandoned) for one in analyse(OUTPUT).incidents] == [(25, False), (47, False), (55, True)]
+    assert [incident.step for incident in analyse(OUTPUT, rescan=True).incidents] == [25, 47, 55]
     assert list(trainmon.load(OUTPUT, names="lr_0").step) == list(range(49))
 
 

@@ -31,6 +31,7 @@ def test_json_is_strict_and_complete(two_incidents, cli):
     report = json.loads(printed, parse_constant=refuse)
     assert (status, notes, report["format_version"], report["run"]) == (0, "", 1, rank_folder().name[-8:])
     rules = {setting.rule_name for setting in default_rules() if issubclass(RULES[setting.rule_name], StepRule)}
+    rules |= {"crashed", "killed", "stalled"}
     rules = sorted(rules - {"entropy_collapse", "logit_growth", "router_collapse"})  # their signals were not collected
     assert report["checked"] == {"rules": rules, "steps": {"first": 0, "last": 47}, "ranks": [0]}
     assert [(incident["rule"], incident["step"]) for incident in report["incidents"]] == [
@@ -39,7 +40,20 @@ def test_json_is_strict_and_complete(two_incidents, cli):
     ]
     assert list(report["incidents"][1]) == [
         *("id", "rule", "severity", "step", "micro_step", "rank", "pp_stage", "vpp_stage", "kind", "name", "op"),
-        *("value", "expected", "module", "candidates", "last_step", "ranks", "count", "chain", "message", "advice"),
+        *(
+            "value",
+            "expected",
+            "module",
+            "candidates",
+            "last_step",
+            "ranks",
+            "count",
+            "chain",
+            "message",
+            "advice",
+            "attempt",
+            "abandoned",
+        ),
     ]
     assert "NaN" in [link["value"] for link in report["incidents"][1]["chain"]]
 
@@ -66,7 +80,7 @@ def test_the_newest_run_is_taken_and_the_others_are_named(two_incidents, cli):
     older = rank_folder().name[-8:]
     monitored_run()
     printed = cli("anomaly-analyse", OUTPUT)[1]
-    assert "No incidents." in printed and older in printed.splitlines()[1]
+    assert "No incidents." in printed and older in printed.splitlines()[2]
     for name in (older, "faulty"):
         assert "mixer.k.output has 1 NaN value" in cli("anomaly-analyse", OUTPUT, "--run", name)[1]
 

@@ -27,7 +27,7 @@ def test_a_value_belongs_to_the_latest_training_forward(interval):
             monitor.log(after_evaluation=step)
     frame = trainmon.load(OUTPUT)
     for name in ("before_backward", "before_step", "after_step", "after_evaluation"):
-        assert scalar(frame, name) == {step: step for step in range(0, 4, interval)}, name
+        assert scalar(frame, name) == {step: step for step in range(4)}, name
 
 
 def test_a_value_after_an_evaluation_with_grad_left_on():

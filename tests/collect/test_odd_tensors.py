@@ -85,7 +85,7 @@ def test_a_whole_training_without_values(place, caplog):
         with TrainerMon().set_monitor(model, optimizer) as monitor:
             for _ in range(2):
                 monitor.log(loss=train_step(model, optimizer))
-    assert set(monitor.latest().name) == {"lr_0", "skipped", "wall_time"}
+    assert set(monitor.latest().name) == {"lr_0", "skipped", "wall_time", "host_memory"}
     assert caplog.text.count("not observed") == 1
 
 

@@ -280,7 +280,7 @@ def test_a_step_that_is_not_observed_may_begin_at_a_module_of_its_own(start_step
             monitor.log(mark=step)
             loss.backward()
             optimizer.step()
-    assert scalar(trainmon.load(OUTPUT), "mark") == {step: step for step in (start_step, start_step + 2)}
+    assert scalar(trainmon.load(OUTPUT), "mark") == {step: step for step in range(start_step, 4)}
 
 
 def test_a_monitor_that_attaches_while_another_rests_leaves_its_hooks_alone():

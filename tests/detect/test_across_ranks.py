@@ -243,9 +243,7 @@ def alone(rank, steps, config=None, dies=False, gate=None):
 @pytest.mark.parametrize(
     ("ends", "found"),
     [
-        ([(6,), (4, None, True)], "end at step 3; others go on to step 5. Its monitor was not closed."),
         ([(6,), (5,)], "end at step 4; others go on to step 5. Its monitor was closed."),
-        ([(6, None, True), (4, None, True)], None),
         ([(6,), (6, {"collect_times": 2})], None),
     ],
 )
@@ -254,6 +252,16 @@ def test_a_rank_whose_records_stop(ends, found):
         process.join()
     incidents = [(incident.rule, incident.rank, incident.message) for incident in analyse(OUTPUT).incidents]
     assert incidents == ([("rank_stopped", 1, f"the records of rank 1 {found}")] if found else [])
+
+
+def test_a_rank_that_is_killed_has_not_merely_stopped():
+    for process in [fresh_process(alone, 0, 6), fresh_process(alone, 1, 4, None, True)]:
+        process.join()
+    assert [(one.rule, one.rank, one.step) for one in analyse(OUTPUT).incidents] == [("killed", 1, 4)]
+    for path in OUTPUT.glob("*/status.json"):
+        path.unlink()
+    (incident,) = analyse(OUTPUT).incidents
+    assert incident.message.endswith("rank 1 end at step 3; others go on to step 5. Its monitor was not closed.")
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -291,6 +299,8 @@ def test_a_live_look_leaves_steps_whose_files_may_be_under_way(monkeypatch):
     (gate := Path("go on")).touch()
     for process in [fresh_process(alone, rank, 6, None, True, gate) for rank in (0, 1)]:
         process.join()
+    for path in OUTPUT.glob("*/status.json"):  # The ranks then seem to be running still.
+        path.unlink()
     late, runners = {path: path.read_bytes() for path in OUTPUT.glob("*rank1*/param_*.csv")}, {}
     for path in late:
         path.unlink()

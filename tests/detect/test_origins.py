@@ -209,7 +209,8 @@ def test_a_nan_that_outlasts_the_loss_scale_is_reported():
     [
         ("light", "forward", "What led up to it was not observed", "default `collect`"),
         ("light", "backward", "What led up to it was not observed", "default `collect`"),
-        ({"step_interval": 4}, "forward", "after step 0, the last that was observed", "no later than that step"),
+        ({"step_interval": 4}, "forward", "This step's tensors were not observed", "step_interval"),
+        ({"step_interval": 4, "alert": {"mute": {"name": "loss"}}}, "forward", "after step 0, the last", "no later"),
         ({"alert": {"mute": "mixer.v"}}, "forward", "came from mixer.v.output, which is muted", "Take the mute off"),
         ({"alert": {"mute": "mixer.v"}}, "backward", "mixer.v.input, which is muted", "Take the mute off"),
     ],

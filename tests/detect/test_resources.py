@@ -53,7 +53,7 @@ def leak(step):
 
 
 def slow_data(step):
-    return {"between_steps": 0.8} if step >= 100 else {}
+    return {"between_steps": 1.5} if step >= 100 else {}
 
 
 def test_a_leak_gives_its_start_its_rate_and_the_steps_left():
@@ -84,7 +84,7 @@ def test_a_slowdown_names_its_phase(course, name, said):
 
 
 def test_the_ranks_share_one_slowdown_whose_origin_is_not_waiting():
-    waiting = episodes(lambda step: {"communication": 0.8 * (step >= 100)})
+    waiting = episodes(lambda step: {"communication": 1.5 * (step >= 100)})
     (incident,) = rank_incidents(waiting + episodes(slow_data, rank=1))
     assert (incident.rank, incident.name, incident.ranks) == (1, "between_steps", [0, 1])
 
@@ -95,6 +95,7 @@ HEALTHY = {
     "memory that an epoch's end frees": lambda step: {"megabytes": 1000 + 10 * (step % 25)},
     "an evaluation every 5 steps": lambda step: {"between_steps": 5} if step > 50 and step % 5 == 0 else {},
     "a slow spell": lambda step: {"between_steps": 2} if 100 <= step < 115 else {},
+    "a busy machine for a minute": lambda step: {"backward": 0.55} if 100 <= step < 200 else {},
     "a slow start": lambda step: {"forward": 5} if step < 12 else {},
     "longer sequences": lambda step: {"elements": 200, "forward": 0.3, "backward": 0.6} if step > 104 else {},
     "a batch ramp": lambda step: {"elements": 100 + step, "forward": 0.1 + step / 1e3, "backward": 0.2 + step / 500},

@@ -80,7 +80,8 @@ def test_formats_choose_files_and_ops_never_change_what_rules_see(monkeypatch):
 
 def test_the_schedule_of_observed_steps():
     monitored_run({"start_step": 103, "step_interval": 2, "collect_times": 2}, 10, start_iteration=100)
-    assert set(trainmon.load(OUTPUT).step) == {103, 105}
+    assert set(trainmon.load(OUTPUT, kinds="actv").step) == {103, 105}
+    assert set(trainmon.load(OUTPUT).step) == {103, 104, 105}
 
 
 def test_ndigits_counts_significant_digits_and_tiny_values_survive():

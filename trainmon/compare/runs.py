@@ -109,7 +109,7 @@ def _windows(runs: list[Run]) -> Iterator[range]:
 def _rows(run: Run, steps: range, rename: Renaming, by_rank: bool, notes: list[str]) -> pd.DataFrame:
     rows = frame_of([run], notes, steps=steps, merge=True)
     rows = rows[~rows.kind.isin(_LEFT_OUT if by_rank else (*_LEFT_OUT, *_PER_RANK))]
-    rows = rows[(rows.kind != kinds.SCALARS) | (rows.name != records.WALL_TIME)]
+    rows = rows[(rows.kind != kinds.SCALARS) | ~rows.name.isin(records.OF_THE_MACHINE)]
     rows = rows[~rows["partial"]] if "partial" in rows else rows
     keys = {key: rows[key].fillna(0).astype(int) if key in rows else 0 for key in ("micro_step", "call", "pp_stage")}
     rows = rows.assign(**keys, name=rows.name.map({name: rename(name) for name in rows.name.unique()}))

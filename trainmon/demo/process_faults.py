@@ -81,8 +81,8 @@ class KeptGraphs(Language):
 class SlowStorage(Language):
     """The data's cache runs out, and each batch now comes from slow storage."""
 
-    steps = LATER + 50
+    steps = LATER + 30
 
     def batch(self) -> Any:
-        time.sleep(0.2 if self.step >= LATER else 0)
+        time.sleep(0.4 if self.step >= LATER else 0)
         return super().batch()

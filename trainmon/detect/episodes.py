@@ -11,12 +11,13 @@ from trainmon.detect import blame as blaming
 from trainmon.detect import order
 from trainmon.detect.blame import Blame
 from trainmon.detect.rule import Flags, Rule
-from trainmon.schema import kinds
+from trainmon.schema import kinds, records
 from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, Episode, Finding
 from trainmon.schema.kinds import Phase
 from trainmon.schema.records import StepRecord
 
 _ANY_ADVICE = "Look at how this tensor changed over the steps before."
+_FROM_TENSORS = records.LOSS, records.GRAD_NORM
 _PLACES = {
     "data": "It came in with the batch.",
     "loss": "It began in the loss.",
@@ -91,6 +92,8 @@ class StepFindings:
 
     def _blame(self, flagged: list[int], places: np.ndarray) -> Blame:
         record, first, gap = self.record, flagged[0], self.unobserved
+        if not record.is_observed and record.layout.series[first].name in _FROM_TENSORS:
+            return Blame(first, "unobserved steps", source="This step's tensors were not observed.")
         if blaming.came_through_collective(record, first):
             return Blame(first, "collective", inherited=True)
         if self.unmuted is not None and (muted := blaming.muted_source(record, first, self.unmuted)):

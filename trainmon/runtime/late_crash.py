@@ -37,5 +37,6 @@ class LateCrash:
     def on_uncaught(self, error: BaseException) -> None:
         is_same = any(vars(one).get(_MARK) == self._token for one in (error, error.__context__) if one is not None)
         if is_same and os.getpid() == self._pid and (status := read_status(self._folder, [])):
+            status = replace(status, ending=self._crash, position=self._crash.position)
             with contextlib.suppress(OSError):
-                replace_file(self._folder / names.STATUS_FILE, replace(status, ending=self._crash).to_json())
+                replace_file(self._folder / names.STATUS_FILE, status.to_json())

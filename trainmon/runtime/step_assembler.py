@@ -64,6 +64,7 @@ class StepAssembler:
         if record.is_observed:
             self.latest = [record]
         elif self.latest and self.latest[0].step == record.step:
+            record.is_observed = True
             self.latest = [*filter(None, (_without(earlier, record) for earlier in self.latest)), record]
         return record
 

@@ -29,6 +29,8 @@ SKIPPED = "skipped"
 WALL_TIME = "wall_time"
 HOST_MEMORY = "host_memory"
 DEVICE_MEMORY = "device_memory"
+# These scalars differ between two runs that compute the same numbers.
+OF_THE_MACHINE = (WALL_TIME, HOST_MEMORY, DEVICE_MEMORY)
 
 # These phases name the rows of the `timing` kind.
 PHASES = ("between_steps", "forward", "backward", "communication", "optimizer", "other")

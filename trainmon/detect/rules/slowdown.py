@@ -16,6 +16,8 @@ BLOCK_STEPS = 10
 BLOCKS = 3
 # A step that does this much more or less work than usual has a pace of its own.
 WORK_RATIO = 1.2
+# A shared machine's speed may halve for a while, but steps that take `SEVERE_RATIO` times as long count far sooner.
+SEVERE_RATIO, SEVERE_SHARE = 3, 1 / 20
 # A sample holds the seconds of each phase, their sum, and the amount of work.
 TOTAL, WORK = len(PHASES), len(PHASES) + 1
 _PLACES = {
@@ -48,7 +50,7 @@ class Slowdown(StepRule):
 
         ratio: Annotated[Number, Field(gt=1)] = 1.5
         step_seconds: Annotated[Number, Field(ge=0)] = 0.02
-        seconds: Annotated[Number, Field(ge=0)] = 3.0
+        seconds: Annotated[Number, Field(ge=0)] = 60.0
 
     class Memory(RuleMemory):
         """The memory has the open block's samples, the last blocks' first steps and medians, and the usual sample."""
@@ -74,7 +76,8 @@ class Slowdown(StepRule):
             memory.slow_since = None
             return None
         memory.slow_since = memory.blocks[0][0] if memory.slow_since is None else memory.slow_since
-        if (record.step + 1 - memory.slow_since) * (now[TOTAL] - usual[TOTAL]) < self.args.seconds:
+        lost = (record.step + 1 - memory.slow_since) * (now[TOTAL] - usual[TOTAL])
+        if lost < self.args.seconds * (SEVERE_SHARE if now[TOTAL] > SEVERE_RATIO * usual[TOTAL] else 1):
             return None
         self._now, self._worst = now, int((now - usual)[:TOTAL].argmax())
         values, present = np.zeros((1, len(records.STATS))), np.zeros((1, len(records.STATS)), bool)
