@@ -265,7 +265,7 @@ def test_a_step_that_is_not_observed_has_hooks_only_where_a_forward_begins(entry
     everywhere = {name for name, _ in model.named_modules()}, 4
     assert hooked == [everywhere, (entries, 0), (entries, 0), everywhere]
     frame = trainmon.load(OUTPUT)
-    assert scalar(frame, "mark") == {0: 0, 3: 3}
+    assert scalar(frame, "mark") == {step: step for step in range(4)}
     first, last = (frame[frame.step == step][["kind", "name"]].to_numpy().tolist() for step in (0, 3))
     assert first == last
 

@@ -209,7 +209,8 @@ def state_after(rank, run, steps, checkpoint=None):
         close = trainmon.TrainerMon.close
         patch.setattr(trainmon.TrainerMon, "close", lambda own: (states.append(own.state_dict()), close(own)))
         run(rank, True, steps, checkpoint)
-    return states[-1]["rules"]
+    # Times and memory differ from run to run.
+    return {name: state for name, state in states[-1]["rules"].items() if name not in ("memory_growth", "slowdown")}
 
 
 @pytest.mark.parametrize(
