@@ -102,3 +102,33 @@ def test_a_look_alike_is_no_stall(pause, start, verdict):
 def test_a_checkpoint_that_never_ends_is_a_stall(start):
     process = start(f"{ALONE}train()\n{LOOK_ALIKES['checkpoint']}".replace("2.5", "99"), stall_after(1, busy_seconds=2))
     process.wait_for("while saving or loading a checkpoint")
+
+
+def test_reading_the_training_threads_stack_survives_garbage_collections(start):
+    source = """
+import gc, sys, threading, time
+from trainmon.engines.call_stack import frames_of_thread
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+    def __del__(self):
+        time.sleep(1e-5)  # This lets the other thread run, in the middle of a collection.
+
+def descend(depth, *filler):
+    return descend(depth - 1, 5, 5, 5) if depth else time.sleep(0)
+
+def sample(thread_id):
+    for _ in range(3000):
+        Garbage()
+        frames_of_thread(thread_id)
+
+gc.set_threshold(7); sys.setswitchinterval(1e-5)
+sampler = threading.Thread(target=sample, args=(threading.get_ident(),))
+sampler.start()
+while sampler.is_alive():
+    for depth in (40, 3, 300):
+        descend(depth)
+assert gc.get_threshold()[0] == 7
+"""
+    assert start(source).wait() == 0

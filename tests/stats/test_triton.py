@@ -76,16 +76,19 @@ def test_the_same_tensor_gives_the_same_bits():
     assert len(np.unique(Transfer([table]).wait(), axis=0)) == 1
 
 
-def _ops_of_a_step(layers, is_monitored):
+def _ops_of_a_step(layers, is_monitored, logs_late=False):
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)], nn.Linear(4, 2))
     optimizer = torch.optim.AdamW(model.parameters())
     with TrainerMon({"format": "api"}) as monitor:
         if is_monitored:
             monitor.set_monitor(model, optimizer)
-        monitor.log(loss=train_step(model, optimizer))
+        loss = torch.ones(())
+        register = optimizer.register_step_post_hook if logs_late else optimizer.register_step_pre_hook
+        register(lambda *_: monitor.log(loss=loss))
+        train_step(model, optimizer)
         monitor.flush()
         with profile(activities=[ProfilerActivity.CPU]) as profiled:
-            monitor.log(loss=train_step(model, optimizer))
+            train_step(model, optimizer)
             monitor.flush()
     return Counter(event.name for event in profiled.events() if event.name.startswith("aten::"))
 
@@ -105,6 +108,8 @@ def test_a_step_has_no_sync_one_copy_and_no_op_per_tensor(launches, monkeypatch)
     assert len(copies) == 4
     # Seven lists, the loss and the model's input; then each Linear's output and its gradient.
     assert launched == [9 + 2 * 2, 9 + 2 * 6]
+    # The step's copy has begun by the time that a value is logged after it, so that value takes a copy of its own.
+    assert (_ops_of_a_step(1, True, logs_late=True) - _ops_of_a_step(1, False))["aten::cat"] == 2
 
 
 def _break_launches(monkeypatch):

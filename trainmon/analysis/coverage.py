@@ -36,7 +36,7 @@ def _why_idle(rule: type[Rule], run: Run, has_steps: bool) -> str:
         return f"the run did not collect {' or '.join(sorted({kinds.spec(kind).source for kind in sources}))}"
     if issubclass(rule, CrossRankRule):
         return "no two ranks stored anything that it can compare"
-    return "it runs only during training, and was not on"
+    return "it runs only during training, and stored no result"
 
 
 def unchecked_steps(run: Run, has_steps: bool, has_read_csv: bool) -> Iterator[Gap]:

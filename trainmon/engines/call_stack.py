@@ -1,6 +1,10 @@
 """This module inspects the call stack, which alone distinguishes a nested call from one after an interrupted call."""
 
+import contextlib
+import gc
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -11,6 +15,8 @@ from torch.optim import Optimizer
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(print).__code__
+_looking = [threading.RLock()]
+_thresholds: list[int] = []
 
 
 def running_frames() -> Iterator[FrameType]:
@@ -36,10 +42,43 @@ def is_recursing(module: nn.Module) -> bool:
     return _is_running_twice(_MODULE_CALL, module)
 
 
+@contextlib.contextmanager
+def looking_at_other_threads() -> Iterator[None]:
+    """Hold off automatic garbage collection while another thread's frames are read.
+
+    Python 3.11 may collect while it makes an object for a frame. A finalizer then lets that frame's thread run on, and
+    the interpreter crashes. The threshold is used, not `gc.disable`, because training scripts switch that themselves.
+    """
+    with _looking[0]:
+        _thresholds.append(gc.get_threshold()[0])
+        gc.set_threshold(0)
+        try:
+            yield
+        finally:
+            _restore_threshold()
+
+
+def _restore_threshold() -> None:
+    if _thresholds and (threshold := _thresholds.pop()) and not gc.get_threshold()[0]:
+        gc.set_threshold(threshold)
+
+
+def _reset_in_child() -> None:
+    _looking[0] = threading.RLock()
+    _restore_threshold()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_in_child)
+
+
 def frames_of_thread(thread_id: int) -> list[tuple[FrameType, int]]:
     """Return a thread's frames with their line numbers, innermost first. A thread that has ended has none."""
-    top = sys._current_frames().get(thread_id)
-    return [] if top is None else list(traceback.walk_stack(top))
+    if thread_id == threading.get_ident():
+        return list(traceback.walk_stack(sys._getframe(1)))
+    with looking_at_other_threads():
+        top = sys._current_frames().get(thread_id)
+        return [] if top is None else list(traceback.walk_stack(top))
 
 
 def is_module_call(frame: FrameType) -> bool:

@@ -1,9 +1,11 @@
 """This module says where training is, from a call stack or a traceback. It costs the training thread nothing."""
 
+import contextlib
 import linecache
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import PurePath
@@ -102,7 +104,9 @@ class Locator:
     def describe(self, frames: Frames) -> Position:
         """Return the full position, with the running module, the text of the user's line and the stack."""
         outline, names = self.outline(frames), {id(info.module): info.name for info in self._index().modules}
-        running = [frame.f_locals["self"] for frame, _ in frames if call_stack.is_module_call(frame)]
+        is_own = threading.get_ident() == self.steps.thread_id
+        with contextlib.nullcontext() if is_own else call_stack.looking_at_other_threads():
+            running = [frame.f_locals["self"] for frame, _ in frames if call_stack.is_module_call(frame)]
         known = [module for module in running if id(module) in names]
         phase, source = outline.phase, outline.source
         if phase == records.FORWARD and known and not known[-1].training and not self.steps.has_work:
