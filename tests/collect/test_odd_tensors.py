@@ -13,6 +13,9 @@ from tests.support import rank_folder, reference
 from tests.support.harness import assert_harmless, rows_by_key, with_adamw
 from tests.support.models import train_step
 from trainmon import TrainerMon
+from trainmon.schema import records
+from trainmon.stats.results import Transfer
+from trainmon.stats.table import StatTable
 
 
 class Tagged(torch.Tensor):
@@ -69,6 +72,16 @@ def test_unreadable(sort, caplog):
     (message,) = [record.getMessage() for record in caplog.records if record.name == "trainmon"]
     (entry,) = json.loads((rank_folder() / "run.json").read_text())["not_observed"]
     assert entry["name"] == "actv/.input_1" and reason in entry["reason"] and reason in message
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("sort", [*READABLE, *UNREADABLE])
+def test_in_the_place_of_a_plain_tensor_in_a_list(sort):
+    table = StatTable(1e-8)
+    table.read_many([VALUES])
+    (row,) = table.read_many([READABLE[sort]() if sort in READABLE else UNREADABLE[sort][0]()]).rows
+    norm = Transfer([table]).wait()[row, records.NORM]
+    assert (row in table.unobservable, norm) == ((False, pytest.approx(21**0.5)) if sort in READABLE else (True, 0))
 
 
 def test_a_complex_parameter_has_its_true_norm_and_counts_in_grad_norm():
