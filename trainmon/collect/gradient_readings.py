@@ -67,7 +67,7 @@ class GradientReadings(Mapping[ParamInfo, Reading]):
 
     def among(self, params: list[ParamInfo]) -> list[ParamInfo]:
         """Return those of `params` that have a reading."""
-        return params if params == self.params else list(filter(self.by_param.__contains__, params))
+        return params if not params or params == self.params else list(filter(self.by_param.__contains__, params))
 
     def row_buffers(self, index: ModelIndex, kind: str, params: list[ParamInfo]) -> list[RowBuffer]:
         """Return the readings of `params` as rows of `kind`."""
