@@ -145,7 +145,8 @@ sys.exit(got[0] + 100 * len(got))
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_reaches_the_command(number):
-    with running(sys.executable, "-c", COUNT) as process:
+    # Tests that run in the background inherit an ignored SIGINT, which `trainmon run` would leave ignored.
+    with running(sys.executable, "-c", COUNT, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
         wait_for(Path("ready").exists)
         process.send_signal(number)
         assert process.wait(60) == 100 + number
