@@ -11,6 +11,7 @@ from tests.support.reference import assert_statistics
 from tests.support.torch_engines import mesh_of
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
+from trainmon.engines.accessors import SlicedAccessor
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +113,17 @@ def test_a_float8_weight_is_recorded_by_its_values_and_its_scale():
     assert_statistics(rows["param_origin", "1.weight", 3, None, None], weight.qdata.float() * weight.scale)
     assert_statistics(rows["param_scale", "1.weight", 3, None, None], weight.scale)
     assert healthy_notes() == {}
+
+
+def test_a_ranks_slice_of_a_float8_weight_holds_only_its_own_values():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    layer = nn.Linear(WIDTH, WIDTH, False).requires_grad_(False)
+    quantize_(layer, Float8WeightOnlyConfig())
+    accessor = SlicedAccessor(layer.weight, None)
+    accessor.own(5, 40, (0, 1), layer.weight, 5)
+    values, spec = accessor.master_weight()
+    assert spec.size == 40 and values.equal((layer.weight.qdata.float() * layer.weight.scale).flatten()[5:45])
 
 
 def train_in_float8(rank):

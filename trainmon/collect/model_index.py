@@ -13,7 +13,8 @@ from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.cuda_graphs import refuses_hooks
 from trainmon.engines.dtensor import mesh_device
 from trainmon.engines.engine import AnyOptimizer, groups_of
-from trainmon.engines.low_precision import has_scale, is_coded_weight
+from trainmon.engines.float8 import has_scale
+from trainmon.engines.low_precision import is_coded_weight
 from trainmon.engines.module_hooks import child_dicts, is_scripted
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import walk

@@ -11,7 +11,7 @@ from trainmon.collect.buffers import StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import StepEnd
 from trainmon.collect.model_index import ParamInfo
-from trainmon.engines import low_precision
+from trainmon.engines import float8, low_precision
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds
@@ -83,7 +83,7 @@ class ParameterCollector(Collector):
     def _read_scales(self, params: Iterable[ParamInfo]) -> None:
         rows = self._steps.buffer.new_rows()
         with unintercepted():
-            found = {one: scale for one in params if (scale := low_precision.scale_of(one.parameter)) is not None}
+            found = {one: scale for one in params if (scale := float8.scale_of(one.parameter)) is not None}
         rows.add_many([one.series[kinds.PARAM_SCALE] for one in found], rows.table.read_many(list(found.values())))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from trainmon.engines.dispatch import has_own_storage
 from trainmon.engines.dtensor import is_split, local_shard
+from trainmon.engines.float8 import decoded
 from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
 
 
@@ -116,7 +117,7 @@ class SlicedAccessor(ParamAccessor):
         size = self.owned.size
         if tensor is None or not size or tensor.numel() < offset + size:
             return None
-        if has_own_storage(tensor):
+        if has_own_storage(tensor := decoded(tensor)):
             return tensor, self.owned  # A quantized subclass may refuse a reshape. Its row names the reason.
         return tensor.detach().reshape(-1)[offset : offset + size], self.owned
 

@@ -8,7 +8,7 @@ import torch
 
 from trainmon.engines.dispatch import has_own_storage, is_functorch_tensor, is_zero_tensor, jagged_values
 from trainmon.engines.dtensor import arrived
-from trainmon.engines.low_precision import decoded
+from trainmon.engines.float8 import decoded
 
 SAMPLE_SIZE = 1024
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

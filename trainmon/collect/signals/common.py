@@ -15,7 +15,7 @@ from trainmon.config import MonitorConfig
 from trainmon.engines import compiler
 from trainmon.engines.autograd import unintercepted
 from trainmon.engines.dtensor import arrived
-from trainmon.engines.low_precision import decoded
+from trainmon.engines.float8 import decoded
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.schema.records import Series
 from trainmon.stats.streams import refuse_capture
