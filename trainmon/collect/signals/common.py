@@ -86,12 +86,7 @@ class ForwardSignal(Collector):
     ) -> Series | None:
         """Add a row for the module to the running forward. `measure` runs now, and `finish` later on the host."""
         forward, name = self._forward, info.name if name is None else name
-        try:
-            with unintercepted():
-                numbers = measure()
-        except RuntimeError as reason:
-            self._errors.not_observed(str(reason).partition("\n")[0], f"{self.kind}/{name}")
-            return None
+        numbers = self.measured(measure, self.kind, name)
         if forward is None or numbers is None:
             return None
         series = Series(self.kind, name, info.stage, 0)
@@ -99,6 +94,15 @@ class ForwardSignal(Collector):
         forward.calls[measure_key(series)], self._has_rows = call + 1, True
         forward.rows.add_measures(series := series._replace(call=call), numbers, finish)
         return series
+
+    def measured(self, measure: Callable[[], torch.Tensor | None], kind: str, name: str) -> torch.Tensor | None:
+        """Return the result of `measure`. If torch refuses it, note why the series is missing and return None."""
+        try:
+            with unintercepted():
+                return measure()
+        except RuntimeError as reason:
+            self._errors.not_observed(str(reason).partition("\n")[0], f"{kind}/{name}")
+            return None
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         self.end_forward()

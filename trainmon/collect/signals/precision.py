@@ -13,7 +13,6 @@ from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.parameters import readable
 from trainmon.collect.signals.common import ForwardSignal, plain
 from trainmon.collect.slots import input_tensors, output_tensors
-from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.engines.scaler import scale_left_in_gradients
 from trainmon.schema import kinds
@@ -66,11 +65,8 @@ class PrecisionSignal(ForwardSignal):
                 self._measure(rows, param.series[kind], tensor, scale)
 
     def _measure(self, rows: RowBuffer, series: Series, tensor: torch.Tensor, scale: Scale) -> None:
-        try:
-            with unintercepted():
-                rows.add_measures(series, _count(tensor, scale), _finish)
-        except RuntimeError as reason:
-            self._errors.not_observed(str(reason).partition("\n")[0], f"{series.kind}/{series.name}")
+        if (numbers := self.measured(partial(_count, tensor, scale), series.kind, series.name)) is not None:
+            rows.add_measures(series, numbers, _finish)
 
 
 def _count(tensor: torch.Tensor, scale: Scale) -> torch.Tensor:
