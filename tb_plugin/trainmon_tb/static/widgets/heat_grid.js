@@ -35,11 +35,12 @@ function describe(cells, cell) {
 export function HeatGrid({ cells, frame, theme, focus, title, onPick, onZoom }) {
   const canvas = useRef();
   const scale = useMemo(() => colourScale(cells), [cells]);
-  const hasHeld = useMemo(() => heldCells(cells).some((source) => source >= 0), [cells]);
+  const held = useMemo(() => heldCells(cells), [cells]);
+  const hasHeld = useMemo(() => held.some((source) => source >= 0), [held]);
   const spot = spotOf(cells, focus);
   const [pointed, setPointed] = useState();
   const [anchor, setAnchor] = useState();
-  useEffect(() => paint(canvas.current, cells, frame, scale, theme, spot), [frame, theme, spot?.row]);
+  useEffect(() => paint(canvas.current, cells, held, frame, scale, theme, spot), [frame, theme, spot?.row]);
 
   const within = (row, column) => ({
     row: Math.min(cells.rows - 1, Math.max(0, row)),

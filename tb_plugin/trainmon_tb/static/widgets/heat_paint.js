@@ -1,7 +1,7 @@
 // Draws a heat map's cells and axes on a canvas.
 import { channelsOf, ramp, themeColour } from "../colours.js";
 import { tensorName, whole } from "../text.js";
-import { FINITE, heldCells, INFINITE, isDeviation, NOT_A_NUMBER, NOT_COMPARABLE } from "./heat_cells.js";
+import { FINITE, INFINITE, isDeviation, NOT_A_NUMBER, NOT_COMPARABLE } from "./heat_cells.js";
 
 const FONT = "11px system-ui, sans-serif";
 const LINE = 13;
@@ -48,7 +48,7 @@ function hatching(pen) {
 }
 
 /** Return a canvas with one pixel for each cell, which is transparent where nothing was recorded. */
-function pixelsOf(cells, scale, theme) {
+function pixelsOf(cells, held, scale, theme) {
   const { columns: width, rows: height, states, scores } = cells;
   const opaque = (channels) => [...channels, 255];
   const [card, colours] = [channelsOf(themeColour("card")), ramp(rampOf(cells.scale, theme))];
@@ -59,7 +59,7 @@ function pixelsOf(cells, scale, theme) {
   const marks = Object.fromEntries(
     Object.entries(names).map(([state, name]) => [state, opaque(channelsOf(themeColour(name)))]),
   );
-  const [image, held] = [new ImageData(width, height), heldCells(cells)];
+  const image = new ImageData(width, height);
   const shade = (index) => Math.round(255 * scale.share(scores[index]));
   states.forEach((state, index) => {
     const colour = state === FINITE ? vivid[shade(index)] : held[index] >= 0 ? faded[shade(held[index])] : marks[state];
@@ -70,7 +70,7 @@ function pixelsOf(cells, scale, theme) {
   return canvas;
 }
 
-export function paint(canvas, cells, frame, scale, theme, spot) {
+export function paint(canvas, cells, held, frame, scale, theme, spot) {
   const { left, top, rowHeight, columnWidth } = frame;
   const unit = window.devicePixelRatio;
   Object.assign(canvas, { width: frame.width * unit, height: frame.height * unit });
@@ -81,7 +81,7 @@ export function paint(canvas, cells, frame, scale, theme, spot) {
   pen.fillRect(edge(0), top, edge(cells.columns) - edge(0), rowHeight * cells.rows);
 
   pen.imageSmoothingEnabled = false;
-  pen.drawImage(pixelsOf(cells, scale, theme), left, top, columnWidth * cells.columns, rowHeight * cells.rows);
+  pen.drawImage(pixelsOf(cells, held, scale, theme), left, top, columnWidth * cells.columns, rowHeight * cells.rows);
 
   // Colour alone would not tell NaN and Inf from the ramp for every eye.
   const glyphs = { [INFINITE]: "∞", [NOT_A_NUMBER]: "×" };
