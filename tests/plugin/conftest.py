@@ -8,9 +8,12 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=60_000)
 
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update", "--disable-quic"]
-# Under a path prefix, TensorBoard misses its own fonts. One test cuts the connection itself. On a run that changes, the
-# page may ask for the chain of an incident that the next report replaces.
-EXPECTED = re.compile(r"/font-roboto/|ERR_CONNECTION_RESET|status of 400.*/chain\?")
+EXPECTED = re.compile(
+    "/font-roboto/"  # Under a path prefix, TensorBoard misses its own fonts.
+    "|ERR_CONNECTION_RESET"  # One test cuts the connection itself.
+    "|status of 400"  # The console lacks the reason, so each refusal is judged by its response.
+    "|incident: the run has no"  # The page may ask for the chain of an incident that the next report replaces.
+)
 
 
 @pytest.fixture
@@ -26,6 +29,7 @@ def page():
         page.on(
             "console", lambda message: message.type == "error" and errors.append(f"{message.text} {message.location}")
         )
+        page.on("response", lambda answer: answer.status == 400 and errors.append(f"{answer.url} {answer.text()}"))
         page.on("dialog", lambda dialog: errors.append("markup from a file ran"))
         yield page
     assert [error for error in errors if not EXPECTED.search(error)] == []
