@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -49,6 +50,13 @@ def kernel(request):
     torch.manual_seed(0)
     with kernels.using(request.param, request.config.getoption("cuda")):
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Hides the loaded libraries from the garbage collector, which would spend an eighth of the time on them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

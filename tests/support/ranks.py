@@ -1,6 +1,7 @@
 """Runs a function in a process of its own, or on real gloo ranks."""
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,6 +20,7 @@ _context.set_forkserver_preload(
 
 
 def _start_in(working_folder, function, arguments):
+    gc.freeze()  # A pass of the collector over the server's libraries would copy all their pages.
     os.chdir(working_folder)
     function(*arguments)
 
@@ -36,6 +38,7 @@ def _serve(rank, world_size, folder, connection, set_up):
     dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size, rank)
     if set_up is not None:
         set_up()
+    gc.freeze()  # An engine's modules stay too.
     while task := pickle.loads(connection.recv_bytes()):
         working_folder, function, arguments = task
         os.chdir(working_folder)

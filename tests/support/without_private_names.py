@@ -4,6 +4,7 @@ Torch needs the name itself, so it comes back after the import. Each child leave
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -84,6 +85,7 @@ if __name__ == "__main__":
     for name in wanted:
         pkgutil.resolve_name(name)
     plain = {compiles: train(compiles) for compiles in (False, True)}
+    gc.freeze()  # Each child's collector would otherwise walk all of torch.
     for number, (name, compiles) in enumerate(wanted.items()):
         if not os.fork():
             try:
