@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference
 from trainmon.schema import records
-from trainmon.stats import torch_kernel
+from trainmon.stats import launch_plan, torch_kernel
 from trainmon.stats.results import Transfer
 from trainmon.stats.table import Samples, StatTable
 from trainmon.stats.views import sample_plan
@@ -229,6 +229,15 @@ def test_unreadable_tensors_give_their_reason():
     table.read_many([torch.ones(3, device="meta"), torch.ones(3).to_mkldnn(), freed, torch.ones(3)])
     assert [reason.split()[-1] for reason in table.unobservable.values()] == ["freed", "values", "layout", "freed"]
     assert rows_of(table)[4]["numel"] == 3
+
+
+def test_a_tensor_at_a_low_address_is_located_like_any_other(monkeypatch):
+    real, freed = torch.randn(100)[10:], torch.randn(100)[10:]
+    freed.untyped_storage().resize_(0)
+    usual = launch_plan.locate(real), launch_plan.locate_strided(real)
+    monkeypatch.setattr(launch_plan, "_SURELY_REAL", 1 << 63)
+    assert (launch_plan.locate(real), launch_plan.locate_strided(real)) == usual
+    assert (launch_plan.locate(freed), launch_plan.locate_strided(freed)) == (None, None)
 
 
 def test_torch_kernel_needs_no_float64_no_sync_and_no_large_temporary(monkeypatch):

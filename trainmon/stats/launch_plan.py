@@ -13,7 +13,8 @@ from trainmon.stats import cpu, gpu
 from trainmon.stats.kernel import ADDRESS, INDEX, Kernel, Strided
 from trainmon.stats.views import PLAIN_TYPES, is_dense, memory_axes, sample_plan
 
-# The address of freed or absent memory is null plus the tensor's offset, and no offset is this large.
+# No tensor has an offset this large, so a higher address needs no check. A lower one may be real too: the heap of a
+# Python that is not position-independent, such as Debian's, lies there.
 _SURELY_REAL = 1 << 42
 # Each access to `tensor.device` creates a new object.
 _CPU = torch.device("cpu")
@@ -34,13 +35,18 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, int] |
     return found
 
 
+def _lacks_memory(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's memory is freed or absent, which makes its address null plus its offset."""
+    return tensor.data_ptr() <= tensor.storage_offset() * tensor.element_size()
+
+
 def locate(tensor: torch.Tensor) -> Place | None:
     """Return the place of a plain, dense tensor of real numbers, or else None."""
     if type(tensor) not in PLAIN_TYPES:
         return None
     try:
         address = tensor.data_ptr()
-        if (address < _SURELY_REAL and address <= 8 * tensor.storage_offset()) or tensor.is_neg():
+        if (address < _SURELY_REAL and _lacks_memory(tensor)) or tensor.is_neg():
             return None
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
         if tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride()):
@@ -59,7 +65,7 @@ def locate_strided(tensor: torch.Tensor) -> tuple[Kernel, Strided] | None:
         return None
     try:
         address, strides = tensor.data_ptr(), tensor.stride()
-        if address < _SURELY_REAL or tensor.is_neg() or 0 in strides or not tensor.numel():
+        if _lacks_memory(tensor) or tensor.is_neg() or 0 in strides or not tensor.numel():
             return None
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
     except RuntimeError:
@@ -105,9 +111,7 @@ class _PlanTemplate:
         if None in self._jobs and (place := locate(tensors[self._jobs[None][0, INDEX]])) and place[0]:
             return None  # A kernel has been loaded at a later try.
         found = list(map(torch.Tensor.data_ptr, usual))
-        if min(found, default=0) < _SURELY_REAL and any(
-            address <= 8 * tensor.storage_offset() for address, tensor in zip(found, usual, strict=True)
-        ):
+        if min(found, default=0) < _SURELY_REAL and any(map(_lacks_memory, usual)):
             return None
         addresses = np.zeros(self.size, np.int64)
         addresses[self._usual if self._unusual else slice(None)] = found
