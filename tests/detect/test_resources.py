@@ -11,8 +11,10 @@ import pytest
 import trainmon
 from tests.support import OUTPUT
 from tests.support.models import mlp_and_adamw, train_step
+from tests.support.ranks import fresh_process
 from trainmon import MonitorConfig, TrainerMon
 from trainmon.analysis.report import analyse
+from trainmon.cli import main
 from trainmon.detect.incidents import rank_incidents
 from trainmon.detect.runner import RuleRunner
 from trainmon.schema import records
@@ -115,7 +117,7 @@ def test_a_resume_at_every_step_gives_the_incidents_of_the_straight_run(course):
     assert resumed == straight
 
 
-def test_host_memory_is_what_the_system_says():
+def keep_an_array():
     model, optimizer = mlp_and_adamw()
     with TrainerMon().set_monitor(model, optimizer):
         for _ in range(2):
@@ -126,6 +128,21 @@ def test_host_memory_is_what_the_system_says():
     _, before, after = trainmon.load(OUTPUT, names="host_memory").value
     assert after - before == pytest.approx(kept.nbytes, rel=0.1)
     assert after == pytest.approx(info.rss - info.shared, rel=0.05)
+
+
+def run_alone(function, *arguments):
+    """The heap that earlier tests have freed in this process would take up a leak, and the system would see none."""
+    process = fresh_process(function, *arguments)
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_host_memory_is_what_the_system_says():
+    run_alone(keep_an_array)
+
+
+def run_demo(fault):
+    assert main(["demo", "--fault", fault, "-o", str(OUTPUT)]) == 0
 
 
 @pytest.mark.slow
@@ -139,8 +156,8 @@ def test_host_memory_is_what_the_system_says():
         ("slowdown", "finished", "slowdown", "waiting for data"),
     ],
 )
-def test_the_demo_shows_each_fault_of_a_process(fault, status, rule, said, cli):
-    assert cli("demo", "--fault", fault, "-o", OUTPUT)[0] == 0
+def test_the_demo_shows_each_fault_of_a_process(fault, status, rule, said):
+    run_alone(run_demo, fault)
     report = analyse(OUTPUT)
     assert report.standing.status == status
     assert said in next(incident.message for incident in report.incidents if incident.rule == rule)
