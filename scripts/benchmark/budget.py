@@ -76,6 +76,7 @@ def _measure(workload: Workload, steps: int) -> dict[str, float]:
     return {
         "plain": plain,
         "added": (added.mean() + elsewhere / steps) / plain,
+        "elsewhere": elsewhere / steps / plain,
         "added_error": added.std() / steps**0.5 / plain,
         "bare": seconds[:, 3].mean() / plain - 1,
         "noise": noise.mean() / plain,
@@ -89,16 +90,17 @@ def _report(name: str, workload: Workload, steps: int) -> None:
     command = [sys.executable, "-m", "benchmark.budget", json.dumps([workload, steps])]
     with tempfile.TemporaryDirectory() as folder:
         found = json.loads(subprocess.check_output(command, cwd=folder, env=ENVIRONMENT))
-    row = (
-        f"{1e3 * found['plain']:.1f}",
-        f"{found['full']:.0f} of {steps}",
-        f"{found['noise']:+.1%} ± {found['noise_error']:.1%}",
-        f"{found['bare']:+.1%}",
-        f"{found['added']:+.1%} ± {found['added_error']:.1%} ({verdict(found['added'] <= TARGET, f'{TARGET:.0%}')})",
-        f"{found['estimate']:.1%} ({verdict(abs(found['estimate'] - found['added']) <= 0.01, 'within a point')})",
-    )
-    header = "Plain step, ms", "Full steps", "Plain against plain", "Bare reads", "Added CPU time", "Its own estimate"
-    print_table(f"`auto` on {name}, as means with their standard errors", header, [row])
+    added, estimate = found["added"], found["estimate"]
+    cells = {
+        "Plain step, ms": f"{1e3 * found['plain']:.1f}",
+        "Full steps": f"{found['full']:.0f} of {steps}",
+        "Plain against plain": f"{found['noise']:+.1%} ± {found['noise_error']:.1%}",
+        "Bare reads": f"{found['bare']:+.1%}",
+        "Added CPU time": f"{added:+.1%} ± {found['added_error']:.1%} ({verdict(added <= TARGET, f'{TARGET:.0%}')})",
+        "Of that on other threads": f"{found['elsewhere']:.1%}",
+        "Its own estimate": f"{estimate:.1%} ({verdict(abs(estimate - added) <= 0.01, 'within a point')})",
+    }
+    print_table(f"`auto` on {name}, as means with their standard errors", tuple(cells), [tuple(cells.values())])
 
 
 def auto_deep(rounds: int) -> None:
