@@ -103,3 +103,34 @@ for _ in range(1500):
     output = run(start, source)
     assert "swallowed" not in output
     assert "stopped by" not in output
+
+
+@pytest.mark.parametrize("error", ["TimeoutError", "RuntimeError"])
+def test_what_a_handler_raises_after_any_native_call_reaches_the_loop(error, start):
+    source = """
+monitor.close(); del os.environ["TRAINMON_STRICT"]
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+with open("config.json", "w") as file:
+    json.dump({"collect": ["activations", "gradients", "parameters", "collectives"], "alert": {"rules": []}}, file)
+monitor = TrainerMon("config.json").set_monitor(model, optimizer)
+def handle(*_):
+    raise Error
+def interrupt_at_a_new_place(frame, event, _):
+    if event == "c_return" and (place := (frame.f_code, frame.f_lasti)) not in places:
+        places.append(place); signal.raise_signal(signal.SIGALRM)
+signal.signal(signal.SIGALRM, handle); train(12); gc.freeze()
+places, known = [], -1
+while known < len(places):
+    known = len(places); gc.collect(); torch.set_grad_enabled(True)
+    try:
+        sys.setprofile(interrupt_at_a_new_place)
+        for _ in range(2):
+            model(torch.ones(3, 4, requires_grad=True)).sum().backward()
+            torch.distributed.all_reduce(torch.ones(3)); optimizer.step(); model.zero_grad()
+        sys.setprofile(None)
+    except Error:
+        continue
+    assert known == len(places), places[-1]
+assert known > 300, known
+"""
+    assert "stopped by" not in run(start, f"Error = {error}{source}")

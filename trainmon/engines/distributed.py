@@ -1,6 +1,5 @@
 """This module locates the process in a distributed job. Nothing here issues a collective or waits for a peer."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from trainmon.engines import private
 from trainmon.schema.errors import ConfigError
 from trainmon.schema.metadata import Topology
+from trainmon.utils.signal_handlers import SuppressOwn
 
 _agreements = itertools.count()
 _SHARING = "agreement between ranks"
@@ -81,7 +81,7 @@ def collective_counter() -> Callable[[], object]:
     """
     if not has_peers():
         return int
-    with contextlib.suppress(RuntimeError, AttributeError):
+    with SuppressOwn(RuntimeError, AttributeError):
         counters = [group._get_sequence_number_for_group for group in _world.pg_map]
 
         def count() -> int:

@@ -4,7 +4,6 @@ Every c10d op passes through the dispatcher, including the ops that C++ issues f
 registers a kernel in front of each op. If this torch does not allow that, the methods of `ProcessGroup` are wrapped.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from trainmon.engines.collective_ops import OPS, RECV, SEND, Op, tensors_at
 from trainmon.engines.compiler import never_compile
 from trainmon.engines.distributed import ranks_of
 from trainmon.engines.patches import Patches
+from trainmon.utils.signal_handlers import SuppressOwn
 from trainmon.utils.weak import WeakSet
 
 _keys_after = private.find("torch._C:_dispatch_keyset_full_after", "collectives that C++ issues")
@@ -50,7 +50,7 @@ class CollectiveCall:
         """
         if self.work.is_completed():
             return True
-        with contextlib.suppress(RuntimeError):  # Some `Work` objects have no future.
+        with SuppressOwn(RuntimeError):  # Some `Work` objects have no future.
             return all(tensor.is_cpu for tensor in self.outputs) and bool(self.work.get_future().done())
         return False
 
@@ -159,7 +159,7 @@ class CollectiveInterceptor:
 
     def _pass(self, describe: Callable[[], Any], run: Callable[[], Any], work_in: Callable[[Any], Any]) -> Any:
         call, listeners = None, list(self._listeners)
-        with contextlib.suppress(Exception):  # The call itself will report any wrong arguments.
+        with SuppressOwn(Exception):  # The call itself will report any wrong arguments.
             call = describe()
         if call is None:
             return run()
@@ -168,7 +168,7 @@ class CollectiveInterceptor:
         outputs, call.outputs = call.outputs, []
         try:
             result = run()
-            with contextlib.suppress(Exception):
+            with SuppressOwn(Exception):
                 call.work, call.outputs = work_in(result), outputs
             return result
         finally:

@@ -13,6 +13,7 @@ from trainmon.engines.autograd import in_backward, is_transformed, next_node_num
 from trainmon.engines.compiler import never_compile
 from trainmon.engines.patches import Patches
 from trainmon.schema import evidence
+from trainmon.utils.signal_handlers import raise_if_from_handler
 
 MAX_NODES = 64
 _SHOWS_ROOTS = private.has("torch.autograd:_make_grads", "the loss, unless it is logged")
@@ -176,7 +177,8 @@ def _saved(node: Any, name: str) -> torch.Tensor | None:
         return None
     try:
         tensor = getattr(node, f"_saved_{name}")
-    except RuntimeError:  # The tensor was freed or changed in place, which the backward itself will report.
+    except RuntimeError as error:  # The tensor was freed or changed in place, which the backward itself will report.
+        raise_if_from_handler(error)
         return None
     return tensor if type(tensor) is torch.Tensor and not (tensor.is_nested or tensor.is_meta) else None
 

@@ -8,6 +8,7 @@ from trainmon.config import ConfigSource, MonitorConfig, load_config
 from trainmon.config.files import is_preset
 from trainmon.schema.errors import logger
 from trainmon.utils.files import replace_file
+from trainmon.utils.signal_handlers import SuppressOwn
 
 _SWITCHED_ON = re.compile(rb"""(\bdynamic_on["']?\s*:\s*)(?:true|True|TRUE|yes|on)\b""")
 
@@ -36,11 +37,10 @@ class ConfigWatch:
         self._state = self._stat()
 
     def _stat(self) -> object:
-        try:
+        with SuppressOwn(OSError, ValueError):
             stat = self._path.stat()
-        except (OSError, ValueError):
-            return None
-        return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
+            return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
+        return None
 
     def poll(self) -> MonitorConfig | None:
         """Return the config if the file has changed since the last call. Raise ConfigError, once, for a bad edit."""

@@ -3,12 +3,11 @@
 import logging
 import os
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 from trainmon.schema.errors import DeviceTimeout, TrainingAnomaly, log
-from trainmon.utils.signal_handlers import has_signal_handler
+from trainmon.utils.signal_handlers import raise_if_from_handler
 from trainmon.utils.text import listed_with_count
 from trainmon.utils.threads import BackgroundClock
 
@@ -79,8 +78,8 @@ class ErrorBoundary:
         if isinstance(error, DeviceTimeout):  # The component is sound, and the device may yet go on.
             self.not_observed(str(error), "some steps")
             return
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if self.strict or isinstance(error, TrainingAnomaly) or has_signal_handler(frames):
+        raise_if_from_handler(error)
+        if self.strict or isinstance(error, TrainingAnomaly):
             raise error
         is_news = component not in self.failed
         self.failed.add(component)

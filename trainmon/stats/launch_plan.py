@@ -12,6 +12,7 @@ from trainmon.engines.tensor_forms import form_check
 from trainmon.stats import cpu, gpu
 from trainmon.stats.kernel import ADDRESS, INDEX, Kernel, Strided
 from trainmon.stats.views import PLAIN_TYPES, is_dense, memory_axes, sample_plan
+from trainmon.utils.signal_handlers import raise_if_from_handler
 
 # No tensor has an offset this large, so a higher address needs no check. A lower one may be real too: the heap of a
 # Python that is not position-independent, such as Debian's, lies there.
@@ -54,8 +55,9 @@ def locate(tensor: torch.Tensor) -> Place | None:
                 return found[0], address, tensor.numel(), found[1]
             if tensor.numel() and not (tensor.is_complex() or tensor.is_quantized):
                 return None, address, tensor.numel(), 0
-    except RuntimeError:  # Sparse, oneDNN and transformed tensors have no address, and nested tensors no strides.
-        pass
+    # Sparse, oneDNN and transformed tensors have no address, and nested tensors no strides.
+    except RuntimeError as error:
+        raise_if_from_handler(error)
     return None
 
 
@@ -68,7 +70,8 @@ def locate_strided(tensor: torch.Tensor) -> tuple[Kernel, Strided] | None:
         if _lacks_memory(tensor) or tensor.is_neg() or 0 in strides or not tensor.numel():
             return None
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_from_handler(error)
         return None
     return found and (found[0], Strided(address, found[1], *memory_axes(tensor.shape, strides)))
 

@@ -15,6 +15,7 @@ from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale, Strided
 from trainmon.stats.launch_plan import LaunchPlan, Place, kernel_for, locate, locate_strided, plan_for
 from trainmon.stats.results import ResultRows, row_of
 from trainmon.stats.views import SAMPLE_SIZE, StoredElements, memory_axes, stored_elements
+from trainmon.utils.signal_handlers import SuppressOwn, raise_if_from_handler
 
 
 class Readings(NamedTuple):
@@ -33,10 +34,10 @@ class Samples:
         self.by_kernel: dict[Kernel, tuple[np.ndarray, Any]] = {}
         self.by_ops: dict[Hashable, torch.Tensor] = {}
         for kernel, jobs in plan.jobs.items():
-            with contextlib.suppress(RuntimeError):  # The tensors' own rows report the reason.
+            with SuppressOwn(RuntimeError):  # The tensors' own rows report the reason.
                 self.by_kernel.update({kernel: (jobs, kernel.sample(jobs))} if kernel else {})
         for key, alike in _to_sample_by_ops(tensors, plan).items():
-            with contextlib.suppress(RuntimeError), unintercepted():
+            with SuppressOwn(RuntimeError), unintercepted():
                 self.by_ops[key] = torch_kernel.sample(list(alike.values()))
 
 
@@ -148,7 +149,8 @@ class StatTable(ResultRows):
         first, plan = self.reserve(len(tensors)), plan_for(tensors)
         for kernel, (old_jobs, old) in before.by_kernel.items():
             jobs = plan.jobs.get(kernel)
-            if jobs is not None and np.array_equal(jobs[:, COUNT:], old_jobs[:, COUNT:]):
+            # `np.array_equal` would swallow what a signal's handler raises within it.
+            if jobs is not None and jobs[:, COUNT:].tobytes() == old_jobs[:, COUNT:].tobytes():
                 try:
                     kernel.read_changes(self, first, jobs, old)
                 except RuntimeError as reason:
@@ -192,6 +194,7 @@ class StatTable(ResultRows):
                 self._give_up(rows, reason)
 
     def _give_up(self, rows: Iterable[int], reason: RuntimeError) -> None:
+        raise_if_from_handler(reason)
         self.unobservable.update(dict.fromkeys(rows, str(reason).partition("\n")[0]))
 
 
@@ -219,7 +222,7 @@ def _to_sample_by_ops(tensors: Sequence[torch.Tensor], plan: LaunchPlan) -> dict
     """Group the tensors that no kernel samples, under keys that match only if the samples can be compared."""
     left = {index: tensors[index] for index in plan.jobs[None][:, INDEX].tolist()} if None in plan.jobs else {}
     for index in plan.unusual:
-        with contextlib.suppress(RuntimeError), unintercepted():  # The tensor's own row reports the reason.
+        with SuppressOwn(RuntimeError), unintercepted():  # The tensor's own row reports the reason.
             if (elements := _readable_now(tensors[index]).elements).numel():
                 left[index] = elements
     return {

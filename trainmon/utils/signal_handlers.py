@@ -1,9 +1,28 @@
 """This module recognises the frames in which Python has called a signal's handler."""
 
+import contextlib
 import inspect
 import itertools
+import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, TracebackType
+
+
+class SuppressOwn(contextlib.suppress):
+    """`SuppressOwn` is `contextlib.suppress` for the training thread, where a signal's handler may raise anything."""
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        if error is not None:
+            raise_if_from_handler(error)
+        return super().__exit__(kind, error, trace)
+
+
+def raise_if_from_handler(error: BaseException) -> None:
+    """Raise `error` again if it has come out of a signal's handler, since it is then meant for the training loop."""
+    if has_signal_handler(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def has_signal_handler(frames: Iterable[FrameType]) -> bool:

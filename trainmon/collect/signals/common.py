@@ -21,6 +21,7 @@ from trainmon.schema.records import Series
 from trainmon.stats.streams import refuse_capture
 from trainmon.stats.views import PLAIN_TYPES, Unobservable
 from trainmon.utils.patterns import Patterns
+from trainmon.utils.signal_handlers import raise_if_from_handler
 
 
 def named_by(config: MonitorConfig, *features: Any) -> Patterns:
@@ -101,6 +102,7 @@ class ForwardSignal(Collector):
             with unintercepted():
                 return measure()
         except RuntimeError as reason:
+            raise_if_from_handler(reason)
             self._errors.not_observed(str(reason).partition("\n")[0], f"{kind}/{name}")
             return None
 

@@ -12,6 +12,7 @@ from trainmon.engines.autograd import unintercepted
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds
 from trainmon.stats.torch_kernel import widened
+from trainmon.utils.signal_handlers import raise_if_from_handler
 
 # By Kuczynski and Wozniakowski's bound for a random start, under 1 in 4,000 matrices of side 10,000 is off by 1%.
 LANCZOS_STEPS = 48
@@ -60,6 +61,7 @@ class SpectrumSignal(Collector):
             is_stack = shard[0].ndim == 3 and "expert" in param.name.lower()
             return plain(shard[0]) if is_stack else plain(shard[0]).flatten(1)[None]
         except RuntimeError as reason:
+            raise_if_from_handler(reason)
             self._errors.not_observed(str(reason), f"{kinds.SPECTRUM}/{param.name}")
             return None
 
