@@ -21,7 +21,8 @@ class SuppressOwn(contextlib.suppress):
 
 def raise_if_from_handler(error: BaseException) -> None:
     """Raise `error` again if it has come out of a signal's handler, since it is then meant for the training loop."""
-    if has_signal_handler(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+    # The first frame has caught the error. A look at its locals would tie the two into a cycle that holds its tensors.
+    if has_signal_handler(frame for frame, _ in itertools.islice(traceback.walk_tb(error.__traceback__), 1, None)):
         raise error
 
 
