@@ -13,6 +13,7 @@ EXPECTED = re.compile(
     "|ERR_CONNECTION_RESET"  # One test cuts the connection itself.
     "|status of 400"  # The console lacks the reason, so each refusal is judged by its response.
     "|incident: the run has no"  # The page may ask for the chain of an incident that the next report replaces.
+    "|/facts.*: no such folder"  # One test moves a run away while the page shows its facts.
 )
 
 
