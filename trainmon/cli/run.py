@@ -26,7 +26,7 @@ from trainmon.utils.text import printable
 
 _NOTHING = (
     "nothing trained: no torch optimizer ran on a module. If one did, install trainmon with pip into the Python that "
-    "the command uses, and let the variables TRAINMON_RUN* through to it."
+    "the command uses, let the variables TRAINMON_RUN* through to it, and call gc.freeze() only after the first step."
 )
 
 
