@@ -10,11 +10,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainmon
 from tests.support import OUTPUT
 from tests.support.harness import Plain, assert_harmless, simple_loop, with_adamw
-from tests.support.models import mlp, monitored_run
+from tests.support.models import mlp, mlp_and_adamw, monitored_run, train_step
 from trainmon.analysis.report import analyse
 from trainmon.schema import kinds
 
@@ -343,3 +344,20 @@ def test_attention_under_checkpointing_is_measured_once(use_reentrant):
 
     frame = assert_harmless(with_adamw(Model), simple_loop(shape=(2, 6, 4)), {"collect": ["attention"]})
     assert frame[frame.kind == "attention"].step.tolist() == [0, 1, 2]
+
+
+def test_a_dispatch_mode_sees_no_op_of_a_signal():
+    class Listen(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen[-1].append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, plain, watched = [], mlp_and_adamw(), mlp_and_adamw()
+    config = {"collect": ["precision", "adam", "spectrum"], "format": "api"}
+    with trainmon.TrainerMon(config).set_monitor(*watched) as monitor:
+        for training in (plain, watched):
+            seen.append([])
+            with Listen():
+                train_step(*training)
+        assert {kinds.PRECISION_ACTV, kinds.PRECISION_GRAD, kinds.ADAM, kinds.SPECTRUM} <= set(monitor.latest().kind)
+    assert seen[1] == seen[0]

@@ -15,7 +15,7 @@ from trainmon.stats import streams, torch_kernel
 class Partials(NamedTuple):
     """`Partials` holds partial results on a device, as `torch_kernel.combine` takes them.
 
-    Line i of `values` belongs to row `owners[i]`.
+    Line i of `values` belongs to row `owners[i]`. A vector from `ResultRows.carry` belongs whole to its one owner.
     """
 
     values: torch.Tensor
@@ -69,7 +69,7 @@ class ResultRows:
         """Add a row that brings `vector` to the host unreduced, in `Transfer.vectors`, and return the row's index."""
         row = self.reserve(1)
         self.host[row] = row_of(0.0)
-        self.vectors.append(Partials(vector.unsqueeze(0), [row], streams.current(vector.device)))
+        self.vectors.append(Partials(vector, [row], streams.current(vector.device)))
         return row
 
 
@@ -123,7 +123,8 @@ class Transfer:
         owners = np.array([offset + row for offset, partials in entries for row in partials.owners], int)
         lengths = {offset + partials.owners[0]: partials.values.numel() for offset, partials in vectors}
         with unintercepted():
-            filled = [partials.values[: len(partials.owners)].flatten() for _, partials in entries + vectors]
+            filled = [partials.values[: len(partials.owners)].flatten() for _, partials in entries]
+            filled += [partials.values.flatten() for _, partials in vectors]
             return owners, lengths, streams.HostCopy(filled, {partials.stream for _, partials in entries + vectors})
 
     def wait(self) -> np.ndarray:
