@@ -36,9 +36,9 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, int] |
     return found
 
 
-def _lacks_memory(tensor: torch.Tensor) -> bool:
+def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
     """Return whether the tensor's memory is freed or absent, which makes its address null plus its offset."""
-    return tensor.data_ptr() <= tensor.storage_offset() * tensor.element_size()
+    return address <= tensor.storage_offset() * tensor.element_size()
 
 
 def locate(tensor: torch.Tensor) -> Place | None:
@@ -47,7 +47,7 @@ def locate(tensor: torch.Tensor) -> Place | None:
         return None
     try:
         address = tensor.data_ptr()
-        if (address < _SURELY_REAL and _lacks_memory(tensor)) or tensor.is_neg():
+        if (address < _SURELY_REAL and _lacks_memory(tensor, address)) or tensor.is_neg():
             return None
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
         if tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride()):
@@ -67,7 +67,7 @@ def locate_strided(tensor: torch.Tensor) -> tuple[Kernel, Strided] | None:
         return None
     try:
         address, strides = tensor.data_ptr(), tensor.stride()
-        if _lacks_memory(tensor) or tensor.is_neg() or 0 in strides or not tensor.numel():
+        if _lacks_memory(tensor, address) or tensor.is_neg() or 0 in strides or not tensor.numel():
             return None
         found = kernel_for(_CPU if tensor.is_cpu else tensor.device, tensor.dtype)
     except RuntimeError as error:
@@ -114,7 +114,7 @@ class _PlanTemplate:
         if None in self._jobs and (place := locate(tensors[self._jobs[None][0, INDEX]])) and place[0]:
             return None  # A kernel has been loaded at a later try.
         found = list(map(torch.Tensor.data_ptr, usual))
-        if min(found, default=0) < _SURELY_REAL and any(map(_lacks_memory, usual)):
+        if min(found, default=0) < _SURELY_REAL and any(map(_lacks_memory, usual, found)):
             return None
         addresses = np.zeros(self.size, np.int64)
         addresses[self._usual if self._unusual else slice(None)] = found
