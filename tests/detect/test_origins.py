@@ -234,3 +234,29 @@ def test_a_loop_that_never_steps_is_told_so():
         for _ in range(3):
             model(torch.ones(2, 4)).sum().backward()
     assert ["none came in 3 backward passes" in entry["reason"] for entry in analyse(OUTPUT).not_observed] == [True]
+
+
+class WithLoss(nn.Module):
+    """It returns its loss, as a Hugging Face model does. The gradients within are a millionth of the loss's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.act, self.last = nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.last(self.act(self.first(x))).sub(1).square().mean() * 1e-5
+
+
+def test_a_spike_in_the_backward_is_placed_although_the_model_returns_its_loss():
+    torch.manual_seed(0)
+    model, factor = WithLoss(), [1]
+    model.act.register_forward_hook(lambda _, args, output: output.detach() + (output - output.detach()) * factor[0])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for step in range(30):
+            factor[0] = 1e4 if step == 25 else 1
+            optimizer.zero_grad()
+            model(torch.randn(64, 4)).backward()
+            optimizer.step()
+    incident = the_incident(monitor)
+    assert (incident.rule, incident.step, incident.name, incident.module) == ("spike", 25, "act.input", "act")

@@ -194,9 +194,12 @@ def _top_of_peers(usual: np.ndarray, roles: np.ndarray) -> np.ndarray:
 
 
 def _is_noise(usual: np.ndarray, level: np.ndarray, roles: np.ndarray) -> np.ndarray:
-    """Mark the gradients that were rounding noise beside their peers, and whose `level` is under the peers'."""
+    """Mark the weight gradients that were rounding noise beside their peers, and whose `level` is under the peers'.
+
+    An activation's gradient is small by nature, above all beside that of a loss that the model returns, which is 1.
+    """
     top = _top_of_peers(usual, roles)
-    return (roles > WHOLE_GRADIENT) & (usual < top + np.log(NOISE)) & (level < top)
+    return (roles >= UNREDUCED) & (usual < top + np.log(NOISE)) & (level < top)
 
 
 def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.ndarray) -> np.ndarray:
