@@ -260,3 +260,39 @@ def test_a_spike_in_the_backward_is_placed_although_the_model_returns_its_loss()
             optimizer.step()
     incident = the_incident(monitor)
     assert (incident.rule, incident.step, incident.name, incident.module) == ("spike", 25, "act.input", "act")
+
+
+class Seq2Seq(nn.Module):
+    """It returns its encoder's output too, which `readers` layers have taken."""
+
+    def __init__(self, readers):
+        super().__init__()
+        self.encoder, self.readers = nn.Linear(4, 8), nn.ModuleList(Faulty(8, 2) for _ in range(readers))
+
+    def forward(self, x):
+        hidden = self.encoder(x)
+        return {"logits": sum(reader(hidden) for reader in self.readers), "hidden": hidden}
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+@pytest.mark.parametrize(
+    ("is_in_loss", "name", "module"), [(False, "readers.0.input", "readers.0"), (True, ".output_hidden", None)]
+)
+def test_a_hidden_state_that_the_model_returns_is_followed_to_its_faulty_use(readers, is_in_loss, name, module):
+    model = Seq2Seq(readers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for step in range(3):
+            model.readers[0].fault = "backward" if step == 2 and not is_in_loss else None
+            optimizer.zero_grad()
+            logits, hidden = model(torch.randn(16, 4)).values()
+            hidden = Spoil.apply(hidden) if step == 2 and is_in_loss else hidden
+            (logits.square().mean() + hidden.square().mean()).backward()
+            optimizer.step()
+    incident = the_incident(monitor)
+    assert (incident.step, incident.name, incident.module, incident.candidates) == (2, name, module, [])
+    assert ("beyond the model's output" in incident.message) == is_in_loss
+
+    next(OUTPUT.glob("*/actv_grad_part_*.csv")).unlink()
+    (incident,) = analyse(OUTPUT, rescan=True).incidents
+    assert sorted(incident.candidates) == [".output_hidden", *(f"readers.{one}.input" for one in range(readers))]

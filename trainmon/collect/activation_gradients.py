@@ -105,11 +105,13 @@ class GradientReader:
         self._without_parts = outline
         by_edge = {(state.node_number, state.index): state for state in states if state.slots}
         for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
-            if len(uses) < 2:
+            # A tensor that is returned after a module has taken it may have a use beyond the outputs.
+            beyond = [None] * (by_edge[edge].slots[0][1][0] == "o")
+            if len(uses) + len(beyond) < 2:
                 continue
             # A residual sum passes its gradient on unchanged, so it cannot be the cause of a fault.
             parts = [(node, index, _taker(by_edge[edge], node)) for node, index in uses if not autograd.is_sum(node)]
-            for node, index, taker in parts if len({taker for *_, taker in parts}) > 1 else ():
+            for node, index, taker in parts if len({*(taker for *_, taker in parts), *beyond}) > 1 else ():
                 if taker is not None:
                     self._without_parts = None
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))

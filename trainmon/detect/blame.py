@@ -159,20 +159,8 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
     series = record.layout.series
     same_pass = [row for row in flagged if (places[row, :3] == places[flagged[0], :3]).all()]
     totals = [row for row in same_pass if series[row].kind == kinds.ACTV_GRAD] or same_pass
-    first = totals[0]
-    module, side = split_slot(series[first].name)
-    if side == "output":
-        parent = _parent([module], _modules(record, first))
-        if parent is not None:
-            return _in_parent(record, parent, totals)
-        # The gradient came from outside the model: from the loss, or from the next pipeline stage.
-        loss = record.layout.scalar_rows.get(records.LOSS)
-        if loss is not None and loss in flagged:
-            return Blame(loss, "loss")
-        return Blame(first, "backward" if module else "beyond", inherited=True)
-
-    rows, modules = _takers(record, totals), _modules(record, first)
-    takers = dict(rows)
+    first, rows, modules = totals[0], _takers(record, totals), _modules(record, totals[0])
+    is_returned, takers = split_slot(series[first].name)[1] == "output", dict(rows)
     parts = {
         series[row]._replace(kind=kinds.ACTV_GRAD): row in flagged
         for row in record.layout.rows_by_kind.get(kinds.ACTV_GRAD_PART, np.empty(0, int)).tolist()
@@ -181,6 +169,10 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
         suspects = {module: row for module, row in rows if parts.get(series[row])}
     else:
         suspects = {module: row for module, row in takers.items() if not any(is_inside(m, module) for m in takers)}
+        if suspects and is_returned:  # The gradient may as well have come from whatever got the tensor as a result.
+            return Blame(first, "backward", candidates=tuple(series[row].name for row in (first, *suspects.values())))
+    if not suspects and is_returned:
+        return _after_output(record, totals, flagged)
     if not suspects:  # Every module that took the tensor added a clean gradient to it.
         parent = _parent(list(takers), modules)
         return Blame(first, "backward", inherited=True) if parent is None else _in_parent(record, parent, totals)
@@ -188,6 +180,19 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
     if len(suspects) > 1:
         return Blame(row, "backward", candidates=tuple(series[row].name for row in suspects.values()))
     return Blame(row, "backward", module, any(is_inside(other, module) for other in modules))
+
+
+def _after_output(record: StepRecord, totals: list[int], flagged: list[int]) -> Blame:
+    """Blame the code that used the module's output whose gradient is the first of `totals`."""
+    module = split_slot(record.layout.series[totals[0]].name)[0]
+    parent = _parent([module], _modules(record, totals[0]))
+    if parent is not None:
+        return _in_parent(record, parent, totals)
+    # The gradient came from outside the model: from the loss, or from the next pipeline stage.
+    loss = record.layout.scalar_rows.get(records.LOSS)
+    if loss is not None and loss in flagged:
+        return Blame(loss, "loss")
+    return Blame(totals[0], "backward" if module else "beyond", inherited=True)
 
 
 def _block_backward(record: StepRecord, row: int) -> Blame:
@@ -204,14 +209,21 @@ def _block_backward(record: StepRecord, row: int) -> Blame:
 def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
     """Return (module, row) for each module that took the first flagged tensor as an input.
 
-    The rows of a shared input are recognised by being adjacent in `totals` and having equal statistics.
+    The rows of one tensor are recognised by being adjacent in `totals` and having equal statistics. Before the takers
+    come the modules around them that return the tensor, as a model returns its hidden states.
     """
     takers: list[tuple[str, int]] = []
+    returners: list[str] = []
     for row in totals:
         module, side = split_slot(record.layout.series[row].name)
-        if takers and (side != "input" or not np.array_equal(record.values[row], record.values[totals[0]], True)):
+        if not np.array_equal(record.values[row], record.values[totals[0]], True):
             break
-        takers.append((module, row))
+        if side == "output" and not takers:
+            returners.append(module)
+        elif side == "input" and all(is_inside(module, outer) for outer in returners):
+            takers.append((module, row))
+        else:
+            break
     return takers
 
 
