@@ -128,6 +128,37 @@ def test_blips_of_the_loss_are_one_remark_and_a_tensor_that_jumps_a_hundredfold_
     assert "came back 2 times, last at step 300" in blips.message
 
 
+@pytest.mark.parametrize("at", [OUTPUT, GRADIENT])
+@pytest.mark.parametrize("harmful", [300, 1800])
+def test_blips_that_keep_coming_do_not_take_in_a_harmful_spike(at, harmful):
+    """GPT-2 has such blips, whenever a batch holds a token that gets a huge activation. By step 1,800, over 200."""
+    steps = [{OUTPUT: value, GRADIENT: value} for value in noise(harmful + 1, 0.02)]
+    for rows in steps[30::7]:
+        rows[OUTPUT] *= 10
+    steps[harmful][at] *= 1000
+    blips, jump = rank_incidents(judged(steps)[1])
+    assert (blips.severity, blips.step, blips.count) == ("info", 30, len(steps[30::7]))
+    assert ("at least 199 times" in blips.message) == (harmful == 1800)
+    assert f"last at step {range(30, harmful, 7)[-1]}." in blips.message
+    assert (jump.severity, jump.step, jump.name) == ("warning", harmful, at.name)
+
+
+def test_a_first_blip_is_the_origin_of_a_harmful_spike_soon_after():
+    steps = [{OUTPUT: value, GRADIENT: value} for value in noise(60, 0.02)]
+    steps[40][OUTPUT] *= 10
+    steps[45][GRADIENT] *= 1000
+    (incident,) = rank_incidents(judged(steps)[1])
+    assert (incident.severity, incident.step, incident.name, incident.last_step) == ("warning", 40, OUTPUT.name, 45)
+
+
+def test_a_spike_that_harms_one_rank_takes_in_the_blips_of_the_others():
+    def episodes(rank, factor):
+        return judged([{OUTPUT: value} for value in [*noise(40, 0.02), factor]], rank)[1]
+
+    (incident,) = rank_incidents([*episodes(0, 1000), *episodes(1, 10), *episodes(2, 10)])
+    assert (incident.severity, incident.ranks) == ("warning", [0, 1, 2])
+
+
 def test_a_lasting_jump_is_one_incident_and_then_the_new_level():
     values = noise(50) + [100 * value for value in noise(150)]
     values[180] = 1e5

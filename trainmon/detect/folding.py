@@ -46,7 +46,10 @@ class EpisodeTracker:
         self._open[subject] = episode, self.now + 1 + quiet_steps
 
     def add(self, step: int, findings: StepFindings) -> None:
-        """Add a step rule's findings to its ongoing episode, else to a recent one at that tensor, else to a new one."""
+        """Add a step rule's findings to its ongoing episode, else to a recent one at that tensor, else to a new one.
+
+        A fault that may pass and has done no harm ends at its first quiet step, so that it takes in no later fault.
+        """
         if findings.flags.diagnosis is not None:
             self._add_diagnosis(step, findings, findings.flags.diagnosis)
             return
@@ -55,14 +58,16 @@ class EpisodeTracker:
         if episode is None:
             alike = [one for one in self.episodes if (one.origin.rule, one.severity) == (rule.name, severity)]
             if len(alike) >= MAX_EPISODES:
-                self.extend(alike[-1], step, len(findings), alike[-1].tensor, RELAPSE_STEPS)
+                relapse = -1 if rule.is_harmless(severity) else RELAPSE_STEPS
+                self.extend(alike[-1], step, len(findings), alike[-1].tensor, relapse)
                 return
             episode = self.find((new := findings.start_episode()).tensor) or new
         episode.severity = min(episode.severity, severity, key=SEVERITIES.index)
-        self.extend(episode, step, len(findings), episode.tensor, RELAPSE_STEPS)
+        relapse, patience = (0, 0) if rule.is_harmless(episode.severity) else (RELAPSE_STEPS, rule.patience)
+        self.extend(episode, step, len(findings), episode.tensor, relapse)
         if findings.reaches_next_step:
             episode.open_until = step + 1 + rule.patience
-            self.extend(episode, step, 0, (rule.name,), rule.patience)
+            self.extend(episode, step, 0, (rule.name,), patience)
 
     def _add_diagnosis(self, step: int, findings: StepFindings, found: Diagnosis) -> None:
         episode = self.find(subject := (findings.rule.name, found.cause))

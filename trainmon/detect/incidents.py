@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from trainmon.detect.folding import MAX_EPISODES
 from trainmon.detect.registry import RULES
 from trainmon.detect.rule import Rule
 from trainmon.schema import kinds, records
@@ -71,6 +72,7 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
     by_tensor: dict[object, list[Episode]] = {}
     job_wide: dict[str, list[Episode]] = {}
+    harmless_at: set[object] = set()
     for episode in sorted(episodes, key=precedence):
         if _rule_of(episode).stands_alone:
             group = job_wide.get(episode.origin.rule)
@@ -88,11 +90,20 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
             continue
         hosts = [host for host in hosts if not host.is_over(episode.origin.step)]
         host = next((host for host in hosts if host.explains(episode)), None)
-        if host is None:
+        is_harmless = _rule_of(episode).is_harmless(episode.severity)
+        # What has passed without harm at this tensor before is the model's habit, and explains nothing.
+        is_habit = is_harmless and episode.tensor in harmless_at
+        if is_harmless:
+            harmless_at.add(episode.tensor)
+        if is_habit and host is None:
+            groups.append([episode])
+        elif host is None:
             host = _Group(episode)
             hosts = sorted([host, *hosts], key=lambda one: one.level)
             groups.append(host.episodes)
             by_tensor[episode.tensor] = host.episodes
+        elif is_habit:
+            host.episodes.append(episode)
         else:
             host.add(episode)
     return _merge_passed(groups)
@@ -103,7 +114,7 @@ def _merge_passed(groups: list[list[Episode]]) -> list[list[Episode]]:
     firsts: dict[str, list[Episode]] = {}
     merged = []
     for group in groups:
-        has_passed = _rule_of(group[0]).may_pass and all(episode.severity == "info" for episode in group)
+        has_passed = all(_rule_of(group[0]).is_harmless(episode.severity) for episode in group)
         if has_passed and (first := firsts.setdefault(group[0].origin.rule, group)) is not group:
             first += group
         else:
@@ -131,8 +142,9 @@ def _level(episode: Episode) -> int:
 
 def _how_it_passed(group: list[Episode]) -> str:
     steps = sorted({episode.origin.step for episode in group})
-    again = f", and came back {counted(len(steps) - 1, 'time')}, last at step {steps[-1]}" if len(steps) > 1 else ""
-    return f" It did not last{again}."
+    times, last = counted(len(steps) - 1, "time"), max(episode.last_step for episode in group)
+    times = f"at least {times}" if len(steps) >= MAX_EPISODES else times
+    return f" It did not last, and came back {times}, last at step {last}." if len(steps) > 1 else " It did not last."
 
 
 def _link(finding: Finding) -> dict[str, Any]:
@@ -159,7 +171,7 @@ def fold(group: list[Episode], is_abandoned: bool = False) -> Incident:
     at_once = f" It showed there on {len(tied):,} ranks at once." if len(tied) > 1 else ""
     candidates = first.candidates or [f"{origin.name} on rank {rank}" for rank in tied[:MAX_CANDIDATES] if at_once]
     severity = min((episode.severity for episode in latest.values()), key=SEVERITIES.index)
-    passed = _how_it_passed(group) if severity == "info" and _rule_of(first).may_pass else ""
+    passed = _how_it_passed(group) if _rule_of(first).is_harmless(severity) else ""
     return Incident(
         id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:12],
         severity=severity,

@@ -142,6 +142,11 @@ class Rule:
         self.args: Any = self.Args(**args)
 
     @classmethod
+    def is_harmless(cls, severity: Severity) -> bool:
+        """Return whether an episode or an incident of this severity is a fault that may pass, and has done no harm."""
+        return cls.may_pass and severity == "info"
+
+    @classmethod
     def symptom(cls, op: str, value: float | None, expected: float | None) -> str:
         """Say what is wrong with a tensor, as the predicate of a sentence. A template in `symptoms` overrides this."""
         if value is None:
