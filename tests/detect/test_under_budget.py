@@ -98,6 +98,14 @@ def test_a_fault_that_only_full_steps_show_brings_them_on(rule, parts):
     assert 60 <= incident.step <= 65
 
 
+def test_a_fault_that_goes_on_asks_for_no_more_full_steps_once_it_is_reported():
+    run(Loop(150, with_switch, before=at(60, detaching), update=plain_update))
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.rule, incident.step) == ("no_gradient", 60)
+    # The rule doubts from the third step without a gradient, and is sure at the twentieth.
+    assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(64, 91)]
+
+
 def test_a_lasting_fault_is_one_incident_across_the_gaps():
     def make_model():
         return nn.Sequential(classifier(), Apply(lambda _, x: x, spare=nn.Linear(2, 2)))

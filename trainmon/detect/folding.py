@@ -62,6 +62,7 @@ class EpisodeTracker:
                 self.extend(alike[-1], step, len(findings), alike[-1].tensor, relapse)
                 return
             episode = self.find((new := findings.start_episode()).tensor) or new
+        findings.is_news = not episode.count or SEVERITIES.index(severity) < SEVERITIES.index(episode.severity)
         episode.severity = min(episode.severity, severity, key=SEVERITIES.index)
         relapse, patience = (0, 0) if rule.is_harmless(episode.severity) else (RELAPSE_STEPS, rule.patience)
         self.extend(episode, step, len(findings), episode.tensor, relapse)

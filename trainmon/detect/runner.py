@@ -64,9 +64,13 @@ class RuleRunner:
         return rule.needs_full_steps or (origin.kind, origin.name) not in record.layout.derive(_names)
 
     def suspicions(self, record: StepRecord, findings: list[StepFindings]) -> list[object]:
-        """Return a subject for each reason to look closer after `record`, in which the rules found `findings`."""
-        found: list[object] = [(one.rule.name, one.severity) for one in findings if one.flags.diagnosis is None]
-        found += [rule.name for rule in self.rules if rule.is_suspicious(record)]
+        """Return a subject for each reason to look closer after `record`, in which the rules found `findings`.
+
+        A fault that merely goes on is no reason, since further findings would only join its episode.
+        """
+        found: list[object] = [(one.rule.name, one.severity) for one in findings if one.is_news]
+        suspicious = (rule.name for rule in self.rules if rule.is_suspicious(record))
+        found += [name for name in suspicious if self._tracker.find((name,)) is None]
         return [one for one in found if one not in self._mutes.silenced_rules]
 
     def note_checkpoint(self, record: StepRecord) -> None:
