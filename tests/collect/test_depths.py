@@ -76,6 +76,18 @@ def layers_of_lists():
     return model
 
 
+def one_shared_layer():
+    class Body(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(4, 4)])
+
+        def forward(self, x):
+            return self.layers[0](self.layers[0](x))
+
+    return nn.Sequential(Body(), nn.Linear(4, 2))
+
+
 def mixtures():
     def mixture():
         return nn.Sequential(nn.Linear(8, 8), nn.Sequential(block(), block()))
@@ -88,6 +100,7 @@ def mixtures():
     [
         (mlp, ["fc1.input", "fc1.output", "act.output", "fc2.output"]),
         (mixtures, BLOCKS[1:-1]),
+        (one_shared_layer, ["0.input", *["0.layers.0.input", "0.layers.0.output"] * 2, "0.output", "1.output"]),
         (layers_of_lists, ["body.blocks.0.0.input", *(f"body.blocks.{n // 2}.{n % 2}.output" for n in range(4))]),
     ],
 )

@@ -1,7 +1,7 @@
 """This module decides which steps are observed in full under a `budget`, and which modules a sentinel step reads."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
 
@@ -33,7 +33,8 @@ class DepthSchedule:
 def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
     """Return the blocks of each outermost container that repeats a class, such as a transformer's layers.
 
-    In a model without such a container, the blocks are the root's children.
+    In a model without such a container, the blocks are the root's children and the items of each outermost list in
+    them. Such a list may hold one layer that runs many times, as ALBERT's does.
     """
     own = {info.module: info for info in modules if not info.is_wrapper}
     children: dict[tuple[int, str], list[ModuleInfo]] = {}
@@ -46,13 +47,21 @@ def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
             # A list or a dict is never called, so its items stand in for it.
             yield from members(child) if isinstance(child.module, nn.ModuleList | nn.ModuleDict) else [child]
 
-    def stacks(info: ModuleInfo) -> Iterator[list[ModuleInfo]]:
+    def repeats(info: ModuleInfo) -> bool:
         counts = Counter(type(member.module) for member in members(info))
-        if isinstance(info.module, _CONTAINERS) and max(counts.values(), default=0) > 1:
+        return isinstance(info.module, _CONTAINERS) and max(counts.values(), default=0) > 1
+
+    def stacks(info: ModuleInfo, is_stack: Callable[[ModuleInfo], bool]) -> Iterator[list[ModuleInfo]]:
+        if is_stack(info):
             yield list(members(info))
         else:
             for child in children.get((info.stage, info.name), ()):
-                yield from stacks(child)
+                yield from stacks(child, is_stack)
+
+    def stand_ins(root: ModuleInfo) -> Iterator[list[ModuleInfo]]:
+        yield list(members(root))
+        for member in members(root):
+            yield from stacks(member, lambda info: isinstance(info.module, nn.ModuleList))
 
     roots = [info for info in own.values() if info.is_root]
-    return [stack for root in roots for stack in list(stacks(root)) or [list(members(root))] if stack]
+    return [stack for root in roots for stack in list(stacks(root, repeats)) or stand_ins(root) if stack]
