@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import OUTPUT
 from tests.support.models import Faulty, Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
@@ -296,3 +297,19 @@ def test_a_hidden_state_that_the_model_returns_is_followed_to_its_faulty_use(rea
     next(OUTPUT.glob("*/actv_grad_part_*.csv")).unlink()
     (incident,) = analyse(OUTPUT, rescan=True).incidents
     assert sorted(incident.candidates) == [".output_hidden", *(f"readers.{one}.input" for one in range(readers))]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("module", ["mixer.k", "mixer.out", "last"])
+def test_the_module_is_named_within_a_checkpoint_around_several_modules(module, use_reentrant):
+    def make_model():
+        def rest(x):
+            return model.last(model.mixer(model.norm(x)))
+
+        model = mixer_net()
+        model.norm = nn.LayerNorm(8)
+        model.forward = lambda x: checkpoint(rest, model.first(x), use_reentrant=use_reentrant)
+        return model
+
+    incident = the_incident(monitored_run(None, 3, fault_at(2, module, "backward"), make_model))
+    assert (incident.name, incident.module, incident.candidates) == (f"{module}.input", module, [])

@@ -42,18 +42,21 @@ class _Seen:
 class _Scope:
     """A `_Scope` holds the state of the outermost module call that is running on a thread.
 
-    `forward` is None if the call is not recorded. `is_recomputing` marks a recomputation by activation checkpointing.
+    `forward` is None if the call is not recorded. `recomputed` is given for a recomputation by activation
+    checkpointing, and holds the tensors that its earlier calls have seen.
     """
 
-    def __init__(self, forward: Forward | None, is_recomputing: bool = False, is_evaluation: bool = False) -> None:
+    def __init__(
+        self, forward: Forward | None, recomputed: dict[int, _Seen] | None = None, is_evaluation: bool = False
+    ) -> None:
         self.forward = forward
-        self.is_recomputing = is_recomputing
+        self.is_recomputing = recomputed is not None
         self.is_evaluation = is_evaluation
         self.is_compiled = False
         # Within the outermost call of a sentinel step's forward, only the blocks are read.
         self.reads_blocks_only = forward is not None and not forward.is_full
         self.stack: list[Call] = []
-        self.seen: dict[int, _Seen] = {}
+        self.seen = {} if recomputed is None else recomputed
         self.states: list[GradHookState] = []
         self.count_collectives = collective_counter() if forward else int
 
@@ -71,6 +74,9 @@ class ActivationReader:
         self._sites = Sites()
         self._gradients = GradientReader(context, forwards.reach, self._sites)
         self._thread = _Thread()
+        # A checkpointed function may call several modules. A tensor between two of them must get one hook, or else its
+        # gradient would show at the first one's output before the second one's input. The key is the forward's `seq`.
+        self._recomputed: dict[int, dict[int, _Seen]] = {}
         # A training forward has begun at each of these modules.
         self.outermost: set[ModuleKey] = set()
         self._wants_contributions = "activation_gradients" in context.config.collect
@@ -81,7 +87,7 @@ class ActivationReader:
         return self._thread.scope is not None and self._thread.scope.is_compiled
 
     def forget_interrupted_calls(self) -> None:
-        self._thread.scope = None
+        self._thread.scope, self._recomputed = None, {}
 
     def enter(self, hooked: HookedModule, slots: Slots, has_grad: bool, places: Places = None) -> Any:
         """Open a call of a module, and read its inputs.
@@ -205,7 +211,10 @@ class ActivationReader:
             if callers:
                 waiting = [one for one in callers if one.awaiting.get(hooked)]
                 waiting = waiting or [one for one in callers if one.awaiting]
-                return _Scope(waiting[0], is_recomputing=True) if waiting else _Scope(None)
+                if not waiting:
+                    return _Scope(None)
+                self._recomputed = {waiting[0].seq: self._recomputed.get(waiting[0].seq, {})}
+                return _Scope(waiting[0], self._recomputed[waiting[0].seq])
             # An outermost call in a reentrant checkpoint first ran without grad, so this run stands in for it.
         if not has_grad:
             self._steps.release()
@@ -237,8 +246,8 @@ class ActivationReader:
     def _hook_gradient(
         self, scope: _Scope, forward: Forward, call: Call, slot: str, tensor: torch.Tensor, seen: _Seen
     ) -> None:
-        if seen.hook_state is None:
-            seen.hook_state = self._gradients.hook(tensor, seen.shape, forward, call)
+        if seen.hook_state is None or scope.is_recomputing:  # An earlier scope may have hooked a recomputed tensor.
+            seen.hook_state = seen.hook_state or self._gradients.hook(tensor, seen.shape, forward, call)
             scope.states.append(seen.hook_state)
         # A leaf outlives the forward, so its hook must not keep the forward alive.
         seen.hook_state.standing_in(call, slot, None if seen.hook_state.node_number == autograd.LEAF else forward)
