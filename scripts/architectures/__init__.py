@@ -1,0 +1,1 @@
+"""This package scores where trainmon places faults in models that others wrote."""
