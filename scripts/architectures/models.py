@@ -6,8 +6,6 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from trainmon.engines.autograd import next_node_number
-
 TASKS = {
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
@@ -18,8 +16,8 @@ TASKS = {
     ),
 }
 NAMES = [f"{task}:{kind}" for task, (_, kinds) in TASKS.items() for kind in kinds]
-# Larger models and longer graphs would make the scoring take hours.
-MAX_WEIGHTS, MAX_NODES = 500_000, 1_000
+# More weights, or more tensors and elements saved for the backward, would make the scoring take hours.
+MAX_WEIGHTS, MAX_SAVED, MAX_ELEMENTS = 500_000, 600, 2_000_000
 # Each architecture has its own names for the same sizes.
 _SIZES = {
     0: "pad_token_id decoder_start_token_id",
@@ -53,9 +51,15 @@ def make_model(name: str) -> Any:
     with torch.device("meta"):
         if config.sub_configs or TASKS[task][0].from_config(config).num_parameters() > MAX_WEIGHTS:
             raise ValueError("too large")
-    model, first_node = TASKS[task][0].from_config(config).float().train(), next_node_number()
-    loss = model(**make_batch(name)).loss
-    if next_node_number() - first_node > MAX_NODES:
+    model, saved = TASKS[task][0].from_config(config).float().train(), []
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor.numel())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        loss = model(**make_batch(name)).loss
+    if len(saved) > MAX_SAVED or sum(saved) > MAX_ELEMENTS:
         raise ValueError("too slow")
     loss.backward()
     return model

@@ -1,7 +1,6 @@
 """This module makes one layer of a model faulty for a step, and grades where the monitors say that the fault began."""
 
 import contextlib
-import copy
 import math
 import random
 from collections.abc import Mapping
@@ -112,7 +111,7 @@ def run_trial(name: str, seed: int, layer: str | None = None) -> list[Grade]:
     chooser, grades = random.Random(f"{name}{seed}"), []
     for cases in RUNS if layers else ():
         chosen = {FAULTS[case]: chooser.choice(layers) for case in cases}
-        found, struck = _train(name, copy.deepcopy(model), chosen)
+        found, struck = _train(name, make_model(name), chosen)
         for config, incidents in found.items():
             grades += [
                 _grade(case, config, chosen[FAULTS[case]], incidents) for case in cases if FAULTS[case] in struck
