@@ -1,13 +1,10 @@
 """Makes a layer faulty in each architecture of transformers that trains at a tiny size, and prints what was said."""
 
 import argparse
-import multiprocessing
-import os
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from scoring.trials import prepare_process
+from scoring.trials import process_pool
 
 from architectures.models import NAMES
 from architectures.trials import CONFIGS, FAULTS, HEALTHY, run_trial
@@ -21,9 +18,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no architecture {unknown.pop()!r}")
     names, outcomes = arguments.names or NAMES, Counter[tuple[str, str, str]]()
-    with ProcessPoolExecutor(
-        min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn"), prepare_process
-    ) as pool:
+    with process_pool() as pool:
         for name, grades in zip(names, pool.map(partial(run_trial, seed=arguments.seed), names), strict=True):
             outcomes.update(grade[:3] for grade in grades)
             for grade in (grade for grade in grades if grade.outcome not in ("right", "quiet")):

@@ -1,15 +1,12 @@
 """Trains with each fault and with none, and prints the scores as Markdown."""
 
 import argparse
-import multiprocessing
-import os
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from scoring.healthy import HEALTHY, STEPS
 from scoring.peers import PEERS
-from scoring.trials import Trial, prepare_process, run_trial
+from scoring.trials import Trial, process_pool, run_trial
 from trainmon.demo.faults import FAULTS
 
 
@@ -59,9 +56,7 @@ def main() -> None:
     if unknown := set(arguments.runs) - {*FAULTS, *HEALTHY}:
         parser.error(f"no run {unknown.pop()!r}")
     jobs = [(name, seed) for name in arguments.runs or [*HEALTHY, *FAULTS] for seed in arguments.seeds]
-    with ProcessPoolExecutor(
-        min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn"), prepare_process
-    ) as pool:
+    with process_pool() as pool:
         trials = list(pool.map(partial(run_trial, budget=arguments.budget), *zip(*jobs, strict=True)))
     if faulty := [trial for trial in trials if trial.name in FAULTS]:
         print_faults(faulty)

@@ -2,8 +2,11 @@
 
 import logging
 import math
+import multiprocessing
+import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -73,7 +76,11 @@ class Trial:
         return "alarm" if any(self.is_in_time(step) for step, _ in self.alarms[peer]) else "silent"
 
 
-def prepare_process() -> None:
+def process_pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn"), _prepare_process)
+
+
+def _prepare_process() -> None:
     torch.set_num_threads(1)
     logging.getLogger("trainmon").setLevel(logging.CRITICAL)
 
