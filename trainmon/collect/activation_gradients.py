@@ -38,6 +38,11 @@ class GradHookState:
         self.node_number = self.index = self.base_index = autograd.LEAF
         self.base_serves = False
 
+    @property
+    def is_returned(self) -> bool:
+        """Return whether the last slot that the tensor filled is an output, so that it may have uses beyond."""
+        return self.slots[0][1].startswith("output")
+
     def standing_in(self, call: Call, slot: str, forward: Forward | None) -> "GradHookState":
         """Note that the tensor fills `slot` of `call`, and return this state. An output slot keeps `forward` alive."""
         if call.hooked.is_recorded:
@@ -105,13 +110,13 @@ class GradientReader:
         self._without_parts = outline
         by_edge = {(state.node_number, state.index): state for state in states if state.slots}
         for edge, uses in autograd.uses_of(by_edge, outputs, oldest).items() if by_edge else ():
-            # A tensor that is returned after a module has taken it may have a use beyond the outputs.
-            beyond = [None] * (by_edge[edge].slots[0][1][0] == "o")
-            if len(uses) + len(beyond) < 2:
+            state = by_edge[edge]
+            if len(uses) < 2 and not state.is_returned:
                 continue
             # A residual sum passes its gradient on unchanged, so it cannot be the cause of a fault.
-            parts = [(node, index, _taker(by_edge[edge], node)) for node, index in uses if not autograd.is_sum(node)]
-            for node, index, taker in parts if len({*(taker for *_, taker in parts), *beyond}) > 1 else ():
+            parts = [(node, index, _taker(state, node)) for node, index in uses if not autograd.is_sum(node)]
+            users = {taker for *_, taker in parts} | ({None} if state.is_returned else set())
+            for node, index, taker in parts if len(users) > 1 else ():
                 if taker is not None:
                     self._without_parts = None
                     node.register_hook(partial(self._arrive_part, weakref.ref(forward), *taker, index))

@@ -75,8 +75,9 @@ class ActivationReader:
         self._gradients = GradientReader(context, forwards.reach, self._sites)
         self._thread = _Thread()
         # A checkpointed function may call several modules. A tensor between two of them must get one hook, or else its
-        # gradient would show at the first one's output before the second one's input. The key is the forward's `seq`.
-        self._recomputed: dict[int, dict[int, _Seen]] = {}
+        # gradient would show at the first one's output before the second one's input.
+        self._recomputed: dict[int, _Seen] = {}
+        self._recomputed_seq: int | None = None
         # A training forward has begun at each of these modules.
         self.outermost: set[ModuleKey] = set()
         self._wants_contributions = "activation_gradients" in context.config.collect
@@ -213,8 +214,9 @@ class ActivationReader:
                 waiting = waiting or [one for one in callers if one.awaiting]
                 if not waiting:
                     return _Scope(None)
-                self._recomputed = {waiting[0].seq: self._recomputed.get(waiting[0].seq, {})}
-                return _Scope(waiting[0], self._recomputed[waiting[0].seq])
+                if self._recomputed_seq != waiting[0].seq:
+                    self._recomputed_seq, self._recomputed = waiting[0].seq, {}
+                return _Scope(waiting[0], self._recomputed)
             # An outermost call in a reentrant checkpoint first ran without grad, so this run stands in for it.
         if not has_grad:
             self._steps.release()

@@ -172,7 +172,7 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
         if suspects and is_returned:  # The gradient may as well have come from whatever got the tensor as a result.
             return Blame(first, "backward", candidates=tuple(series[row].name for row in (first, *suspects.values())))
     if not suspects and is_returned:
-        return _after_output(record, totals, flagged)
+        return _after_output(record, totals, flagged, modules)
     if not suspects:  # Every module that took the tensor added a clean gradient to it.
         parent = _parent(list(takers), modules)
         return Blame(first, "backward", inherited=True) if parent is None else _in_parent(record, parent, totals)
@@ -182,10 +182,10 @@ def _backward(record: StepRecord, flagged: list[int], places: np.ndarray) -> Bla
     return Blame(row, "backward", module, any(is_inside(other, module) for other in modules))
 
 
-def _after_output(record: StepRecord, totals: list[int], flagged: list[int]) -> Blame:
+def _after_output(record: StepRecord, totals: list[int], flagged: list[int], modules: set[str]) -> Blame:
     """Blame the code that used the module's output whose gradient is the first of `totals`."""
     module = split_slot(record.layout.series[totals[0]].name)[0]
-    parent = _parent([module], _modules(record, totals[0]))
+    parent = _parent([module], modules)
     if parent is not None:
         return _in_parent(record, parent, totals)
     # The gradient came from outside the model: from the loss, or from the next pipeline stage.

@@ -37,7 +37,7 @@ class StepFindings:
     """A `StepFindings` holds what one rule flagged in one step of one rank.
 
     `unmuted` marks the rows that are not muted for the rule. `unobserved` is the range of steps between the previous
-    observed step and this one. `is_news` is set if flagged rows, not a diagnosis, begin an episode or make it worse.
+    observed step and this one.
     """
 
     rule: type[Rule]
@@ -47,7 +47,6 @@ class StepFindings:
     pp_stage: int
     unmuted: np.ndarray | None = None
     unobserved: range = range(0)
-    is_news: bool = False
 
     def __len__(self) -> int:
         return len(self.flags.rows)

@@ -45,14 +45,15 @@ class EpisodeTracker:
         episode.count, episode.last_step = episode.count + count, step
         self._open[subject] = episode, self.now + 1 + quiet_steps
 
-    def add(self, step: int, findings: StepFindings) -> None:
+    def add(self, step: int, findings: StepFindings) -> bool:
         """Add a step rule's findings to its ongoing episode, else to a recent one at that tensor, else to a new one.
 
         A fault that may pass and has done no harm ends at its first quiet step, so that it takes in no later fault.
+        Return whether flagged rows, not a diagnosis, have begun an episode or made it worse.
         """
         if findings.flags.diagnosis is not None:
             self._add_diagnosis(step, findings, findings.flags.diagnosis)
-            return
+            return False
         rule, severity = findings.rule, findings.severity
         episode = self.find((rule.name,))
         if episode is None:
@@ -60,15 +61,16 @@ class EpisodeTracker:
             if len(alike) >= MAX_EPISODES:
                 relapse = -1 if rule.is_harmless(severity) else RELAPSE_STEPS
                 self.extend(alike[-1], step, len(findings), alike[-1].tensor, relapse)
-                return
+                return False
             episode = self.find((new := findings.start_episode()).tensor) or new
-        findings.is_news = not episode.count or SEVERITIES.index(severity) < SEVERITIES.index(episode.severity)
+        is_news = not episode.count or SEVERITIES.index(severity) < SEVERITIES.index(episode.severity)
         episode.severity = min(episode.severity, severity, key=SEVERITIES.index)
         relapse, patience = (0, 0) if rule.is_harmless(episode.severity) else (RELAPSE_STEPS, rule.patience)
         self.extend(episode, step, len(findings), episode.tensor, relapse)
         if findings.reaches_next_step:
             episode.open_until = step + 1 + rule.patience
             self.extend(episode, step, 0, (rule.name,), patience)
+        return is_news
 
     def _add_diagnosis(self, step: int, findings: StepFindings, found: Diagnosis) -> None:
         episode = self.find(subject := (findings.rule.name, found.cause))

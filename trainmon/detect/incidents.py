@@ -19,16 +19,19 @@ class _Group:
     and `_explained` those of the rules that its episodes name as their symptoms.
     """
 
-    def __init__(self, first: Episode) -> None:
+    def __init__(self, first: Episode, is_habit: bool) -> None:
         self.episodes: list[Episode] = []
         self.level = _level(first)
         self._open_to_any = -1
         self._going_on: dict[str, int] = {}
         self._explained: dict[str, int] = {}
-        self.add(first)
+        self.add(first, is_habit)
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: Episode, is_habit: bool) -> None:
+        """Add `episode`. A habit is what has passed without harm at this tensor before, and explains nothing."""
         self.episodes.append(episode)
+        if is_habit:
+            return
         for name in episode.explains:
             self._explained[name] = max(self._explained.get(name, -1), episode.open_until)
         # A lesser symptom that lingers must not keep the incident open for the next fault.
@@ -39,7 +42,7 @@ class _Group:
             self._open_to_any = max(self._open_to_any, min(until, onset) if rule.is_lasting else until)
 
     def is_over(self, step: int) -> bool:
-        return step > max(*self._going_on.values(), *self._explained.values(), -1)
+        return step > max([*self._going_on.values(), *self._explained.values()], default=-1)
 
     def explains(self, episode: Episode) -> bool:
         rule, step = _rule_of(episode), episode.origin.step
@@ -91,21 +94,17 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
         hosts = [host for host in hosts if not host.is_over(episode.origin.step)]
         host = next((host for host in hosts if host.explains(episode)), None)
         is_harmless = _rule_of(episode).is_harmless(episode.severity)
-        # What has passed without harm at this tensor before is the model's habit, and explains nothing.
         is_habit = is_harmless and episode.tensor in harmless_at
         if is_harmless:
             harmless_at.add(episode.tensor)
-        if is_habit and host is None:
-            groups.append([episode])
-        elif host is None:
-            host = _Group(episode)
+        if host is None:
+            host = _Group(episode, is_habit)
             hosts = sorted([host, *hosts], key=lambda one: one.level)
             groups.append(host.episodes)
-            by_tensor[episode.tensor] = host.episodes
-        elif is_habit:
-            host.episodes.append(episode)
+            if not is_habit:
+                by_tensor[episode.tensor] = host.episodes
         else:
-            host.add(episode)
+            host.add(episode, is_habit)
     return _merge_passed(groups)
 
 

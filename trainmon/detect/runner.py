@@ -32,6 +32,8 @@ class RuleRunner:
         self.episodes = self._tracker.episodes
         self._step: int | None = None
         self._unobserved = range(0)
+        # These rules and severities have begun an episode in the last record, or made one worse.
+        self._news: list[object] = []
 
     def configure(self, rules: Iterable[Rule], mutes: Mutes) -> None:
         """Set the rules and mutes. A rule that was already in use keeps its state."""
@@ -63,14 +65,13 @@ class RuleRunner:
             return False
         return rule.needs_full_steps or (origin.kind, origin.name) not in record.layout.derive(_names)
 
-    def suspicions(self, record: StepRecord, findings: list[StepFindings]) -> list[object]:
-        """Return a subject for each reason to look closer after `record`, in which the rules found `findings`.
+    def suspicions(self, record: StepRecord) -> list[object]:
+        """Return a subject for each reason to look closer after `record`, which was judged last.
 
         A fault that merely goes on is no reason, since further findings would only join its episode.
         """
-        found: list[object] = [(one.rule.name, one.severity) for one in findings if one.is_news]
         suspicious = (rule.name for rule in self.rules if rule.is_suspicious(record))
-        found += [name for name in suspicious if self._tracker.find((name,)) is None]
+        found = self._news + [name for name in suspicious if self._tracker.find((name,)) is None]
         return [one for one in found if one not in self._mutes.silenced_rules]
 
     def note_checkpoint(self, record: StepRecord) -> None:
@@ -86,6 +87,7 @@ class RuleRunner:
         self, subject_of: Callable[[StepRule], StepRecord | None], record: StepRecord | None, learn_only: Iterable[str]
     ) -> list[StepFindings]:
         usable, found = None if record is None else usable_rows(record), []
+        self._news = []
         with np.errstate(all="ignore"):
             for rule in list(self.rules):
                 try:
@@ -93,7 +95,8 @@ class RuleRunner:
                     findings = subject and self._apply(rule, subject, usable if subject is record else None)
                     if findings and rule.name not in learn_only:
                         found.append(findings)
-                        self._tracker.add(findings.record.step, findings)
+                        if self._tracker.add(findings.record.step, findings):
+                            self._news.append((rule.name, findings.severity))
                 except Exception as error:
                     if self._on_error is None:
                         raise

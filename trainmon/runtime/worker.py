@@ -231,8 +231,7 @@ class Worker:
     def _judge(self, record: StepRecord) -> list[StepFindings]:
         findings = self.runner.judge(record)
         if self._config.budget is not None:
-            subjects = self.runner.suspicions(record, findings)
-            self._budget.look_closer(record.step, self._config.step_interval, subjects)
+            self._budget.look_closer(record.step, self._config.step_interval, self.runner.suspicions(record))
         for rule in self.runner.rules:
             self._context.judged.setdefault(rule.name, [record.step, record.step])[1] = record.step
         return findings
