@@ -156,6 +156,39 @@ def test_an_outlier_among_four_and_its_mute(four):
     assert analyse(OUTPUT).incidents == []
 
 
+def regress(rank, errors):
+    """Each step has one sample on each rank, whose error scales all of that rank's gradients."""
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with trainmon.TrainerMon("light").set_monitor(model, optimizer):
+        for step, error in enumerate(errors):
+            optimizer.zero_grad()
+            output = model(torch.randn(1, 4, generator=torch.Generator().manual_seed(2 * step + rank)))
+            (output - output.detach() - error[rank]).square().mean().backward()
+            optimizer.step()
+
+
+EVEN, UNEVEN = [(1, 1)], [(1, 3), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("errors", "found"),
+    [
+        ([(1, 1e-3), *EVEN * 7], []),
+        ([(100, 1), (1, 100), (100, 1), (1, 100), (1, 100), *EVEN * 3], []),
+        ([*UNEVEN * 15, (1, 1e-4), *EVEN], []),
+        ([(1, 100)] * 8, [(0, 7, 1)]),
+        ([*EVEN * 2, *[(100, 1)] * 4, *EVEN], [(2, 5, 0)]),
+        ([*UNEVEN * 15, (1, 1e-9), *EVEN], [(30, 30, 1)]),
+    ],
+    ids=["fitted at first", "noisy at first", "fitted later", "always high", "high early on", "next to nothing"],
+)
+def test_a_sample_that_is_fitted_by_chance_makes_no_outlier(two, errors, found):
+    two(regress, errors)
+    outliers = [one for one in analyse(OUTPUT).incidents if one.rule == "rank_outlier"]
+    assert [(one.step, one.last_step, one.rank) for one in outliers] == found
+
+
 def garble(rank, op, wrong_rank):
     def before_step(step, model):
         x, is_wrong = torch.full((4,), 1.0 + rank), (rank, step) == (wrong_rank, 2)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -21,8 +21,23 @@ RATE, PEAK_RATE, OVER_PEAK = 0.1, 0.001, 1.5
 MIN_NUMEL = 64
 # A gradient under this share of the step's largest is rounding noise, as that of an attention key's bias is.
 NEGLIGIBLE = 1e-4
+# Until this many steps have been learnt, the run's noise is unknown, so a rank must depart this many times in a row.
+WARM_UP = 4
+# A norm can be near zero by chance, as when the one sample of a batch is fitted, so a lack needs this times the sigmas.
+LOW_SIGMAS = 1.5
 # These columns hold a tensor's history, in logarithms. A SPREAD of zero means that the tensor has no history yet.
 LEVEL, SPREAD, PEAK = range(3)
+
+
+class _Step(NamedTuple):
+    """A `_Step` holds one step's norms as logarithms, with the rows of each tensor beginning at one of `starts`."""
+
+    found: Gathered
+    starts: np.ndarray
+    level: np.ndarray
+    usual: np.ndarray
+    spread_now: np.ndarray
+    matters: np.ndarray
 
 
 class RankOutlier(CrossRankRule):
@@ -46,6 +61,11 @@ class RankOutlier(CrossRankRule):
         self._history = np.zeros((0, 3))
         # This is the largest recent excess of any tensor. Small batches give all tensors the same heavy tails.
         self._peak = 0.0
+        self._num_learnt = 0
+        # These ranks have departed in each of the last `_streak` steps, of which those in `_held` await a verdict.
+        self._odd_ranks: set[int] = set()
+        self._streak = 0
+        self._held: list[tuple[_Step, np.ndarray]] = []
 
     def compare(self, window: RankWindow) -> None:
         found = window.gather(self.name, kinds.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
@@ -59,43 +79,67 @@ class RankOutlier(CrossRankRule):
             starts = np.flatnonzero(changes(step.shard))
             if len(starts) < len(step):
                 self.has_compared = True
-                self._judge(window, step, starts)
+                level = np.log(step.values[:, 0])
+                usual, spread = of_peers(level, starts)
+                matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
+                self._judge(window, _Step(step, starts, level, usual, spread, matters))
 
-    def _judge(self, window: RankWindow, found: Gathered, starts: np.ndarray) -> None:
-        level, past = np.log(found.values[:, 0]), self._history[found.shard]
-        usual, spread_now = of_peers(level, starts)
+    def _judge(self, window: RankWindow, step: _Step) -> None:
+        flagged = self._flag(step, len(window.ranks))
+        odd_ranks = set(step.found.folder[flagged].tolist())
+        if not odd_ranks & self._odd_ranks:
+            for noise, _ in self._held:
+                self._learn(noise)
+            self._odd_ranks, self._streak, self._held = odd_ranks, 0, []
+        if not odd_ranks:
+            self._learn(step)
+            return
+        self._odd_ranks, self._streak = self._odd_ranks & odd_ranks, self._streak + 1
+        self._held.append((step, flagged))
+        if max(self._streak, self._num_learnt) >= WARM_UP:
+            for held, rows in self._held:
+                for index in np.unique(held.found.folder[rows]).tolist():
+                    self._report(window, held, rows, index)
+            self._held = []
+
+    def _measure(self, step: _Step) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each row's past spread, its excess, and the largest excess that is normal."""
+        past = self._history[step.found.shard]
         has_past = past[:, SPREAD] > 0
         # The norm of a tensor with few elements is noisy, so its initial standard deviation is larger.
-        spread = np.where(has_past, past[:, SPREAD], 0.25 + found.values[:, 1] ** -0.5)
+        spread = np.where(has_past, past[:, SPREAD], 0.25 + step.found.values[:, 1] ** -0.5)
         peak = OVER_PEAK * np.maximum(past[:, PEAK], self._peak)
-        limit = np.maximum(self.args.sigmas * np.maximum(spread, spread_now), peak).clip(math.log(self.args.ratio))
+        limit = np.maximum(self.args.sigmas * np.maximum(spread, step.spread_now), peak).clip(math.log(self.args.ratio))
         # A norm must also deviate from the tensor's own history, which shows which of two ranks is the outlier.
-        excess = level - np.where(has_past, np.maximum(usual, past[:, LEVEL]), usual)
-        lack = np.where(has_past, np.minimum(usual, past[:, LEVEL]) - level, 0)
-        matters = np.maximum(level, usual) > np.minimum(level, usual).max() + math.log(NEGLIGIBLE)
+        return spread, step.level - np.where(has_past, np.maximum(step.usual, past[:, LEVEL]), step.usual), limit
+
+    def _flag(self, step: _Step, num_ranks: int) -> np.ndarray:
+        (spread, excess, limit), past, folder = self._measure(step), self._history[step.found.shard], step.found.folder
+        lack = np.where(past[:, SPREAD] > 0, np.minimum(step.usual, past[:, LEVEL]) - step.level, 0)
+        is_low = step.matters & (lack > np.maximum(limit, LOW_SIGMAS * self.args.sigmas * spread))
         # A few small gradients are normal, as for an expert that got few tokens, so most of a rank's must be small.
-        is_low = matters & (lack > limit)
-        low, total = (np.bincount(found.folder, weights, len(window.ranks)) for weights in (is_low, matters))
-        flagged = (matters & (excess > limit)) | (is_low & (2 * low > total)[found.folder])
-        for index in np.unique(found.folder[flagged]).tolist():
-            rows = np.flatnonzero(flagged & (found.folder == index))
-            rows = rows[np.argsort(found.seq[rows], kind="stable")]
-            self._report(window, found.take(rows), np.exp(usual[rows]), int(total[index]))
-        if flagged.any():
-            return
+        low, total = (np.bincount(folder, weights, num_ranks) for weights in (is_low, step.matters))
+        return (step.matters & (excess > limit)) | (is_low & (2 * low > total)[folder])
 
-        counts, first = np.diff(starts, append=len(level)), past[starts]
-        mean = np.add.reduceat(level, starts) / counts
+    def _learn(self, step: _Step) -> None:
+        found, starts, level, usual, _, matters = step
+        spread, excess, limit = self._measure(step)
+        counts, tensors = np.diff(starts, append=len(level)), found.shard[starts]
+        past, mean = self._history[tensors], np.add.reduceat(level, starts) / counts
         square = np.add.reduceat(np.minimum((level - usual) ** 2, limit**2), starts) / counts
-        tensors = found.shard[starts]
-        moved = first[:, LEVEL] + RATE * (mean - first[:, LEVEL])
-        self._history[tensors, LEVEL] = np.where(has_past[starts], moved, mean)
+        moved = past[:, LEVEL] + RATE * (mean - past[:, LEVEL])
+        self._history[tensors, LEVEL] = np.where(past[:, SPREAD] > 0, moved, mean)
         self._history[tensors, SPREAD] = np.sqrt((1 - RATE) * spread[starts] ** 2 + RATE * square)
-        self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * first[:, PEAK], np.maximum.reduceat(excess, starts))
+        self._history[tensors, PEAK] = np.maximum((1 - PEAK_RATE) * past[:, PEAK], np.maximum.reduceat(excess, starts))
         self._peak = excess[matters & (found.values[:, 1] >= MIN_NUMEL)].max(initial=(1 - PEAK_RATE) * self._peak)
+        self._num_learnt += 1
 
-    def _report(self, window: RankWindow, found: Gathered, usual: np.ndarray, total: int) -> None:
-        info, findings = window.ranks[found.folder[0]], []
+    def _report(self, window: RankWindow, step: _Step, flagged: np.ndarray, index: int) -> None:
+        is_own = step.found.folder == index
+        rows = np.flatnonzero(flagged & is_own)
+        rows = rows[np.argsort(step.found.seq[rows], kind="stable")]
+        found, usual, total = step.found.take(rows), np.exp(step.usual[rows]), int(step.matters[is_own].sum())
+        info, findings = window.ranks[index], []
         for row in range(min(len(found), MAX_CHAIN)):
             shard = window.shards[found.shard[row]]
             where = info, int(found.step[row]), Series(kinds.GRAD_UNREDUCED, shard.name, shard.vpp_stage)
