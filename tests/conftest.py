@@ -1,12 +1,17 @@
 import gc
 import os
+import runpy
 import shutil
+from pathlib import Path
 
 # Before torch is imported, and inherited by every process that a test starts.
 os.environ["TRAINMON_STRICT"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in ("MONITOR_OUTPUT_DIR", "DYNAMIC_MONITOR", "RANK", "WORLD_SIZE", "TRAINMON_NOTIFY", "TRAINMON_RUN"):
     os.environ.pop(name, None)
+START_UP = str(Path(__file__).parent / "support" / "start_up")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [START_UP, os.environ.get("PYTHONPATH")]))
+runpy.run_path(f"{START_UP}/sitecustomize.py")
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import trainmon
-from tests.support import OUTPUT, ROOT, rank_folder
+from tests.support import OUTPUT, ROOT, rank_folder, with_path
 from tests.support.events import points_in
 from tests.support.harness import assert_harmless, simple_loop
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, train_step
@@ -205,7 +205,7 @@ if sys.argv[1] in ("backward", "unfinished"):
     ],
 )
 def test_the_end_of_the_process_keeps_the_evidence(ending, status, last_row):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = with_path(ROOT)
     done = subprocess.run([sys.executable, "-c", ENDINGS, ending], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("Traceback")) == (status, status != 0)
     frame = trainmon.load(OUTPUT)

@@ -123,10 +123,9 @@ def test_distilgpt2_on_real_text():
             losses[step] = loss.item()
 
     frame = assert_harmless(build, loop)
-    kept = keep(build, loop)
     # The last step of one block and the tied embedding is enough, and keeps this quick.
-    chosen = ("transformer.h.3.", "transformer.wte", "lm_head")
-    assert_true(frame, {key: kept[key] for key in kept if key[1].startswith(chosen) and key[2]}, is_complete=False)
+    kept = keep(build, loop, ("transformer.h.3", "transformer.wte", "lm_head"))
+    assert_true(frame, {key: kept[key] for key in kept if key[2]}, is_complete=False)
     assert scalar(frame, "loss") == pytest.approx(losses, rel=1e-7)
     assert {".input_input_ids", ".output_logits", ".output_loss"} <= set(frame.name)
     assert frame.query("kind == 'grad_reduced'").name.nunique() == len(list(build()[0].parameters()))

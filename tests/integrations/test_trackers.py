@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import trainmon
-from tests.support import OUTPUT, ROOT, rank_folder
+from tests.support import OUTPUT, ROOT, rank_folder, with_path
 from tests.support.harness import scalar
 from tests.support.models import mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
@@ -106,7 +105,7 @@ from tests.support.models import monitored_run
 monitored_run({"format": ["wandb", "mlflow"]})
 assert not {"wandb", "mlflow"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", source], check=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    subprocess.run([sys.executable, "-c", source], check=True, env=with_path(ROOT))
     assert {note["name"] for note in notes()} == {"the output to wandb", "the output to mlflow"}
 
 

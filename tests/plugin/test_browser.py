@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from tests.support import OUTPUT, ROOT
+from tests.support import OUTPUT, ROOT, with_path
 from tests.support.browser import download, tab_of
 from tests.support.events import tensorboard
 from tests.support.models import mixer_net, monitored_run, train_step
@@ -32,7 +31,7 @@ def installed(tmp_path_factory):
     shutil.copytree(ROOT, folder / "project", ignore=left_out)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder / "site"]
     subprocess.run([*install, folder / "project"], check=True)
-    environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    environment = with_path(folder / "site")
     script = "import trainmon_tb; print(trainmon_tb.__file__)"
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=folder).startswith(
         bytes(folder)

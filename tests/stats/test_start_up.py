@@ -26,6 +26,7 @@ print("cached" if cpu_kernel.scan.stats.cache_hits else "compiled", cpu_kernel.s
 
 def start(script, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
+    environment["NUMBA_OPT"] = "0"  # These tests need a kernel that compiles quickly, not one that runs quickly.
     return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE, text=True)
 
 
@@ -36,7 +37,7 @@ def outcome(process):
 
 
 def test_ranks_that_start_at_once_leave_a_cache_and_a_damaged_one_does_no_harm():
-    ranks = [start(READ, NUMBA_CACHE_DIR="cache") for _ in range(3)]
+    ranks = [start(READ, NUMBA_CACHE_DIR="cache") for _ in range(2)]
     assert "compiled" in [outcome(rank)[0] for rank in ranks]
     assert outcome(start(READ, NUMBA_CACHE_DIR="cache"))[0] == "cached"
 

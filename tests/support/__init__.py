@@ -1,9 +1,15 @@
+import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 OUTPUT = Path("monitor_output")
 ALL_OPS = ["min", "max", "mean", "norm", "zeros", "nans", "std", "rms", "absmax"]
+
+
+def with_path(*folders):
+    """The environment for a Python that is to look in `folders` first."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([*map(str, folders), os.environ["PYTHONPATH"]])}
 
 
 def rank_folders(output=OUTPUT):

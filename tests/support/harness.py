@@ -39,14 +39,16 @@ class Plain:
 class Keeper(Plain):
     """`kept` maps (kind, name, step, micro step, call) to a tensor. Only lone inputs and outputs are kept."""
 
-    def __init__(self, model):
+    def __init__(self, model, prefixes):
         super().__init__()
+        self._prefixes = prefixes
         self.kept, self.step, self.micro_step, self.scale = {}, 0, 0, 1.0
         self._calls, self._is_evaluating, self._unreduced = Counter(), False, {}
         self._models = model if isinstance(model, dict) else {"": model}
         for prefix, root in self._models.items():
             for name, module in root.named_modules(prefix=prefix):
-                self._hook(name, module)
+                if name.startswith(prefixes):
+                    self._hook(name, module)
 
     def _hook(self, name, module):
         open_calls = []
@@ -75,7 +77,8 @@ class Keeper(Plain):
             self.kept[("actv_grad", *key)] = gradient.detach().double() / self.scale
 
     def _named(self):
-        return [item for prefix, root in self._models.items() for item in root.named_parameters(prefix=prefix)]
+        named = (item for prefix, root in self._models.items() for item in root.named_parameters(prefix=prefix))
+        return [(name, parameter) for name, parameter in named if name.startswith(self._prefixes)]
 
     def _keep_weight(self, kind, name, tensor):
         self.kept[kind, name, self.step, None, None] = tensor.detach().double().clone()
@@ -145,10 +148,10 @@ def assert_harmless(build, loop, config=None):
     return trainmon.load(OUTPUT)
 
 
-def keep(build, loop):
+def keep(build, loop, prefixes=""):
     torch.manual_seed(0)
     model, optimizer = build()
-    keeper = Keeper(model)
+    keeper = Keeper(model, prefixes)
     loop(model, optimizer, keeper)
     return keeper.kept
 

@@ -7,16 +7,15 @@
 """
 
 import contextlib
-import os
 
 import pytest
 import torch
 
-from tests.support import ROOT
+from tests.support import ROOT, with_path
 from trainmon.stats import cpu, gpu, launch_plan
 
 # Where torch brings no Triton, scripts/test.sh puts one here: importable with no GPU, it misleads other libraries.
-WITH_TRITON = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / ".venv" / "triton")])}
+WITH_TRITON = with_path(ROOT, ROOT / ".venv" / "triton")
 _LOADERS = {"numba": cpu.load_kernel, "triton": gpu.load_kernel, "torch ops": lambda device: None}
 
 

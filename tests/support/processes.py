@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import ROOT
+from tests.support import ROOT, with_path
 
 
 def wait_for(condition, seconds=60):
@@ -60,9 +60,8 @@ class Process:
 
 class Server:
     def __init__(self):
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
         command = [sys.executable, "-m", "tests.support.processes"]
-        self._process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=environment, cwd=ROOT)
+        self._process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=with_path(ROOT), cwd=ROOT)
         self._started = []
 
     def ask(self, **request):

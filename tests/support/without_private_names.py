@@ -14,7 +14,7 @@ import traceback
 import types
 from pathlib import Path
 
-import numba  # noqa: F401
+import numba
 import pandas  # noqa: F401
 import torch
 from torch import nn
@@ -85,6 +85,7 @@ if __name__ == "__main__":
     for name in wanted:
         pkgutil.resolve_name(name)
     plain = {compiles: train(compiles) for compiles in (False, True)}
+    numba.njit(lambda: 0)()  # Numba loads most of itself at the first compilation.
     gc.freeze()  # Each child's collector would otherwise walk all of torch.
     for number, (name, compiles) in enumerate(wanted.items()):
         if not os.fork():
