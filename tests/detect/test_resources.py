@@ -66,6 +66,33 @@ def test_a_leak_gives_its_start_its_rate_and_the_steps_left():
     assert (float(rate), float(left.replace(",", ""))) == pytest.approx((5, (8000 - 1150) / 5), rel=0.1)
 
 
+def filling(step):
+    return 1000 + 5 * min(step, 80)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize(
+    ("megabytes", "severities"),
+    [
+        (filling, ["info"]),
+        (lambda step: filling(step) + 5 * max(0, step - 240), ["info", "warning"]),
+        (lambda step: filling(step) + 6000, ["warning"]),
+        (lambda step: filling(step) if step < 80 else 1000, ["warning"]),
+    ],
+    ids=["a cache", "and then a leak", "at the limit", "a restart"],
+)
+def test_a_climb_that_levels_off_is_no_warning(megabytes, severities, resumes):
+    found = episodes(lambda step: {"megabytes": megabytes(step)}, resumes=resumes)
+    latest = {episode.identity: episode for episode in found}.values()
+    assert [episode.severity for episode in latest] == severities
+    assert ["levelled off" in episode.message for episode in latest] == [one == "info" for one in severities]
+
+
+def test_a_rank_that_leaks_leads_one_whose_cache_has_filled():
+    (incident,) = rank_incidents(episodes(lambda step: {"megabytes": filling(step)}) + episodes(leak, rank=1))
+    assert (incident.rank, incident.severity, "levelled off" in incident.message) == (1, "warning", False)
+
+
 def test_a_slow_leak_under_noise_is_found_at_a_longer_scale():
     found = episodes(lambda step: {"megabytes": 1000 + 0.1 * step + 200 * (step % 7)}, 1500)
     assert [incident.rule for incident in rank_incidents(found)] == ["memory_growth"]

@@ -81,8 +81,8 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
             group = job_wide.get(episode.origin.rule)
             if group and any(episode.origin.step <= other.last_step for other in group):
                 group.append(episode)
-                # A rank that only waits for the others is not the origin.
-                group.sort(key=lambda one: one.origin.name == records.COMMUNICATION)
+                # A rank whose trouble has passed, or that only waits for the others, is not the origin.
+                group.sort(key=lambda one: (one.severity == "info", one.origin.name == records.COMMUNICATION))
             else:
                 groups.append([episode])
                 job_wide[episode.origin.rule] = groups[-1] if _rule_of(episode).is_job_wide else []

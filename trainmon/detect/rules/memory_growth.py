@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule
+from trainmon.detect.rule import NOTHING, Diagnosis, Flags, RuleMemory, StepRule
 from trainmon.schema import records
 from trainmon.schema.records import StepRecord
 from trainmon.schema.validation import Number, Settings
@@ -20,6 +20,10 @@ SCALES = 12
 LEAST_SHARE = 1 / 3
 # The later half of the blocks must add this share of what the earlier half did, which a cache that fills does not.
 LEAST_PACE = 0.8
+# A climb has levelled off if, this many times its length later, memory has moved by under `LEVEL_SHARE` of its height.
+LEVEL_LENGTHS, LEVEL_SHARE = 2, 0.5
+# Memory over this share of the limit may have stopped only because there is no more.
+FULL_SHARE = 0.9
 
 # A point is a step and the bytes in use after it.
 Point = tuple[int, float]
@@ -42,7 +46,6 @@ class MemoryGrowth(StepRule):
         "": "Look for something that is kept from every step: a loss or an output that is summed or appended without "
         ".item() or .detach(), a cache without a limit, or a hook that is registered again and again."
     }
-    symptoms: ClassVar = {"": "climbs step after step"}
 
     class Args(Settings):
         """Memory must have climbed by `megabytes` in all, at a rate that uses up the rest within `steps_left`."""
@@ -51,10 +54,14 @@ class MemoryGrowth(StepRule):
         steps_left: Annotated[Number, Field(gt=0)] = 1e6
 
     class Memory(RuleMemory):
-        """For each scalar and each scale, the memory has the lowest point of the last blocks and of the open one."""
+        """For each scalar and each scale, the memory has the lowest point of the last blocks and of the open one.
+
+        `climbs` has the first and last point of each scalar's latest flagged climb.
+        """
 
         counts: dict[str, int] = Field(default_factory=dict)
         lows: dict[str, list[list[Point]]] = Field(default_factory=dict)
+        climbs: dict[str, tuple[Point, Point]] = Field(default_factory=dict)
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         found = NOTHING
@@ -62,16 +69,30 @@ class MemoryGrowth(StepRule):
             row, value = record.layout.scalar_rows.get(name), record.scalar(name)
             if row is None or value is None or not usable[row]:
                 continue
-            climb = self._learn(name, (record.step, value))
+            point = record.step, value
+            climb = self._learn(name, point)
             if climb and (left := max(0.0, limit - value) / climb.bytes_per_step) < self.args.steps_left:
-                remark = (
-                    f" It went from {byte_size(climb.first[1])} at step {climb.first[0]} to {byte_size(value)} at step "
-                    f"{record.step}, by {byte_size(climb.bytes_per_step)} a step. At that rate, it reaches the limit "
-                    f"of {byte_size(limit)} in about {float(f'{left:.2g}'):,.0f} steps."
+                self.memory.climbs[name] = climb.first, point
+                message = (
+                    f"{name} climbs step after step. It went from {byte_size(climb.first[1])} at step {climb.first[0]} "
+                    f"to {byte_size(value)} at step {record.step}, by {byte_size(climb.bytes_per_step)} a step. At "
+                    f"that rate, it reaches the limit of {byte_size(limit)} in about {float(f'{left:.2g}'):,.0f} steps."
                 )
-                since, expected = np.array([climb.first[0]]), np.array([climb.first[1]])
-                found = Flags(np.array([row]), np.array([records.MEAN]), expected, "", since, None, remark)
+                found = _flags(row, climb.first[1], Diagnosis(name, record.layout.series[row], message, climb.first[0]))
+            elif value < FULL_SHARE * limit and self._has_levelled_off(name, point):
+                first, _ = self.memory.climbs.pop(name)
+                message = f"It has since levelled off, and was at {byte_size(value)} at step {record.step}."
+                passed = Diagnosis(name, record.layout.series[row], message, first[0], "info", has_passed=True)
+                found = _flags(row, first[1], passed)
         return found
+
+    def _has_levelled_off(self, name: str, now: Point) -> bool:
+        """Return whether memory has stayed where the climb ended. A restart frees it all, which proves nothing."""
+        if name not in self.memory.climbs:
+            return False
+        first, last = self.memory.climbs[name]
+        has_waited = now[0] - last[0] >= LEVEL_LENGTHS * (last[0] - first[0])
+        return has_waited and abs(now[1] - last[1]) < LEVEL_SHARE * (last[1] - first[1])
 
     def _learn(self, name: str, point: Point) -> _Climb | None:
         """Add `point`, and return the climb at the shortest scale that shows one."""
@@ -88,3 +109,8 @@ class MemoryGrowth(StepRule):
                 if keeps_pace and min(rises) >= LEAST_SHARE * sum(rises) / BLOCKS:
                     climbs.append(_Climb(lows[0], sum(rises) / max(1, lows[-1][0] - lows[0][0])))
         return climbs[0] if climbs else None
+
+
+def _flags(row: int, expected: float, found: Diagnosis) -> Flags:
+    rows = np.array([row]), np.array([records.MEAN]), np.array([expected])
+    return Flags(*rows, "", np.array([found.since]), severity=found.severity, diagnosis=found)
