@@ -120,6 +120,13 @@ def test_the_odd_ranks_come_first():
     ]
 
 
+def test_the_origin_of_an_incident_comes_before_a_rank_that_is_only_slow_and_large():
+    many_ranks(4, slow=2, large=2)
+    spoilt = monitored_run({"output_dir": "spoilt"}, before_step=lambda step, _: math.nan).output_path
+    shutil.copy(spoilt / "anomalies.jsonl", next(OUTPUT.glob("*-rank0-*")))
+    assert [(row["rank"], len(row["odd"])) for row in settled().get("ranks")] == [(0, 1), (2, 2), (1, 0), (3, 0)]
+
+
 def test_a_change_of_config_is_stored_with_its_step_and_a_heartbeat_has_the_step_time():
     model, optimizer = mlp_and_adamw()
     with TrainerMon().set_monitor(model, optimizer) as monitor:

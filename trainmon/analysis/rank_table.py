@@ -35,7 +35,8 @@ def rank_table(report: Report) -> list[dict[str, Any]]:
         row["odd"] += [f"{behind:,} steps behind"] if behind > (slack if usual_state == "running" else 1) else []
     for stage in {rank.pp_stage for rank in ranks}:
         _compare([row for row in rows.values() if row["pp_stage"] == stage])
-    return sorted(rows.values(), key=lambda row: (row["rank"] not in first_dead, -len(row["odd"]), row["rank"]))
+    order = sorted(rows, key=lambda rank: (rank not in first_dead, rank not in origins, -len(rows[rank]["odd"]), rank))
+    return [rows[rank] for rank in order]
 
 
 def _row(rank: RankState) -> dict[str, Any]:
