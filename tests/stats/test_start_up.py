@@ -26,7 +26,6 @@ print("cached" if cpu_kernel.scan.stats.cache_hits else "compiled", cpu_kernel.s
 
 def start(script, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
-    environment["NUMBA_OPT"] = "0"  # These tests need a kernel that compiles quickly, not one that runs quickly.
     return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE, text=True)
 
 
