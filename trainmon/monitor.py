@@ -9,9 +9,11 @@ import torch
 
 from trainmon.compat.metrics import Metrics, metrics_of
 from trainmon.config import ConfigSource, MonitorConfig, load_config
+from trainmon.detect.incidents import rank_incidents
 from trainmon.engines.distributed import find_topology
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime.config_watch import watch_of
+from trainmon.runtime.results import Results
 from trainmon.runtime.session import Session
 from trainmon.schema import kinds
 from trainmon.schema.error_boundary import ErrorBoundary
@@ -45,6 +47,7 @@ class TrainerMon:
         self._may_have_main_grad = params_have_main_grad is None or bool(params_have_main_grad)
         self._callbacks: list[Callable[[Incident], object]] = []
         self._session: Session | None = None
+        self._last_results: Results | None = None
         self._early_state: Mapping[str, Any] | None = None
 
     def set_monitor(
@@ -78,6 +81,10 @@ class TrainerMon:
         session = self._session
         return None if session is None or session.is_closed else session
 
+    def _results(self) -> Results | None:
+        session = self._session
+        return session.results() if session else self._last_results
+
     @property
     def config(self) -> MonitorConfig:
         return self._running.config if self._running else self._config
@@ -85,7 +92,8 @@ class TrainerMon:
     @property
     def output_path(self) -> Path | None:
         """Return this rank's output folder, or None if nothing is written."""
-        return self._session.folder if self._session else None
+        source = self._session or self._last_results
+        return source.folder if source else None
 
     @torch.compiler.disable
     def log(self, /, **values: Any) -> None:
@@ -118,8 +126,10 @@ class TrainerMon:
         """Record the unfinished step, flush, and remove every hook and patch. This method also runs at exit."""
         if session := self._running:
             self._config = session.config
-        if self._session is not None:
-            self._session.close()
+        if (session := self._session) is not None:
+            session.close()
+            # A script may keep the monitor for its incidents, which must not keep the model.
+            self._last_results, self._session = session.results(), None
 
     def __enter__(self) -> "TrainerMon":
         return self
@@ -132,7 +142,8 @@ class TrainerMon:
     @property
     def incidents(self) -> list[Incident]:
         """Return this rank's incidents so far, with what broke first in front."""
-        return self._session.incidents() if self._session else []
+        results = self._results()
+        return rank_incidents(results.episodes()) if results else []
 
     def on_incident(self, callback: Callback) -> Callback:
         """Call `callback(incident)` once per new incident, on the training thread, at a step's end or a flush."""
@@ -145,16 +156,14 @@ class TrainerMon:
         """Return the rows of the last finished step that was observed, in the format of `trainmon.load`."""
         from trainmon.store.frame import record_frame
 
-        session = self._session
-        if session is None:
+        if (results := self._results()) is None:
             return record_frame([], (), "", 0)
-        session.drain()
-        metadata = session.metadata
-        return record_frame(session.worker.steps.latest, self.config.ops, metadata.run_id, metadata.rank)
+        return record_frame(results.latest, self.config.ops, results.metadata.run_id, results.metadata.rank)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state for a checkpoint, in plain types: the run's ids, the step and the rules' baselines."""
-        return self._session.state_dict() if self._session else dict(self._early_state or {})
+        source = self._session or self._last_results
+        return source.state_dict() if source else dict(self._early_state or {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the run that `state` was taken from, before or after `set_monitor`."""
@@ -204,8 +213,8 @@ class TrainerMon:
         self.reconfigure(collect=both + others if xy_distribution else others)
 
     def _metrics(self, first: str, second: str) -> tuple[Metrics, Metrics]:
-        session = self._session
-        record, rank = (session.current_record(), session.metadata.rank) if session else (None, 0)
+        source = self._session or self._last_results
+        record, rank = (source.current_record(), source.metadata.rank) if source else (None, 0)
         return metrics_of(record, first, self.config.ops, rank), metrics_of(record, second, self.config.ops, rank)
 
 

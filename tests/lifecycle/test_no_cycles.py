@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from functools import partial
 from typing import get_args
 
@@ -13,6 +14,7 @@ from tests.support.jobs import Job
 from tests.support.models import mixer_net, train_step
 from trainmon import TrainerMon
 from trainmon.config import Source
+from trainmon.runtime.session import MANY_WEIGHTS
 
 EVERYTHING = {"collect": get_args(Source), "format": "api", "budget": None}
 
@@ -57,6 +59,49 @@ def assert_adds_nothing(plain, monitored):
 @pytest.mark.parametrize("config", [{**EVERYTHING, "alert": {"action": "capture"}}, "auto"])
 def test_one_process(config):
     assert_adds_nothing(left_behind(0, alone, None), left_behind(0, alone, config))
+
+
+def train_and_return(monitor, references, has_error=False, spare_weights=1):
+    job, batch = alone(0), torch.ones(1)
+    job.model.spare = torch.nn.Parameter(torch.zeros(spare_weights), requires_grad=False)
+    references.update(optimizer=weakref.ref(job.optimizer), batch=weakref.ref(batch))
+    references.update({name: weakref.ref(weight) for name, weight in job.model.named_parameters()})
+    with monitor.set_monitor(job.model, job.optimizer):
+        for step in range(3):
+            job.train(step)
+        if has_error:
+            job.model(None)
+
+
+def living(references):
+    return {name for name, reference in references.items() if reference() is not None}
+
+
+@pytest.fixture
+def no_collector():
+    train_and_return(TrainerMon(EVERYTHING), {})  # Imports leave cycles of their own.
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("has_error", [False, True])
+@pytest.mark.parametrize("config", [{**EVERYTHING, "alert": {"action": "capture"}}, "auto"], ids=["everything", "auto"])
+def test_a_closed_monitor_keeps_its_results_and_nothing_of_the_script(config, has_error, no_collector):
+    monitor, references = TrainerMon(config), {}
+    with pytest.raises(TypeError) if has_error else contextlib.nullcontext():
+        train_and_return(monitor, references, has_error)
+    assert "batch" not in living(references)
+    gc.collect()
+    assert living(references) == set()
+    assert (set(monitor.latest().step), monitor.state_dict()["step"]) == ({2 + has_error}, 3 + has_error)
+    assert ("crashed" in [one.rule for one in monitor.incidents]) == has_error
+
+
+def test_a_large_model_frees_that_of_the_last_fold(no_collector):
+    train_and_return(TrainerMon("auto"), references := {})
+    train_and_return(TrainerMon("auto"), {}, spare_weights=MANY_WEIGHTS)
+    assert living(references) == set()
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def outcome(name, compiles, plain):
 
     monitor = trainmon.TrainerMon({"collect": SOURCES, "format": "api", "output_dir": f"output{os.getpid()}"})
     is_same = all(map(torch.equal, train(compiles, monitor), plain))
-    notes = {note["name"]: note["reason"] for note in monitor._session.errors.listing()}
+    notes = {note["name"]: note["reason"] for note in monitor._last_results.supervisor._errors.listing()}
     return {"is_same": is_same, "notes": notes, "kinds": sorted(set(monitor.latest().kind))}
 
 

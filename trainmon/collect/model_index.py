@@ -95,6 +95,9 @@ class ModelIndex:
         """Return the device that the model runs on, or the CPU if it has no parameter."""
         return self._compute_device or next((param.parameter.device for param in self.params), torch.device("cpu"))
 
+    def count_weights(self) -> int:
+        return sum(param.parameter.numel() for param in self.params if not nn.parameter.is_lazy(param.parameter))
+
     def refresh(self, is_thorough: bool) -> None:
         """Rebuild the index if a module or parameter was replaced, added or removed. The check itself is cheap.
 

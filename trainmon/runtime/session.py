@@ -17,23 +17,26 @@ from trainmon.collect.optimizer_hooks import OptimizerHooks
 from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.config import MonitorConfig
-from trainmon.detect.incidents import rank_incidents
 from trainmon.engines.call_stack import is_optimizer_step, running_frames
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime import launch
 from trainmon.runtime.config_watch import ConfigWatch, is_dynamic, is_switched_off
 from trainmon.runtime.locator import Locator, is_in_monitor
+from trainmon.runtime.results import Results
 from trainmon.runtime.setup_info import describe_setup
 from trainmon.runtime.supervisor import Supervisor, close_abandoned
 from trainmon.runtime.worker import Worker
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import STATE_ERRORS, ConfigError, logger
-from trainmon.schema.findings import Episode, Incident, current_episodes, of_attempt
+from trainmon.schema.findings import Episode, Incident, current_episodes
 from trainmon.schema.loop import LOOP_HISTORY, LoopHistory
 from trainmon.schema.metadata import RunMetadata
 from trainmon.schema.records import StepRecord
 from trainmon.stats.streams import limited_wait
 from trainmon.utils.patterns import PatternError
+
+# Beside a model with more weights than this, room for it matters more than the time of a garbage collection.
+MANY_WEIGHTS = 10_000_000
 
 
 class Session:
@@ -63,7 +66,7 @@ class Session:
         self.folder: Path | None = None
         index = self._prepare(config)
 
-        close_abandoned()
+        close_abandoned(is_large=index.count_weights() > MANY_WEIGHTS)
         events = self._deliver, lambda: self.worker.release(), self._on_boundary
         steps = StepTracker(config, first_step, errors, setup.backward_scale, *events)
         self.steps = steps
@@ -192,13 +195,10 @@ class Session:
         if self.steps.state is not StepState.CLOSED or self._is_closing:  # A forked child has no worker.
             self.worker.drain()
 
-    def incidents(self) -> list[Incident]:
+    def results(self) -> Results:
         self.drain()
-        return rank_incidents(self._episodes())
-
-    def _episodes(self) -> list[Episode]:
-        own = [*self.worker.runner.episodes, *self.supervisor.episodes()]
-        return [*self._earlier_episodes, *of_attempt(own, self._metadata.attempt)]
+        step, loop = self.steps.buffer.step, self.collectors.loop.history()
+        return Results(self._metadata, self.folder, step, loop, self._earlier_episodes, self.supervisor)
 
     def flush(self) -> None:
         self.worker.flush()
@@ -208,8 +208,7 @@ class Session:
         """Return the open step's record so far. Between steps, or in an unobserved step, return the latest record."""
         if self.steps.state is not StepState.BETWEEN_STEPS and self.steps.observing:
             return RecordBuilder(self.steps.buffer.step, self.collectors.rows_so_far(), self.errors).finish()
-        self.drain()
-        return next(iter(self.worker.steps.latest), None)
+        return self.results().current_record()
 
     def _rule_state(self, name: str) -> dict[str, Any]:
         self.worker.drain()
@@ -225,17 +224,14 @@ class Session:
         self.drain()
         if self.config.budget is not None and self.steps.is_between_updates:
             self.errors.guard("reading the weights of a checkpoint", self._note_checkpoint)()
-        state = {key: getattr(self._metadata, key) for key in ("format_version", *launch.Lineage._fields, "rank")}
-        state.update(world_size=self._setup.topology.world_size, step=self.steps.buffer.step)
-        loop = LOOP_HISTORY.dump_python(self.collectors.loop.history(), mode="json")
-        return {**state, **self.worker.runner.state_dict(), "loop": loop}
+        return self.results().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         lineage, topology = launch.Lineage(*(state[key] for key in launch.Lineage._fields)), self._setup.topology
         if self.steps.has_ended_a_step:  # This is a rollback: steps that are done again need an attempt of their own.
             self.flush()
             self.supervisor.close(is_rollback=True)
-            self._earlier_episodes = current_episodes(self._episodes(), state["step"])
+            self._earlier_episodes = current_episodes(self.results().episodes(), state["step"])
             lineage = lineage._replace(attempt=max(lineage.attempt, self._metadata.attempt))
             self._metadata, self.folder = launch.begin_attempt(self.config, topology, state["step"]), None
             self.supervisor = Supervisor(self._metadata, self.errors, self._locator, self.close)

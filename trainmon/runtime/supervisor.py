@@ -34,10 +34,13 @@ _COMPONENT = "recording how the run ended"
 _open: list["Supervisor"] = []
 
 
-def close_abandoned() -> None:
-    """Close the monitors whose models the script has dropped, and free those models."""
-    if _open:
-        gc.collect()  # A model and its monitor refer to each other.
+def close_abandoned(is_large: bool) -> None:
+    """Close the monitors whose models the script has dropped, and free those models.
+
+    If the next model `is_large`, the models of closed monitors are freed too, such as the last fold's.
+    """
+    if _open or is_large:
+        gc.collect()  # The parts of a session refer to each other, and to its model.
     for supervisor in list(_open):
         if supervisor.is_abandoned:
             supervisor.close_at_exit()
@@ -108,7 +111,8 @@ class Supervisor:
         """Describe the end that `error` brings, or a plain close. Call this on the thread that meets the end."""
         locator, found = self._locator(), None
         if locator is not None:
-            stack = frames_of_thread(threading.get_ident())
+            # A frame that held itself would keep the script's variables alive, so this one is left out.
+            stack = frames_of_thread(threading.get_ident())[1:]
             found = self._errors.guard(_COMPONENT, ending_of)(error, locator, stack)
         if locator is None or found is None:
             return Ending("closed" if locator else "freed", time.time(), self.watchdog.status.position)
