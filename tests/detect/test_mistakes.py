@@ -562,6 +562,25 @@ def test_a_plateau_that_ends_becomes_a_remark():
     assert verdict() == [("not_learning", "info", 99)]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("has_skill", [False, True])
+def test_a_regression_on_batches_of_two_is_judged_on_all_of_them(has_skill, seed):
+    """The model has converged. Its input explains none or half of the targets' variance, which is 2."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def data(loop):
+        x, other, noise = torch.randn(3, 2, 1, generator=generator)
+        return x, (x if has_skill else other) + noise
+
+    def make_model():
+        return Apply(lambda self, x: has_skill * x + 0.01 * self.layer(x), layer=nn.Linear(1, 1))
+
+    Loop(300, make_model, data=data, loss=F.mse_loss).run()
+    found = [one for one in analyse(OUTPUT).incidents if one.rule == "not_learning"]
+    assert bool(found) != has_skill
+    assert all(1 < one.expected < 4 for one in found)
+
+
 def test_one_jump_of_the_rate_is_no_warm_up():
     Loop(60, before=rate(lambda step: 2e-3 if step < 55 else 3e-3)).run()
     assert verdict() == []

@@ -65,7 +65,7 @@ def _note_values(
     predictions, targets = numbers.reshape(2, size, -1)
     given, wanted = predictions[:, None], targets[None]
     if described.name == REGRESSION:
-        losses, chance = (given - wanted) ** 2, float(targets.var())
+        losses, chance = (given - wanted) ** 2, float(targets.var(ddof=int(targets.size > 1)))
     elif described.name == BINARY_WITH_LOGITS:
         losses, chance = np.logaddexp(0, given) - given * wanted, math.log(2)
     else:

@@ -27,6 +27,8 @@ DECAYED = 0.5
 CONSTANT = 0.02
 # A loss that rests at the labels' entropy gives a warning only after this many windows.
 PRIOR_WAIT = 3
+# A regression's chance level differs from batch to batch, so it is averaged over about this many.
+CHANCE_SAMPLES = 32
 # Without an optimizer's step, this many backward passes are more than most loops accumulate.
 MANY_BACKWARDS = 50
 _GRAD_NORM = Series(kinds.SCALARS, records.GRAD_NORM)
@@ -87,6 +89,7 @@ class NotLearning(DiagnosisRule):
         has_other_terms: bool = False
         is_output_dead: bool = False
         chance: float | None = None
+        num_chances: int = 0
         has_had_labels: bool = False
         has_had_gradients: bool = False
         # A streak of nil gradients has this first step and length.
@@ -170,7 +173,10 @@ class NotLearning(DiagnosisRule):
         if loss is None or not math.isfinite(loss) or (evidence and evidence.has_objectives):
             return None
         memory.last_loss, memory.first_loss = loss, loss if memory.first_loss is None else memory.first_loss
-        memory.chance = evidence.criteria[0].chance if evidence and evidence.criteria else memory.chance
+        chance = evidence.criteria[0].chance if evidence and evidence.criteria else None
+        if chance is not None and math.isfinite(chance):
+            memory.num_chances = min(memory.num_chances + 1, CHANCE_SAMPLES)
+            memory.chance = (memory.chance or 0) + (chance - (memory.chance or 0)) / memory.num_chances
         size = -(-self.args.steps // BLOCKS)
         if not memory.blocks or len(memory.blocks[-1].losses) >= size:
             memory.blocks = [*memory.blocks[1 - BLOCKS :], Block()]

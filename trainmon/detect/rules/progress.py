@@ -20,8 +20,9 @@ class Block(RuleMemory):
     """A `Block` holds the losses of some steps, and what the sampled ones among them showed."""
 
     losses: list[float] = Field(default_factory=list)
-    # Each skill is `1 - matched / mismatched` of a step's criteria.
+    # Each skill is `1 - matched / mismatched` of a step's best criterion. Older states lack `mismatched`.
     skills: list[float] = Field(default_factory=list)
+    mismatched: list[float] = Field(default_factory=list)
     spreads: list[float] = Field(default_factory=list)
     updates: list[float] = Field(default_factory=list)
 
@@ -33,8 +34,9 @@ class Block(RuleMemory):
         self.losses.append(loss)
         if evidence is None:
             return
-        if (skill := _skill(evidence, loss)) is not None:
-            self.skills.append(skill)
+        if (best := _best_skill(evidence, loss)) is not None:
+            self.skills.append(best[0])
+            self.mismatched.append(best[1])
         if evidence.output_spread is not None and math.isfinite(evidence.output_spread):
             self.spreads.append(evidence.output_spread)
             self.updates += [] if (update := median_update(record)) is None else [update]
@@ -53,8 +55,8 @@ def _update_rows(layout: Layout) -> np.ndarray:
     )
 
 
-def _skill(evidence: Evidence, loss: float) -> float | None:
-    """Return the best skill among the criteria, or None unless the loss is that of supervised learning."""
+def _best_skill(evidence: Evidence, loss: float) -> tuple[float, float] | None:
+    """Return the best criterion's skill and mismatched loss, or None unless the loss is that of supervised learning."""
     skills = []
     for one in evidence.criteria:
         if one.matched is None or not one.mismatched or one.mismatched < 0:
@@ -62,7 +64,7 @@ def _skill(evidence: Evidence, loss: float) -> float | None:
         # A policy gradient weighs a cross-entropy with advantages.
         if one.is_weighted and not 0.5 < loss / one.mismatched < 2:
             return None
-        skills.append(1 - one.matched / one.mismatched)
+        skills.append((1 - one.matched / one.mismatched, one.mismatched))
     return max(skills, default=None)
 
 
@@ -71,6 +73,9 @@ def has_skill(blocks: list[Block]) -> bool | None:
     skills = [skill for block in blocks for skill in block.skills]
     if len(skills) < 5:
         return None
+    # A small batch whose targets happen to be alike has a wild ratio, so each skill counts by its mismatched loss.
+    if len(sizes := [size for block in blocks for size in block.mismatched]) == len(skills):
+        skills = (np.multiply(skills, sizes) / np.mean(sizes)).tolist()
     noise = 3 * statistics.stdev(skills) / math.sqrt(len(skills))
     return statistics.fmean(skills) > min(CLEAR_SKILL, max(LEAST_SKILL, noise))
 
