@@ -24,15 +24,17 @@ MIB = 2**20
 USUAL = {"between_steps": 0.02, "forward": 0.1, "backward": 0.2, "optimizer": 0.03}
 
 
-def record(step, megabytes=1000, elements=100, **seconds):
+def record(step, megabytes=1000, host_megabytes=1000, elements=100, **seconds):
     jitter = np.random.default_rng(step).lognormal(0, 0.1, 5)
-    layout = records.shared_layout((Series("scalars", "device_memory"), Series("actv", ".input", 0, 0)), ("", "f32"))
-    values, present = np.zeros((2, len(records.STATS))), np.zeros((2, len(records.STATS)), bool)
-    values[0, records.MEAN], values[1, records.NUMEL] = (megabytes + jitter[0]) * MIB, elements
-    present[0, records.MEAN] = present[1, records.NUMEL] = True
+    used = {"host_memory": host_megabytes, "device_memory": megabytes}
+    series = *(Series("scalars", name) for name in used), Series("actv", ".input", 0, 0)
+    layout = records.shared_layout(series, ("", "", "f32"))
+    values, present = np.zeros((3, len(records.STATS))), np.zeros((3, len(records.STATS)), bool)
+    values[:2, records.MEAN], values[2, records.NUMEL] = (jitter[0] + list(used.values())) * MIB, elements
+    present[:2, records.MEAN] = present[2, records.NUMEL] = True
     times = {phase: time * factor for (phase, time), factor in zip({**USUAL, **seconds}.items(), jitter, strict=False)}
-    made = StepRecord(step, layout, values, present, [(), (elements,)], np.arange(2))
-    return replace(made, resources=Resources(times, 1, {"device_memory": 8000 * MIB}))
+    made = StepRecord(step, layout, values, present, [(), (), (elements,)], np.arange(3))
+    return replace(made, resources=Resources(times, 1, dict.fromkeys(used, 8000 * MIB)))
 
 
 def episodes(course, steps=300, rank=0, resumes=False):
@@ -86,6 +88,22 @@ def test_a_climb_that_levels_off_is_no_warning(megabytes, severities, resumes):
     latest = {episode.identity: episode for episode in found}.values()
     assert [episode.severity for episode in latest] == severities
     assert ["levelled off" in episode.message for episode in latest] == [one == "info" for one in severities]
+
+
+@pytest.mark.parametrize(
+    ("host", "device", "expected"),
+    [
+        (filling, filling, {"host_memory": "info"}),
+        (filling, lambda step: 1000 + 3 * step, {"host_memory": "info", "device_memory": "warning"}),
+        (lambda step: 1000 + 3 * step, filling, {"host_memory": "warning", "device_memory": "info"}),
+        (lambda step: 1000 + 20 * step, lambda step: 1000 + 3 * step, {"host_memory": "warning"}),
+        (lambda step: 1000 + 3 * step, lambda step: 1000 + 20 * step, {"device_memory": "warning"}),
+    ],
+    ids=["two caches", "a cache on the host", "a cache on the device", "the host is first", "the device is first"],
+)
+def test_of_host_and_device_the_memory_that_runs_out_first_is_named(host, device, expected):
+    found = episodes(lambda step: {"host_megabytes": host(step), "megabytes": device(step)})
+    assert {episode.origin.name: episode.severity for episode in found} == expected
 
 
 def test_a_rank_that_leaks_leads_one_whose_cache_has_filled():

@@ -64,7 +64,9 @@ class MemoryGrowth(StepRule):
         climbs: dict[str, tuple[Point, Point]] = Field(default_factory=dict)
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
-        found = NOTHING
+        """Flag one kind of memory: the first whose climb has just levelled off, or else the first to run out."""
+        passed: Flags | None = None
+        climbing: list[tuple[float, Flags]] = []
         for name, limit in record.resources.memory_limits.items() if record.resources else ():
             row, value = record.layout.scalar_rows.get(name), record.scalar(name)
             if row is None or value is None or not usable[row]:
@@ -78,13 +80,14 @@ class MemoryGrowth(StepRule):
                     f"to {byte_size(value)} at step {record.step}, by {byte_size(climb.bytes_per_step)} a step. At "
                     f"that rate, it reaches the limit of {byte_size(limit)} in about {float(f'{left:.2g}'):,.0f} steps."
                 )
-                found = _flags(row, climb.first[1], Diagnosis(name, record.layout.series[row], message, climb.first[0]))
-            elif value < FULL_SHARE * limit and self._has_levelled_off(name, point):
+                found = Diagnosis(name, record.layout.series[row], message, climb.first[0])
+                climbing.append((left, _flags(row, climb.first[1], found)))
+            elif passed is None and value < FULL_SHARE * limit and self._has_levelled_off(name, point):
                 first, _ = self.memory.climbs.pop(name)
                 message = f"It has since levelled off, and was at {byte_size(value)} at step {record.step}."
-                passed = Diagnosis(name, record.layout.series[row], message, first[0], "info", has_passed=True)
-                found = _flags(row, first[1], passed)
-        return found
+                found = Diagnosis(name, record.layout.series[row], message, first[0], "info", has_passed=True)
+                passed = _flags(row, first[1], found)
+        return passed or min(climbing, key=lambda one: one[0], default=(0, NOTHING))[1]
 
     def _has_levelled_off(self, name: str, now: Point) -> bool:
         """Return whether memory has stayed where the climb ended. A restart frees it all, which proves nothing."""
