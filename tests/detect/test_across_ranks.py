@@ -180,8 +180,14 @@ EVEN, UNEVEN = [(1, 1)], [(1, 3), (3, 1)]
         ([(1, 100)] * 8, [(0, 7, 1)]),
         ([*EVEN * 2, *[(100, 1)] * 4, *EVEN], [(2, 5, 0)]),
         ([*UNEVEN * 15, (1, 1e-9), *EVEN], [(30, 30, 1)]),
+        ([*[(1, 1000)] * 3, *EVEN] * 3, [(0, 10, 1)]),
+        ([(1, 1e7)], [(0, 0, 1)]),
+        ([*EVEN * 2, (1, 1000), *EVEN * 7, (1, 1000)], [(10, 10, 1)]),
     ],
-    ids=["fitted at first", "noisy at first", "fitted later", "always high", "high early on", "next to nothing"],
+    ids=[
+        *("fitted at first", "noisy at first", "fitted later", "always high", "high early on", "next to nothing"),
+        *("mostly high", "gross at once", "an early glitch hides no later one"),
+    ],
 )
 def test_a_sample_that_is_fitted_by_chance_makes_no_outlier(two, errors, found):
     two(regress, errors)

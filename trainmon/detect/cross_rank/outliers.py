@@ -23,6 +23,8 @@ MIN_NUMEL = 64
 NEGLIGIBLE = 1e-4
 # Until this many steps have been learnt, the run's noise is unknown, so a rank must depart this many times in a row.
 WARM_UP = 4
+# Fewer departures suffice if they add up to this many times their limits.
+GROSS = 5.5
 # A norm can be near zero by chance, as when the one sample of a batch is fitted, so a lack needs this times the sigmas.
 LOW_SIGMAS = 1.5
 # These columns hold a tensor's history, in logarithms. A SPREAD of zero means that the tensor has no history yet.
@@ -38,6 +40,11 @@ class _Step(NamedTuple):
     usual: np.ndarray
     spread_now: np.ndarray
     matters: np.ndarray
+
+    @property
+    def first_spread(self) -> np.ndarray:
+        """Return the spread of a tensor without a history. A norm of few elements is noisier."""
+        return 0.25 + self.found.values[:, 1] ** -0.5
 
 
 class RankOutlier(CrossRankRule):
@@ -64,13 +71,16 @@ class RankOutlier(CrossRankRule):
         self._num_learnt = 0
         # These ranks have departed in each of the last `_streak` steps, of which those in `_held` await a verdict.
         self._odd_ranks: set[int] = set()
-        self._streak = 0
+        self._streak, self._margins = 0, 0.0
         self._held: list[tuple[_Step, np.ndarray]] = []
+        self._attempt = 0
 
     def compare(self, window: RankWindow) -> None:
         found = window.gather(self.name, kinds.GRAD_UNREDUCED, [records.NORM, records.NUMEL])
         if found is None:
             return
+        if (attempt := window.ranks[0].metadata.attempt) != self._attempt:  # Held steps index an attempt's ranks.
+            self._attempt, self._held = attempt, []
         self._history = np.pad(self._history, ((0, len(window.shards) - len(self._history)), (0, 0)))
         for rows in np.split(np.arange(len(found)), np.flatnonzero(changes(found.step))[1:]):
             step = found.take(rows)
@@ -85,18 +95,19 @@ class RankOutlier(CrossRankRule):
                 self._judge(window, _Step(step, starts, level, usual, spread, matters))
 
     def _judge(self, window: RankWindow, step: _Step) -> None:
-        flagged = self._flag(step, len(window.ranks))
+        flagged, margin = self._flag(step, len(window.ranks))
         odd_ranks = set(step.found.folder[flagged].tolist())
         if not odd_ranks & self._odd_ranks:
             for noise, _ in self._held:
-                self._learn(noise)
-            self._odd_ranks, self._streak, self._held = odd_ranks, 0, []
+                self._learn(noise, is_departure=True)
+            self._odd_ranks, self._streak, self._margins, self._held = odd_ranks, 0, 0.0, []
         if not odd_ranks:
             self._learn(step)
             return
         self._odd_ranks, self._streak = self._odd_ranks & odd_ranks, self._streak + 1
+        self._margins += margin
         self._held.append((step, flagged))
-        if max(self._streak, self._num_learnt) >= WARM_UP:
+        if max(self._streak, self._num_learnt) >= WARM_UP or self._margins >= GROSS:
             for held, rows in self._held:
                 for index in np.unique(held.found.folder[rows]).tolist():
                     self._report(window, held, rows, index)
@@ -106,24 +117,27 @@ class RankOutlier(CrossRankRule):
         """Return each row's past spread, its excess, and the largest excess that is normal."""
         past = self._history[step.found.shard]
         has_past = past[:, SPREAD] > 0
-        # The norm of a tensor with few elements is noisy, so its initial standard deviation is larger.
-        spread = np.where(has_past, past[:, SPREAD], 0.25 + step.found.values[:, 1] ** -0.5)
+        spread = np.where(has_past, past[:, SPREAD], step.first_spread)
         peak = OVER_PEAK * np.maximum(past[:, PEAK], self._peak)
         limit = np.maximum(self.args.sigmas * np.maximum(spread, step.spread_now), peak).clip(math.log(self.args.ratio))
         # A norm must also deviate from the tensor's own history, which shows which of two ranks is the outlier.
         return spread, step.level - np.where(has_past, np.maximum(step.usual, past[:, LEVEL]), step.usual), limit
 
-    def _flag(self, step: _Step, num_ranks: int) -> np.ndarray:
+    def _flag(self, step: _Step, num_ranks: int) -> tuple[np.ndarray, float]:
+        """Mark the rows that depart, and return the largest excess among them as a multiple of its limit."""
         (spread, excess, limit), past, folder = self._measure(step), self._history[step.found.shard], step.found.folder
         lack = np.where(past[:, SPREAD] > 0, np.minimum(step.usual, past[:, LEVEL]) - step.level, 0)
         is_low = step.matters & (lack > np.maximum(limit, LOW_SIGMAS * self.args.sigmas * spread))
         # A few small gradients are normal, as for an expert that got few tokens, so most of a rank's must be small.
         low, total = (np.bincount(folder, weights, num_ranks) for weights in (is_low, step.matters))
-        return (step.matters & (excess > limit)) | (is_low & (2 * low > total)[folder])
+        flagged = (step.matters & (excess > limit)) | (is_low & (2 * low > total)[folder])
+        return flagged, float((excess / limit)[flagged].max(initial=1))
 
-    def _learn(self, step: _Step) -> None:
+    def _learn(self, step: _Step, is_departure: bool = False) -> None:
         found, starts, level, usual, _, matters = step
         spread, excess, limit = self._measure(step)
+        if is_departure:  # It may have been a fault after all, whose whole size would hide the next one.
+            excess = np.minimum(excess, (self.args.sigmas * step.first_spread).clip(math.log(self.args.ratio)))
         counts, tensors = np.diff(starts, append=len(level)), found.shard[starts]
         past, mean = self._history[tensors], np.add.reduceat(level, starts) / counts
         square = np.add.reduceat(np.minimum((level - usual) ** 2, limit**2), starts) / counts
