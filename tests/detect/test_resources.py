@@ -80,14 +80,28 @@ def filling(step):
         (lambda step: filling(step) + 5 * max(0, step - 240), ["info", "warning"]),
         (lambda step: filling(step) + 6000, ["warning"]),
         (lambda step: filling(step) if step < 80 else 1000, ["warning"]),
+        (lambda step: filling(step) + 500 * (step > 120), ["info"]),
+        (lambda step: filling(step) + 30 * max(0, step - 130), ["warning", "warning"]),
+        (lambda step: filling(step) if step < 80 else 1000 + 5 * max(0, step - 200), ["warning", "warning"]),
     ],
-    ids=["a cache", "and then a leak", "at the limit", "a restart"],
+    ids=["a cache", "and then a leak", "at the limit", "a restart", "a jump", "soon a leak", "a restart and a leak"],
 )
 def test_a_climb_that_levels_off_is_no_warning(megabytes, severities, resumes):
     found = episodes(lambda step: {"megabytes": megabytes(step)}, resumes=resumes)
     latest = {episode.identity: episode for episode in found}.values()
     assert [episode.severity for episode in latest] == severities
     assert ["levelled off" in episode.message for episode in latest] == [one == "info" for one in severities]
+
+
+@pytest.mark.parametrize(("kept", "severities"), [(400, ["info", "warning", "warning"]), (0, ["info"] * 3)])
+def test_a_climb_in_each_epoch_is_a_leak_unless_it_is_freed(kept, severities):
+    found = episodes(lambda step: {"megabytes": filling(step % 300) + kept * (step // 300)}, 900)
+    assert [incident.severity for incident in rank_incidents(found)] == severities
+
+
+def test_a_leak_on_the_device_is_not_hidden_by_an_earlier_one_on_the_host():
+    found = episodes(lambda step: {"host_megabytes": 1000 + 3 * step, "megabytes": 1000 + 30 * max(0, step - 20)}, 200)
+    assert [incident.name for incident in rank_incidents(found)] == ["host_memory", "device_memory"]
 
 
 @pytest.mark.parametrize(

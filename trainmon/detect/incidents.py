@@ -74,18 +74,20 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     hosts: list[_Group] = []
     # A fault that stays in one tensor may be cut in two, by a resume or by the end of the stored findings.
     by_tensor: dict[object, list[Episode]] = {}
-    job_wide: dict[str, list[Episode]] = {}
+    job_wide: dict[object, list[Episode]] = {}
     harmless_at: set[object] = set()
     for episode in sorted(episodes, key=precedence):
         if _rule_of(episode).stands_alone:
-            group = job_wide.get(episode.origin.rule)
+            # Each scalar is a resource of its own, whereas one slowdown shows in other phases on other ranks.
+            subject = episode.tensor if episode.origin.kind == kinds.SCALARS else episode.origin.rule
+            group = job_wide.get(subject)
             if group and any(episode.origin.step <= other.last_step for other in group):
                 group.append(episode)
                 # A rank whose trouble has passed, or that only waits for the others, is not the origin.
                 group.sort(key=lambda one: (one.severity == "info", one.origin.name == records.COMMUNICATION))
             else:
                 groups.append([episode])
-                job_wide[episode.origin.rule] = groups[-1] if _rule_of(episode).is_job_wide else []
+                job_wide[subject] = groups[-1] if _rule_of(episode).is_job_wide else []
             continue
         earlier = by_tensor.get(episode.tensor) if episode.open_until <= episode.last_step else None
         if earlier and any(episode.origin.step <= other.last_step + 1 for other in earlier):
