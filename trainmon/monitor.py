@@ -129,7 +129,9 @@ class TrainerMon:
         if (session := self._session) is not None:
             session.close()
             # A script may keep the monitor for its incidents, which must not keep the model.
-            self._last_results, self._session = session.results(), None
+            # A callback may have begun another session, and a signal handler's call leaves a step to finish.
+            if self._session is session and session.is_detached:
+                self._last_results, self._session = session.results(with_loop=True), None
 
     def __enter__(self) -> "TrainerMon":
         return self

@@ -88,7 +88,11 @@ class Session:
 
     @property
     def is_closed(self) -> bool:
-        return self._is_closing or self.steps.state is StepState.CLOSED
+        return self._is_closing or self.is_detached
+
+    @property
+    def is_detached(self) -> bool:
+        return self.steps.state is StepState.CLOSED
 
     def _is_paused(self, config: MonitorConfig) -> bool:
         rank = self._setup.topology.rank
@@ -192,12 +196,13 @@ class Session:
 
     def drain(self) -> None:
         """Wait until the rules have run on every finished step."""
-        if self.steps.state is not StepState.CLOSED or self._is_closing:  # A forked child has no worker.
+        if not self.is_detached or self._is_closing:  # A forked child has no worker.
             self.worker.drain()
 
-    def results(self) -> Results:
+    def results(self, with_loop: bool = False) -> Results:
+        """Return what has been found so far. Only the training thread may ask for the history of the loop."""
         self.drain()
-        step, loop = self.steps.buffer.step, self.collectors.loop.history()
+        step, loop = self.steps.buffer.step, self.collectors.loop.history() if with_loop else LoopHistory()
         return Results(self._metadata, self.folder, step, loop, self._earlier_episodes, self.supervisor)
 
     def flush(self) -> None:
@@ -224,7 +229,7 @@ class Session:
         self.drain()
         if self.config.budget is not None and self.steps.is_between_updates:
             self.errors.guard("reading the weights of a checkpoint", self._note_checkpoint)()
-        return self.results().state_dict()
+        return self.results(with_loop=True).state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         lineage, topology = launch.Lineage(*(state[key] for key in launch.Lineage._fields)), self._setup.topology
