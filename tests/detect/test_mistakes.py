@@ -547,6 +547,15 @@ def test_a_new_phase_with_a_new_optimizer_is_no_warning():
     assert verdict() == [("state_reset", "info", 30)]
 
 
+def test_a_hard_batch_after_a_resume_is_no_jump_where_such_batches_are_common():
+    def data(loop):
+        x, y = batch()
+        return x, (y + (loop.step % 5 == 0 and loop.step > 0)) % 4
+
+    Loop(35, data=data, before=restoring()).run()
+    assert "state_reset" not in [rule for rule, *_ in verdict()]
+
+
 def test_full_batch_training_is_no_warning():
     data = batch(256)
     Loop(30, data=lambda loop: data).run()

@@ -23,6 +23,8 @@ REPLACED = 0.02
 FORGOTTEN = 0.3
 # A schedule that was rebuilt shows within this many steps of a resume, as one of the run's first this many rates.
 RATES = 3
+# A loss has jumped only if it is over its mean by this many times the RMS of its excess in the last steps.
+OVER_NOISE, NOISE_STEPS = 5, 20
 # These are the baseline's columns. ROUTINE marks a weight that the loop itself changes between steps, as by a clamp.
 NORM, SUM, CHECKSUM, ROUTINE = range(4)
 _EXPLAINS = ("spike", "update_ratio", "growth")
@@ -72,6 +74,7 @@ class StateReset(DiagnosisRule):
         has_epochs: bool = False
         first_loss: float | None = None
         loss: float | None = None
+        squared_excess: float = 0.0
 
     def diagnose(self, record: StepRecord, evidence: Evidence) -> Diagnosis | None:
         if not evidence.updates:
@@ -133,8 +136,11 @@ class StateReset(DiagnosisRule):
             return Diagnosis(
                 "weights", Series(kinds.PARAM_ORIGIN, *weights[0]), message.strip(), record.step, severity, _EXPLAINS
             )
+        has_jumped = went and (loss or 0) > memory.loss + OVER_NOISE * math.sqrt(memory.squared_excess)
         is_back = (
-            went and memory.first_loss > 2 * memory.loss > 0 and (loss or 0) > (memory.first_loss + memory.loss) / 2
+            has_jumped
+            and memory.first_loss > 2 * memory.loss > 0
+            and (loss or 0) > (memory.first_loss + memory.loss) / 2
         )
         if is_back and kinds.PARAM_ORIGIN not in record.layout.rows_by_kind:
             message = " ".join([f"After the resume, the loss is back near its start. {went}", *sentences])
@@ -146,7 +152,7 @@ class StateReset(DiagnosisRule):
             )
         # A loss that has come far jumps many times over at any hard batch, so the jump is held against that way too.
         if (
-            went
+            has_jumped
             and not (schedule or (record.evidence and record.evidence.has_moving_targets))
             and memory.loss > 0
             and (loss or 0) > memory.loss + max(memory.loss / 2, (memory.first_loss - memory.loss) / 4)
@@ -253,6 +259,8 @@ class StateReset(DiagnosisRule):
         memory.first_rates += [rate] if memory.num_steps <= RATES else []
         if loss is not None and math.isfinite(loss):
             memory.first_loss = loss if memory.first_loss is None else memory.first_loss
+            excess = 0.0 if memory.loss is None else max(0.0, loss - memory.loss)
+            memory.squared_excess += (excess * excess - memory.squared_excess) / min(memory.num_steps, NOISE_STEPS)
             memory.loss = loss if memory.loss is None else 0.8 * memory.loss + 0.2 * loss
 
 
