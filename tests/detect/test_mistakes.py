@@ -547,13 +547,13 @@ def test_a_new_phase_with_a_new_optimizer_is_no_warning():
     assert verdict() == [("state_reset", "info", 30)]
 
 
-def test_a_hard_batch_after_a_resume_is_no_jump_where_such_batches_are_common():
-    def data(loop):
-        x, y = batch()
-        return x, (y + (loop.step % 5 == 0 and loop.step > 0)) % 4
+def test_the_noise_of_small_batches_is_no_jump_at_a_resume():
+    def restore(loop, model, optimizer):
+        loop.model.load_state_dict(model)
+        loop.optimizer.load_state_dict(optimizer)
 
-    Loop(35, data=data, before=restoring()).run()
-    assert "state_reset" not in [rule for rule, *_ in verdict()]
+    Loop(60, data=lambda loop: batch(4), before=lambda loop: loop.step >= 30 and loop.resume(restore)).run()
+    assert [found for found in verdict() if found[0] == "state_reset"] == []
 
 
 def test_full_batch_training_is_no_warning():
