@@ -143,3 +143,9 @@ def test_a_warm_up_between_full_steps_is_no_jump():
 def test_a_scored_fault_that_strikes_late_is_found(name):
     trial = run_trial(name, 7, LATER + 12, budget=1e-9)
     assert trial.is_right, [str(incident) for incident in trial.incidents]
+
+
+@pytest.mark.slow
+def test_a_block_that_diverges_is_found_although_the_output_is_noisy():
+    trial = run_trial("negative-decay", 2, 300, budget=1e-9)
+    assert trial.is_right, [str(incident) for incident in trial.incidents]

@@ -19,6 +19,8 @@ MOST_PULL = math.log(3)
 # Sizes under these are harmless, however small a tensor began.
 FLOOR, WEIGHT_FLOOR = 1.0, 0.2
 LEAST_SIZE = 16
+# Noise lifts any level a little over its ceiling, so the model's output is growing only beyond this.
+GROWING = math.log(1.1)
 # Levels are logarithms. The ceiling is the highest level that growth in proportion to the step count explains.
 SEEN, LEVEL, CEILING, FIRST = range(4)
 
@@ -103,7 +105,7 @@ def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.nda
     That is so if the output is still within the size of its first error, and the error has not risen by half.
     """
     errors, outputs = state[is_error], state[is_output]
-    if not (len(errors) and (outputs[:, LEVEL] > outputs[:, CEILING]).any()):
+    if not (len(errors) and (outputs[:, LEVEL] > outputs[:, CEILING] + GROWING).any()):
         return False
     count, rms, peak = values[is_error][:, [records.NUMEL, records.RMS, records.ABSMAX]].T
     # A mean loss divides the gradient by the count. An L1 loss's gradient has one magnitude, so it bounds nothing.
