@@ -254,12 +254,12 @@ def functional_dropout(bad):
     return Loop(make_model=lambda: classifier(AlwaysDropping() if bad else nn.Dropout(0.2)), before=at(8, evaluate))
 
 
-def restoring(weights=lambda saved: saved, state=lambda saved: saved):
+def restoring(weights=lambda saved: saved, state=lambda saved: saved, steps=(30,)):
     def restore(loop, model, optimizer):
         loop.model.load_state_dict(weights(model), strict=False)
         loop.optimizer.load_state_dict(state(optimizer))
 
-    return at(30, lambda loop: loop.resume(restore))
+    return lambda loop: loop.resume(restore) if loop.step in steps else None
 
 
 @case("state_reset", "warning", 30, "strict=False")
@@ -548,11 +548,7 @@ def test_a_new_phase_with_a_new_optimizer_is_no_warning():
 
 
 def test_the_noise_of_small_batches_is_no_jump_at_a_resume():
-    def restore(loop, model, optimizer):
-        loop.model.load_state_dict(model)
-        loop.optimizer.load_state_dict(optimizer)
-
-    Loop(60, data=lambda loop: batch(4), before=lambda loop: loop.step >= 30 and loop.resume(restore)).run()
+    Loop(60, data=lambda loop: batch(4), before=restoring(steps=range(30, 60))).run()
     assert [found for found in verdict() if found[0] == "state_reset"] == []
 
 
