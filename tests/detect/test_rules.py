@@ -143,6 +143,21 @@ def test_blips_that_keep_coming_do_not_take_in_a_harmful_spike(at, harmful):
     assert (jump.severity, jump.step, jump.name) == ("warning", harmful, at.name)
 
 
+@pytest.mark.parametrize("first", [OUTPUT, GRADIENT])
+@pytest.mark.parametrize("second", [OUTPUT, GRADIENT])
+@pytest.mark.parametrize("length", [1, 2])
+def test_blips_do_not_keep_a_harmful_spike_open_for_the_next(first, second, length):
+    steps = [{OUTPUT: value, GRADIENT: value} for value in noise(400, 0.02)]
+    for step in range(30, 400):
+        steps[step][OUTPUT] *= 10 if step % 7 < length else 1
+    steps[102][first] *= 1000
+    steps[305][second] *= 1000
+    incidents = rank_incidents(judged(steps)[1])
+    assert [(one.severity, one.step) for one in incidents] == [("info", 35), ("warning", 102), ("warning", 305)]
+    assert [one.name for one in incidents[1:]] == [first.name, second.name]
+    assert incidents[1].last_step < 130
+
+
 def test_a_first_blip_is_the_origin_of_a_harmful_spike_soon_after():
     steps = [{OUTPUT: value, GRADIENT: value} for value in noise(60, 0.02)]
     steps[40][OUTPUT] *= 10

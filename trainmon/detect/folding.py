@@ -65,6 +65,13 @@ class EpisodeTracker:
             episode = self.find((new := findings.start_episode()).tensor) or new
         is_news = not episode.count or SEVERITIES.index(severity) < SEVERITIES.index(episode.severity)
         episode.severity = min(episode.severity, severity, key=SEVERITIES.index)
+        unbroken = rule.name, None
+        # Some healthy models have harmless findings all the time, which must not keep an earlier fault open.
+        if rule.is_harmless(severity) and severity != episode.severity and self.find(unbroken) is not episode:
+            episode.count, episode.last_step = episode.count + len(findings), step
+            return False
+        if rule.may_pass:
+            self._open[unbroken] = episode, self.now + 1
         relapse, patience = (0, 0) if rule.is_harmless(episode.severity) else (RELAPSE_STEPS, rule.patience)
         self.extend(episode, step, len(findings), episode.tensor, relapse)
         if findings.reaches_next_step:
