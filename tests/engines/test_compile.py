@@ -313,3 +313,4 @@ def test_a_change_of_depth_compiles_nothing_after_the_first_of_each(prepare):
         stacked = torch.stack([kept["actv", "2.output", step, micro_step, 0] for micro_step in (0, 1)])
         assert rows["actv", "2.output", step, 0, 0]["norm"] == pytest.approx(float(stacked.norm()), rel=RTOL)
         assert (("actv", "2.up.output", step, 0, 0) in rows) == (step in (0, 1, 4, 6))
+        assert {("actv", name, step, 0, 0) for name in (".input", ".output")} <= rows.keys()

@@ -102,7 +102,7 @@ class ActivationReader:
             scope = self._thread.scope = self._open(hooked, has_grad)
             scope.is_compiled = places is not None
             self._on_opened(scope, hooked, slots)
-        elif scope.reads_blocks_only and scope.stack[0].hooked is not hooked:
+        elif scope.reads_blocks_only and scope.stack[0].hooked.key != hooked.key:  # A wrapper has its module's key.
             if hooked.is_first_block and scope.forward is not None and not scope.is_recomputing:
                 self._read_block(scope.forward, hooked, slots[:1])
             return None
