@@ -68,7 +68,7 @@ class Merger:
             merged.values[is_shard, NORM] = estimate[is_shard]
             merged.present[is_shard] &= np.isin(_ALL_STATS, (NORM, NANS, INFS, NUMEL))
             merged.shape[is_shard] = self._gatherer.texts("")
-            return np.ones(len(merged), bool)
+            return self._noting_gaps(kind, ~is_shard | (size == wanted))
 
         shapes = self._per_shard(merged, lambda shard: self._gatherer.texts(str(list(shard.shape or ()))))
         merged.shape = np.where(self._per_shard(merged, lambda shard: shard.shape is not None), shapes, merged.shape)
@@ -80,6 +80,9 @@ class Merger:
         merged.values[:, NUMEL] /= terms
         merged.present[terms > 1] &= np.isin(_ALL_STATS, (MEAN, NUMEL))
         merged.present[(terms > 1) & ~is_sum, MEAN] = False
+        return self._noting_gaps(kind, is_whole)
+
+    def _noting_gaps(self, kind: str, is_whole: np.ndarray) -> np.ndarray:
         if not is_whole.all():
             note = f"some tensors of {kind} are left out of the merge: not all their shards were recorded"
             self._gatherer.notes.append(note)
