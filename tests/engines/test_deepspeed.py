@@ -198,6 +198,11 @@ def test_a_nan_is_traced_to_its_rank_and_layer(two, stage, fault):
     jobs.assert_traced(two, partial(zero, stage=stage), NanAt(1, fault), "blocks.0.act")
 
 
+@pytest.mark.parametrize("block", [1, 2, 3])
+def test_a_sentinel_step_names_the_block_whichever_rank_holds_its_gradients(two, block):
+    jobs.assert_traced_to_the_block(two, partial(zero, stage=2), NanAt(0, "backward", block), f"blocks.{block}")
+
+
 @pytest.mark.parametrize(("stage", "dtype", "stopped_at"), [(2, "bfloat16", (2, 1)), (3, "float16", None)])
 def test_stop_comes_before_a_skip_unless_it_is_the_scalers(two, stage, dtype, stopped_at):
     found = two(jobs.run_to_the_stop, partial(zero, stage=stage, dtype=dtype), NanAt(1, "backward"))

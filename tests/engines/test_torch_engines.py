@@ -232,6 +232,7 @@ def test_named_groups_drop_the_duplicates_of_reduced_gradients(two, build, argum
     ("build", "rank", "module"),
     [
         (engines.ddp, 1, "blocks.0.act"),
+        (partial(engines.ddp, has_hook=True), 1, "blocks.0.act"),
         (engines.fsdp2, 1, "blocks.0.act"),
         (partial(engines.fsdp1, use_orig_params=False), 1, "blocks.0.act"),
         (engines.tensor_parallel, 1, "blocks.0.act"),

@@ -234,6 +234,16 @@ def assert_true_under_a_budget(ranks, build, plain):
     )
     assert sparse.to_dict() == whole[sparse.index].to_dict()
     assert {key[:2] for key in sparse.index} == {key[:2] for key in whole.index}
+    sparse, whole = (
+        trainmon.load(output, kinds="actv", names=[".input", ".output"]).groupby(["rank", "step", "name"]).numel.sum()
+        for output in ("budget", OUTPUT)
+    )
+    assert sparse.to_dict() == whole.to_dict()
+    sparse, whole = (
+        trainmon.load(output, kinds="update", merge=True).set_index(["step", "pp_stage", "vpp_stage", "name"]).norm
+        for output in ("budget", OUTPUT)
+    )
+    assert sparse.to_dict() == whole[sparse.index].to_dict()
 
 
 def assert_harmless_and_quiet(ranks, build, not_observed=()):
@@ -319,8 +329,25 @@ class NanAt:
             )
 
 
-def assert_traced(ranks, build, fault, module, config=None):
-    ranks(run_job, build, config or {"output_dir": OUTPUT}, fault, 4)
+def run_at_sentinel_depth(rank, build, fault):
+    with full_steps_at({0}):
+        run_job(rank, build, {**SPARSE, "output_dir": "budget"}, fault, 4)
+
+
+def assert_traced_to_the_block(ranks, build, fault, block):
+    """The rank is known unless the first bad tensor that the step has read is a sum over the ranks."""
+    ranks(run_at_sentinel_depth, build, fault)
+    for rescan in (False, True):
+        (incident,) = analyse("budget", rescan=rescan).incidents
+        assert (incident.rule, incident.step, incident.module) == ("non_finite", 2, block)
+        assert f"the {fault.fault} of {block}" in incident.message
+        assert ("Any rank may have made it" in incident.message) == (incident.kind == "grad_unclipped")
+        assert incident.rank == fault.rank or incident.kind == "grad_unclipped" or "ranks at once" in incident.message
+
+
+def assert_traced(ranks, build, fault, module):
+    assert_traced_to_the_block(ranks, build, fault, module.rpartition(".")[0])
+    ranks(run_job, build, {"output_dir": OUTPUT}, fault, 4)
     for rescan in (False, True):
         (incident,) = analyse(OUTPUT, rescan=rescan).incidents
         assert (incident.rule, incident.step, incident.rank, incident.module) == ("non_finite", 2, fault.rank, module)

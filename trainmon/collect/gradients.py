@@ -62,13 +62,15 @@ class GradientCollector(Collector):
 
         `_touched` maps the parameters that the running backward has reached to their `seq`, and `_touched_earlier`
         does so for the step's finished backwards. `_unreduced` holds each gradient's latest reading before reduction,
-        and `_for_norm` the readings from which `grad_norm` is computed.
+        and `_for_norm` the readings from which `grad_norm` is computed. `_unclipped` is the latest of those, if a
+        sentinel step has no other reading from before the clipping.
         """
         self._micro_step_of: dict[ParamInfo, int] = {}
         self._seen_before_reduce: set[ParamInfo] = set()
         self._touched: dict[ParamInfo, int] = {}
         self._touched_earlier: dict[ParamInfo, int] = {}
         self._unreduced, self._for_norm = GradientReadings(), GradientReadings()
+        self._unclipped: ListReading | None = None
         self._micro_steps_reduced: list[bool] = []
         self._last_reduced: list[RowBuffer] = []
 
@@ -213,7 +215,8 @@ class GradientCollector(Collector):
             self._has_norm = True
             if self._for_norm is self._unreduced:
                 self._for_norm = GradientReadings(dict(self._unreduced))
-            self._for_norm.add(self._read(params, shards.REDUCED_GRADIENT))
+            self._for_norm.add(reading := self._read(params, shards.REDUCED_GRADIENT))
+            self._unclipped = None if self._steps.is_full or self._unreduced else reading
 
     def _read(
         self, params: list[ParamInfo], fetch: shards.Fetch, seq_of: dict[ParamInfo, int] | None = None
@@ -271,7 +274,16 @@ class GradientCollector(Collector):
                 self._errors.not_observed(_NO_REDUCTION, records.GRAD_NORM)
             elif self._steps.is_full and not self._steps.buffer.micro_steps:
                 self._errors.not_observed(_NO_BACKWARD, kinds.GRAD_UNREDUCED, records.GRAD_NORM)
-        return self._unreduced_rows(params) + self._norm_rows(params)
+        return self._unreduced_rows(params) + self._unclipped_rows() + self._norm_rows(params)
+
+    def _unclipped_rows(self) -> list[RowBuffer]:
+        """Return the rows that show where the backward made a NaN, which clipping spreads to all gradients."""
+        reading, self._unclipped = self._unclipped, None
+        if reading is None:
+            return []
+        rows = reading.rows_in_order(self._index, kinds.GRAD_UNCLIPPED, self._touched_earlier)
+        rows.micro_step = max(self._steps.buffer.micro_steps.values(), default=1) - 1
+        return [rows]
 
     def _unreduced_rows(self, params: list[ParamInfo]) -> list[RowBuffer]:
         self._note(kinds.GRAD_UNREDUCED, self._unreduced, targets := self._index.targets_among(params))

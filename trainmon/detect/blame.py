@@ -203,7 +203,9 @@ def _block_backward(record: StepRecord, row: int) -> Blame:
     name = record.layout.series[row].name
     block = _parent([name], _modules(record, row) - {""}) or name.rpartition(".")[0]
     source = f"It began in the backward of {block or 'the model'}, or between it and the next layer with weights."
-    return Blame(row, "backward", block, source=source)
+    is_reduced = record.layout.series[row].kind == kinds.GRAD_UNCLIPPED
+    source += " Any rank may have made it, since the gradients were read after their reduction." if is_reduced else ""
+    return Blame(row, "backward", block, inherited=is_reduced, source=source)
 
 
 def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
