@@ -91,6 +91,31 @@ def test_clearing_before_the_step_is_a_fault_unless_it_drops_one_batch(set_to_no
     assert found(train_step=train_step, steps=20) == expected
 
 
+def test_gradients_that_are_assigned_need_no_clearing():
+    def train_step(model, optimizer, step):
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss_of(model), weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+    assert found(train_step=train_step, steps=10) == []
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(1e-3, []), (5e-2, [("update_ratio", "adapter.up.weight", 40)])])
+def test_an_adapter_whose_only_trained_weights_began_at_zero_is_quiet_until_its_rate_jumps(rate, expected):
+    def make():
+        adapter = Apply(lambda self, x: x + self.up(self.down(x)), down=nn.Linear(32, 8), up=nn.Linear(8, 32, False))
+        model = net(adapter=adapter).requires_grad_(False)
+        nn.init.zeros_(adapter.up.weight).requires_grad_(True)
+        return model
+
+    def train_step(model, optimizer, step):
+        optimizer.param_groups[0]["lr"] = 1e-3 if step < 40 else rate
+        sound_step(model, optimizer, step)
+
+    assert found(make, train_step, 42) == expected
+
+
 def test_a_sharpness_aware_step_is_quiet():
     def train_step(model, optimizer, step):
         x = torch.randn(32, 8)

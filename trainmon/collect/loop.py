@@ -13,7 +13,7 @@ from trainmon.collect.stale_grads import StaleGradTracker
 from trainmon.collect.step_tracker import StepState
 from trainmon.collect.unused_params import UnusedParamTracker
 from trainmon.engines.accessors import ParamAccessor
-from trainmon.engines.autograd import leaf_just_accumulated
+from trainmon.engines.autograd import in_backward, leaf_just_accumulated
 from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers
 from trainmon.schema.loop import Groups, Key, LoopHistory, LoopReport
 
@@ -80,12 +80,17 @@ class LoopCollector(Collector):
 
     def after_update(self, optimizer: AnyOptimizer) -> None:
         self._stepped.append(optimizer)
+        self._note_used(optimizer)
+
+    def _note_used(self, optimizer: AnyOptimizer) -> None:
         if isinstance(optimizer, Optimizer):  # An engine clears the gradients itself.
-            self._steps.buffer.row_buffers += self._stale_grads.finalize(self._index.params_of(optimizer))
+            held = self._index.params_of(optimizer)
+            # An optimizer that steps from a gradient's hook comes before the backward's end, which fills `_touched`.
+            self._steps.buffer.row_buffers += self._stale_grads.finalize(held, held if in_backward() else self._touched)
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
-        if self._is_in_closure and isinstance(optimizer, Optimizer):  # Each run of a closure needs fresh gradients.
-            self._steps.buffer.row_buffers += self._stale_grads.finalize(self._index.params_of(optimizer))
+        if self._is_in_closure:  # Each run of a closure needs fresh gradients.
+            self._note_used(optimizer)
         if optimizer in self._optimizers and self._touched:
             held = self._index.params_of(optimizer)
             if all(param.accessor.consumed_gradient() is None for param in held):

@@ -1,5 +1,7 @@
 """This module finds gradients that an optimizer has used and that nothing cleared before its next step."""
 
+from collections.abc import Container
+
 import torch
 
 from trainmon.collect import shards
@@ -43,13 +45,16 @@ class StaleGradTracker:
         """Forget the gradients' versions, because unobserved steps follow."""
         self._versions = None
 
-    def finalize(self, held: list[ParamInfo]) -> list[RowBuffer]:
-        """Return the readings of the gradients that an optimizer has just used again. `held` lists its parameters."""
+    def finalize(self, held: list[ParamInfo], added_to: Container[ParamInfo]) -> list[RowBuffer]:
+        """Return the readings of the gradients that an optimizer has just used again. `held` lists its parameters.
+
+        Only those count that a backward has `added_to`, since a loop that assigns a gradient replaces the old one.
+        """
         row_buffers: dict[StatTable, RowBuffer] = {}
         uncleared = set(self.uncleared)
         for param in reversed(held) if self._readings else ():
             readings = self._readings.pop(param, ())
-            for table, row in readings if param in uncleared else ():
+            for table, row in readings if param in uncleared and param in added_to else ():
                 row_buffers.setdefault(table, RowBuffer(table)).add(param.series[CARRIED], row, None, "")
         self.uncleared = list(dict.fromkeys([*self.uncleared, *held])) if uncleared else held
         self.note_versions()

@@ -81,6 +81,7 @@ class UpdateRatio(StepRule):
 
         large = valid & (ratio > self.args.ratio) & (ratio * size > LEAST_CHANGE)
         jumped = valid & is_armed & (ratio > np.maximum(self.args.jump * state[:, PEAK], LEAST_JUMP))
+        jumped &= state[:, PEAK] > 0  # A weight that began at zero has no peak until it is armed.
         # A single weight's update jumps whenever a rare input comes, so more than half of the weights must jump.
         jumped &= 2 * jumped.sum() > valid.sum()
         peak = state[:, PEAK].copy()
