@@ -132,6 +132,22 @@ def test_max_gb_counts_the_earlier_attempts_and_deletes_nothing():
     assert first == {path: path.read_bytes() for path in first}
 
 
+def train_under_a_cap(rank, first):
+    model, optimizer = mlp_and_adamw()
+    config = {"max_gb": 1e-3, "format": "csv", "run_name": "capped", "alert": {"rules": ["non_finite"]}}
+    with TrainerMon(config).set_monitor(model, optimizer, start_iteration=first):
+        for step in range(first, first + 200):
+            train_step(model, optimizer, batch=torch.full((5, 4), torch.nan if step == 399 else 1.0))
+
+
+@pytest.mark.parametrize("sizes", [(1, 2), (2, 1)])
+def test_max_gb_holds_if_a_resume_changes_the_number_of_ranks(two, sizes):
+    for first, size in zip((0, 200), sizes, strict=True):
+        two(train_under_a_cap, first) if size == 2 else train_under_a_cap(0, first)
+    assert size_of_rows() <= 0.95e6
+    assert set(trainmon.load(OUTPUT, kinds="actv", steps=range(399, 400))["rank"]) == set(range(sizes[1]))
+
+
 def test_max_gb_that_holds_no_step_still_keeps_the_findings():
     monitored_run({"max_gb": 1e-9}, 5, fault_at(3, "last", "forward"), mixer_net)
     assert size_of_rows() == 0

@@ -27,20 +27,24 @@ class Quota:
         self._begun: set[Path] = set()
 
     def configure(self, config: MonitorConfig, metadata: RunMetadata) -> None:
-        world_size = metadata.topology.world_size
-        ranks = len({rank for rank in config.module_ranks if rank < world_size}) or world_size
-        self._room = math.inf if config.max_gb is None else config.max_gb * 1e9 / ranks
+        self._room = math.inf if config.max_gb is None else config.max_gb * 1e9 / len(_writers(config, metadata))
         if config.max_gb is not None and metadata.attempt and self._scanned_for != metadata.run_id:
             self._scanned_for = metadata.run_id
-            call_with_timeout(lambda: self._scan(metadata), SCAN_SECONDS)
+            call_with_timeout(lambda: self._scan(config, metadata), SCAN_SECONDS)
 
-    def _scan(self, metadata: RunMetadata) -> None:
-        self._earlier = 0
-        for folder in self._folder.parent.glob(names.rank_folder("*", metadata.rank, "*")):
-            with contextlib.suppress(OSError, InputError):
-                found = described_folder(folder, []) if folder != self._folder else None
-                if found is not None and found.metadata.run_id == metadata.run_id:
-                    self._earlier += sum(file.stat().st_size for file in folder.iterdir())
+    def _scan(self, config: MonitorConfig, metadata: RunMetadata) -> None:
+        """Count this rank's earlier files, or its share of an attempt on other ranks, going by the first of those."""
+        self._earlier, writers = 0, _writers(config, metadata)
+        for rank in {writers[0], metadata.rank}:
+            for folder in self._folder.parent.glob(names.rank_folder("*", rank, "*")):
+                with contextlib.suppress(OSError, InputError):
+                    found = described_folder(folder, []) if folder != self._folder else None
+                    if found is None or found.metadata.run_id != metadata.run_id:
+                        continue
+                    earlier = _writers(config, found.metadata)
+                    if rank == (metadata.rank if earlier == writers else writers[0]):
+                        size = sum(file.stat().st_size for file in folder.iterdir())
+                        self._earlier += size * len(earlier) // len(writers)
 
     @property
     def sparseness(self) -> int:
@@ -61,3 +65,9 @@ class Quota:
         self._own += size
         self._begun.update(write.path for write in writes)
         return writes
+
+
+def _writers(config: MonitorConfig, metadata: RunMetadata) -> list[int]:
+    """Return the ranks that write files in the attempt that `metadata` describes."""
+    ranks = range(metadata.topology.world_size)
+    return sorted(set(config.module_ranks).intersection(ranks) or ranks)
