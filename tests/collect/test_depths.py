@@ -136,16 +136,19 @@ def test_the_default_config_has_only_full_steps_and_no_new_scalar():
     assert {"full_step", "monitor_cost"}.isdisjoint(frame.name)
 
 
-def test_frozen_weights_are_read_seldom():
+@pytest.mark.parametrize("interval", [4, 256])
+def test_frozen_weights_are_read_seldom_and_on_steps_that_all_ranks_share(interval):
     def make_model():
         model = mlp()
         model.fc1.requires_grad_(False)
         return model
 
-    monitored_run(SPARSE, 20, make_model=make_model)
+    full = [step for step in range(240, 270) if step < 250 or step % interval == 0]
+    with full_steps_at(full):
+        monitored_run(SPARSE, 30, make_model=make_model, start_iteration=240)
     rows = rows_by_key(trainmon.load(OUTPUT, kinds="param_origin"))
-    assert [key[2] for key in rows if key[1] == "fc1.weight"] == [*range(8), 16]
-    assert [key[2] for key in rows if key[1] == "fc2.weight"] == list(range(20))
+    assert [key[2] for key in rows if key[1] == "fc1.weight"] == [*range(240, 248), 256]
+    assert [key[2] for key in rows if key[1] == "fc2.weight"] == full
 
 
 def planned(share, sentinel, full, steps=2000):
@@ -182,6 +185,12 @@ def test_a_sentinel_over_budget_is_said_once_and_watching_goes_on(caplog):
 def test_a_dear_config_without_a_budget_names_auto_once(cost, times, caplog):
     planned(None, 0, cost)
     assert ['adds 30% to each step; TrainerMon("auto")' in one.message for one in caplog.records] == [True] * times
+
+
+def test_another_config_has_no_cost_until_that_is_measured():
+    depths, _ = planned(0.02, 0.005, 0.05)
+    Budget(depths).configure(0.01)
+    assert depths.cost is None
 
 
 def test_a_suspicion_that_never_ends_gets_few_full_steps():

@@ -17,9 +17,6 @@ from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds
 from trainmon.stats.table import Samples
 
-# Under a budget, frozen weights are read in the early steps, and then in one of this many full steps.
-FROZEN_INTERVAL = 16
-
 
 class ParameterCollector(Collector):
     """The `ParameterCollector` records the kinds `param_origin`, `param_updated`, `update` and `param_scale`."""
@@ -32,7 +29,6 @@ class ParameterCollector(Collector):
         # Each value holds the trained parameters, the ones that this rank steps, and samples of the latter.
         self._before: dict[AnyOptimizer, tuple[list[ParamInfo], list[ParamInfo], Samples]] = {}
         self._read_before: set[ParamInfo] = set()
-        self._num_steps = 0
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
         params = self._due(self._index.params_of(optimizer))
@@ -65,10 +61,10 @@ class ParameterCollector(Collector):
                 self._errors.not_observed("bitsandbytes stores them as codes", "quantized weights")
         self._read_before.clear()
         self._before.clear()
-        self._num_steps += 1
 
     def _due(self, params: list[ParamInfo]) -> list[ParamInfo]:
-        if self._config.budget is None or self._steps.is_early or self._num_steps % FROZEN_INTERVAL == 0:
+        """Return those of `params` that this step reads. Under a budget, frozen weights are read seldom."""
+        if self._config.budget is None or self._steps.is_early or self._steps.is_full_on_all_ranks:
             return readable(params)
         return readable([one for one in params if one.parameter.requires_grad or one.parameter.grad is not None])
 

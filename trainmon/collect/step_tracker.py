@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 
 from trainmon.collect.buffers import RowBuffer, StepBuffer, TimeSpent
-from trainmon.collect.depth import DepthSchedule
+from trainmon.collect.depth import LONGEST_INTERVAL, DepthSchedule
 from trainmon.collect.events import Backward, StepEnd, StepListener
 from trainmon.config import MonitorConfig
 from trainmon.engines.autograd import after_backward, in_backward, is_transformed
@@ -106,6 +106,11 @@ class StepTracker:
     def is_full(self) -> bool:
         """Return whether hooks should read all that the config names now, and not only what a sentinel step holds."""
         return self._observing and self._is_full
+
+    @property
+    def is_full_on_all_ranks(self) -> bool:
+        """Return whether the open step is on the grid of full steps, whichever interval a rank has chosen."""
+        return self._index_of(self._buffer.step) % LONGEST_INTERVAL == 0
 
     @property
     def takes_scalars(self) -> bool:
@@ -422,9 +427,11 @@ class StepTracker:
     def _is_scheduled(self, step: int) -> bool:
         return self._is_recording(step) and (step - self._config.start_step) % self._config.step_interval == 0
 
+    def _index_of(self, step: int) -> int:
+        return (step - self._config.start_step) // self._config.step_interval
+
     def _wants_full(self, step: int) -> bool:
-        index = (step - self._config.start_step) // self._config.step_interval
-        return self._config.budget is None or self._depths.is_full(step, index, self._num_observed)
+        return self._config.budget is None or self._depths.is_full(step, self._index_of(step), self._num_observed)
 
     def _is_recording(self, step: int) -> bool:
         return not self._is_paused and step >= self._config.start_step and not self.is_spent

@@ -40,7 +40,7 @@ class Budget:
 
     def configure(self, share: float | None) -> None:
         """Begin anew with the budget `share`, since another config has another cost."""
-        self._share, self._num_steps = share, 0
+        self._share, self._num_steps, self._depths.cost = share, 0, None
         self._window: deque[StepCost] = deque(maxlen=WINDOW)
         self._full: deque[float] = deque(maxlen=FULL_STEPS_KEPT)
         self._sentinel: float | None = None
