@@ -13,7 +13,7 @@ from trainmon.detect.incidents import rank_incidents
 from trainmon.engines.distributed import find_topology
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime.config_watch import watch_of
-from trainmon.runtime.results import Results
+from trainmon.runtime.results import Results, SavedResults
 from trainmon.runtime.session import Session
 from trainmon.schema import kinds
 from trainmon.schema.error_boundary import ErrorBoundary
@@ -47,7 +47,7 @@ class TrainerMon:
         self._may_have_main_grad = params_have_main_grad is None or bool(params_have_main_grad)
         self._callbacks: list[Callable[[Incident], object]] = []
         self._session: Session | None = None
-        self._last_results: Results | None = None
+        self._last_results: SavedResults | None = None
         self._early_state: Mapping[str, Any] | None = None
 
     def set_monitor(
@@ -131,7 +131,7 @@ class TrainerMon:
             # A script may keep the monitor for its incidents, which must not keep the model.
             # A callback may have begun another session, and a signal handler's call leaves a step to finish.
             if self._session is session and session.is_detached:
-                self._last_results, self._session = session.results(with_loop=True), None
+                self._last_results, self._session = session.saved_results(), None
 
     def __enter__(self) -> "TrainerMon":
         return self

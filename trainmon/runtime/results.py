@@ -14,12 +14,11 @@ from trainmon.schema.records import StepRecord
 
 @dataclass(frozen=True)
 class Results:
-    """`Results` are a session's records, episodes and state before `step`. A closed monitor keeps only these."""
+    """`Results` are a session's records and episodes before `step`."""
 
     metadata: RunMetadata
     folder: Path | None
     step: int
-    loop: LoopHistory
     earlier_episodes: list[Episode]
     supervisor: Supervisor
 
@@ -33,6 +32,13 @@ class Results:
     def episodes(self) -> list[Episode]:
         own = [*self.supervisor.worker.runner.episodes, *self.supervisor.episodes()]
         return [*self.earlier_episodes, *of_attempt(own, self.metadata.attempt)]
+
+
+@dataclass(frozen=True)
+class SavedResults(Results):
+    """`SavedResults` can also give the state for a checkpoint. A closed monitor keeps only these."""
+
+    loop: LoopHistory
 
     def state_dict(self) -> dict[str, Any]:
         state = {key: getattr(self.metadata, key) for key in ("format_version", *Lineage._fields, "rank")}

@@ -1,6 +1,7 @@
 """This module runs one monitor on one rank, from `set_monitor` to `close`."""
 
 import itertools
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +23,10 @@ from trainmon.engines.training_setup import TrainingSetup
 from trainmon.runtime import launch
 from trainmon.runtime.config_watch import ConfigWatch, is_dynamic, is_switched_off
 from trainmon.runtime.locator import Locator, is_in_monitor
-from trainmon.runtime.results import Results
+from trainmon.runtime.results import Results, SavedResults
 from trainmon.runtime.setup_info import describe_setup
 from trainmon.runtime.supervisor import Supervisor, close_abandoned
-from trainmon.runtime.worker import Worker
+from trainmon.runtime.worker import CHECKPOINT, Worker
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import STATE_ERRORS, ConfigError, logger
 from trainmon.schema.findings import Episode, Incident, current_episodes
@@ -199,11 +200,15 @@ class Session:
         if not self.is_detached or self._is_closing:  # A forked child has no worker.
             self.worker.drain()
 
-    def results(self, with_loop: bool = False) -> Results:
-        """Return what has been found so far. Only the training thread may ask for the history of the loop."""
+    def results(self) -> Results:
+        """Return what has been found so far. Any thread may ask."""
         self.drain()
-        step, loop = self.steps.buffer.step, self.collectors.loop.history() if with_loop else LoopHistory()
-        return Results(self._metadata, self.folder, step, loop, self._earlier_episodes, self.supervisor)
+        return Results(self._metadata, self.folder, self.steps.buffer.step, self._earlier_episodes, self.supervisor)
+
+    def saved_results(self) -> SavedResults:
+        """Return the results with all else that a resume needs, which only the training thread may read."""
+        self._note_checkpoint()
+        return SavedResults(**vars(self.results()), loop=self.collectors.loop.history())
 
     def flush(self) -> None:
         self.worker.flush()
@@ -221,15 +226,15 @@ class Session:
 
     def _note_checkpoint(self) -> None:
         """Show the rules the weights that a resume must bring back, which a sentinel step has not read."""
+        if self.config.budget is not None and self.steps.is_between_updates:
+            self.errors.guard(CHECKPOINT, self._read_checkpoint)()
+
+    def _read_checkpoint(self) -> None:
         rows = self.collectors.read_checkpoint(self.config.eps)
-        if (record := RecordBuilder(self.steps.buffer.step - 1, [rows], self.errors).finish()) is not None:
-            self.worker.runner.note_checkpoint(record)
+        self.worker.note_checkpoint(RecordBuilder(self.steps.buffer.step - 1, [rows], self.errors))
 
     def state_dict(self) -> dict[str, Any]:
-        self.drain()
-        if self.config.budget is not None and self.steps.is_between_updates:
-            self.errors.guard("reading the weights of a checkpoint", self._note_checkpoint)()
-        return self.results(with_loop=True).state_dict()
+        return self.saved_results().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         lineage, topology = launch.Lineage(*(state[key] for key in launch.Lineage._fields)), self._setup.topology
@@ -262,7 +267,7 @@ class Session:
                 self.supervisor.close()
             return
         self._is_closing = True
-        self.supervisor.find_ending()
+        ending = self.supervisor.find_ending()
         if _interrupts_a_hook():
             # Neither the open step nor torch's tables of hooks may change under the interrupted code.
             self._detaches_at_boundary = True
@@ -276,6 +281,9 @@ class Session:
         with limited_wait():
             try:
                 self.errors.guard("the unfinished step", self._end_last_step)()
+                # A script may take the state after it has closed the monitor, but not once Python is exiting.
+                if not ending.is_crash and threading.main_thread().is_alive():
+                    self._note_checkpoint()
             finally:
                 self._detach()
                 self.supervisor.close()

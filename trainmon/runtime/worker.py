@@ -43,6 +43,7 @@ FLUSH_SECONDS = 5.0
 CLOSE_SECONDS = 60.0
 _LOG_LEVELS = {"critical": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO}
 _RECORDS = "the record of some steps"
+CHECKPOINT = "reading the weights of a checkpoint"
 
 
 class Worker:
@@ -68,7 +69,7 @@ class Worker:
         # Unlike `queue.Queue`, a `SimpleQueue` is reentrant.
         self._queue: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._flushed = self._task_began = time.monotonic()
-        self._has_stopped = False
+        self._has_stopped = self._is_given_up = False
         self._aftermath: tuple[RecordBuilder | None, Evidence] = None, Evidence()
         self._thread = BackgroundThread("worker", self._run)
 
@@ -82,6 +83,16 @@ class Worker:
     def set_aftermath(self, builder: RecordBuilder, evidence: Evidence) -> None:
         """Give the rules, as the worker closes, the evidence from after the last step. `builder` completes it."""
         self._aftermath = builder, evidence
+
+    def note_checkpoint(self, builder: RecordBuilder) -> None:
+        """Show the rules the rows of a checkpoint, once they have judged the submitted steps."""
+
+        def note() -> None:
+            if (record := builder.finish()) is not None:
+                self.runner.note_checkpoint(record)
+
+        self.release()
+        self._queue.put(self._errors.guard(CHECKPOINT, note))
 
     def release(self) -> None:
         self._queue.put(self._process)
@@ -115,6 +126,7 @@ class Worker:
     def close(self) -> None:
         """Write everything and stop the thread. Each caller waits for that, not only the first."""
         self._call(self._stop, CLOSE_SECONDS)
+        self._is_given_up |= self._can_wait()
         if self._has_stopped and threading.current_thread() is not self._thread:
             self._thread.join(1)
 
@@ -125,7 +137,7 @@ class Worker:
             raise error
 
     def _can_wait(self) -> bool:
-        return not self._has_stopped and threading.current_thread() is not self._thread
+        return not (self._has_stopped or self._is_given_up) and threading.current_thread() is not self._thread
 
     def _call(self, task: Callable[[], Any], patience: float = float("inf")) -> None:
         """Run `task` after all submitted steps. Wait for it, unless some task takes over `patience` seconds."""
