@@ -1,5 +1,7 @@
 """The rules name the same faults, and leave the same runs alone, if most steps are sentinel steps."""
 
+import copy
+
 import pytest
 import torch
 from scoring.trials import run_trial
@@ -60,6 +62,7 @@ def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fa
         assert (incident.rule, incident.step, incident.module) == ("non_finite", 40, "2")
         assert f"the {fault} of 2" in incident.message
         assert "sentinel step" in incident.message
+        assert ("the last update may have spoilt" in incident.message) == (fault == "forward")
     assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
 
 
@@ -130,6 +133,52 @@ def test_what_grows_slowly_between_full_steps_is_no_spike_and_no_growth():
     with full_steps_at({*range(32), 400, 401}):
         run(Loop(402, make_model, before=grow, data=lambda loop: batch(16)))
     assert verdict() == []
+
+
+def test_a_short_last_batch_in_a_full_step_is_no_spike():
+    def loss(output, labels):
+        """A mean over a batch that is 16 times smaller has four times the noise."""
+        return nn.functional.cross_entropy(output, labels) * (64 / len(labels)) ** 0.5
+
+    def make_model():
+        return nn.Sequential(*(classifier(outputs=16) for _ in range(2)), nn.Linear(16, 4))
+
+    with full_steps_at({*range(32), 64}):
+        run(Loop(65, make_model, loss=loss, data=lambda loop: batch(4 if loop.step == 64 else 64)))
+    assert verdict() == []
+
+
+def resuming_after_close(lost):
+    """Lightning's `fit` closes the monitor, and `save_checkpoint` takes its state afterwards."""
+
+    def restore(loop, weights, moments):
+        loop.model.load_state_dict({name: one for name, one in weights.items() if name not in lost}, strict=False)
+        loop.optimizer.load_state_dict(moments)
+
+    return lambda loop: (loop.monitor.close(), loop.resume(restore))
+
+
+@pytest.mark.parametrize(("lost", "found"), [((), []), (("0.weight",), [("state_reset", "warning", 50)])])
+def test_a_state_that_is_taken_after_close_knows_the_weights(lost, found):
+    run(Loop(52, before=at(50, resuming_after_close(lost))))
+    assert verdict() == found
+    assert all(one.name in lost for one in analyse(OUTPUT).incidents)
+
+
+@pytest.mark.parametrize(("loads", "severity"), [(True, "info"), (False, "warning")])
+def test_a_state_that_is_taken_with_averaged_weights_swapped_in_is_no_warning(loads, severity):
+    def swap_and_resume(loop):
+        own = copy.deepcopy(loop.model.state_dict())
+        loop.model.load_state_dict({name: 0.9 * one for name, one in own.items()})
+
+        def restore(loop, _, moments):
+            loop.model.load_state_dict(own if loads else {}, strict=False)
+            loop.optimizer.load_state_dict(moments)
+
+        loop.resume(restore)
+
+    run(Loop(82, before=at(80, swap_and_resume)))
+    assert verdict() == [("state_reset", severity, 80)]
 
 
 def test_a_warm_up_between_full_steps_is_no_jump():

@@ -142,9 +142,9 @@ class Spike(StepRule):
         usual = self.baselines.table[:, SIZE][slots]
         if (usual == size).all():
             return 0.0
-        usual = np.where(usual > 0, usual, size)
-        self.baselines.table[slots, SIZE] = usual + LEVEL_RATE * (size - usual)
-        return max(0.0, float(np.median(usual - size)))
+        is_known = usual > 0
+        self.baselines.table[slots, SIZE] = np.where(is_known, usual + LEVEL_RATE * (size - usual), size)
+        return max(0.0, float(np.median((usual - size)[is_known]))) if is_known.any() else 0.0
 
     def _warm_up(self, slots: np.ndarray, level: np.ndarray) -> None:
         table = self.baselines.table

@@ -59,6 +59,8 @@ class StateReset(DiagnosisRule):
         step: int | None = None
         # The baselines hold the weights and the moments as this step left them.
         weights_step: int | None = None
+        # They hold what the model had when the state was taken, which need not be what that step left.
+        is_from_checkpoint: bool = False
         num_steps: int = 0
         optimizer_names: str = ""
         num_weights: int = 0
@@ -102,6 +104,7 @@ class StateReset(DiagnosisRule):
                 )
         else:
             found = self._within_attempt(record, evidence, weights, moments, is_same_phase) or schedule
+        memory.is_from_checkpoint = False
         self._remember(record, evidence, rate)
         return found
 
@@ -110,7 +113,8 @@ class StateReset(DiagnosisRule):
         moments, slots = record.layout.rows_by_kind.get(SECOND_MOMENT, rows[:0]), self.baselines.slots(record.layout)
         self.baselines.table[slots[rows], :ROUTINE] = _fingerprints(record, rows)
         self.baselines.table[slots[moments], NORM] = record.values[moments, records.NORM]
-        self.memory.weights_step, self.memory.num_weights = record.step, len(rows)
+        memory = self.memory
+        memory.weights_step, memory.num_weights, memory.is_from_checkpoint = record.step, len(rows), True
 
     def _at_resume(
         self,
@@ -129,6 +133,10 @@ class StateReset(DiagnosisRule):
             if loss is not None and memory.loss is not None
             else ""
         )
+        has_jumped = went and (loss or 0) > memory.loss + OVER_NOISE * math.sqrt(memory.squared_excess)
+        is_most = 2 * len(weights) > len(record.layout.rows_by_kind.get(kinds.PARAM_UPDATED, ()))
+        if weights and is_most and memory.is_from_checkpoint and went and not (has_jumped or sentences):
+            severity, sentences = "info", ["Averaged weights may have been swapped in when the state was taken."]
         if weights:
             message = " ".join(
                 [f"After the resume, the weights are not those that were saved: {_names(weights)}.", went, *sentences]
@@ -136,7 +144,6 @@ class StateReset(DiagnosisRule):
             return Diagnosis(
                 "weights", Series(kinds.PARAM_ORIGIN, *weights[0]), message.strip(), record.step, severity, _EXPLAINS
             )
-        has_jumped = went and (loss or 0) > memory.loss + OVER_NOISE * math.sqrt(memory.squared_excess)
         is_back = (
             has_jumped
             and memory.first_loss > 2 * memory.loss > 0
