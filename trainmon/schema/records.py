@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import repeat
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -96,7 +97,8 @@ class Layout:
 
     @cached_property
     def fields(self) -> Fields:
-        return Fields(*zip(*self.series, strict=True))
+        # `zip(*self.series)` would hold an iterator for each row, which brings on the garbage collector.
+        return Fields(*(tuple(map(itemgetter(number), self.series)) for number in range(len(Series._fields))))
 
     @cached_property
     def keys(self) -> list[tuple[str, int]]:
