@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import trainmon
 from tests.support import OUTPUT, reference
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import ACTIVATIONS, Plain, assert_harmless, assert_true, keep, simple_loop
 from tests.support.kernels import forget_kernels
 from tests.support.loops import Apply
@@ -167,6 +168,29 @@ def test_a_block_is_read_in_one_launch_and_what_changes_in_place_stays_true(laun
     assert_true(frame, {key: tensor for key, tensor in kept.items() if key[0] in ACTIVATIONS}, rtol=1e-4)
     # The loss, each block's forward, and the backward up to each block's output and to the end.
     assert counts[-1] == 1 + 2 + 3 + eager
+
+
+def test_a_sentinel_step_reads_the_models_outputs_and_its_loss_in_one_launch(launches):
+    def forward(module, x):
+        hidden = module.blocks(x)
+        return {"loss": hidden.square().mean(), "logits": 2 * hidden, "hidden": 3 * hidden}
+
+    model, counts = Apply(forward, blocks=_stack(lambda x: x)[0]), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with full_steps_at({0, 1, 2}), TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
+        for _ in range(4):
+            launches.clear()
+            (output := model(torch.randn(5, 4)))["loss"].backward()
+            counts.append(len(launches))
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.flush()
+    # The batch, the first block's input, each block's output, the model's outputs, the gradients and the root.
+    assert counts[-1] == 1 + 1 + 2 + 1 + 1 + 1
+    rows = monitor.latest().set_index("name")
+    assert rows.value["loss"] == pytest.approx(output["loss"].item())
+    for name in ("logits", "hidden"):
+        assert rows.norm[f".output_{name}"] == pytest.approx(output[name].norm().item(), rel=1e-5)
 
 
 def test_a_tensor_that_changes_in_place_against_expectation_has_no_row_in_that_step(launches):

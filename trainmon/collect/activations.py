@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainmon.collect.activation_gradients import GradHookState, GradientReader
-from trainmon.collect.buffers import ModuleKey
+from trainmon.collect.buffers import OWN_SCALAR, ModuleKey
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.events import StepListener
 from trainmon.collect.forward import Call, Forward, HookedModule
@@ -20,9 +20,11 @@ from trainmon.engines.call_stack import is_recursing
 from trainmon.engines.compiler import GradientPlace
 from trainmon.engines.distributed import collective_counter
 from trainmon.schema import kinds, records
+from trainmon.schema.records import Series
 from trainmon.stats.batching import Sites
 
 Places = Sequence[int] | None
+_LOSS = Series(OWN_SCALAR, records.LOSS)
 
 
 class _Seen:
@@ -156,7 +158,7 @@ class ActivationReader:
         if slots and slots[-1][0] == LOSS_SLOT:
             *slots, (_, loss) = slots
             if not (scope.is_recomputing or scope.stack):
-                forward.rows.add_scalar(records.LOSS, loss)
+                forward.rows.add(_LOSS, forward.rows.table.read(loss, None, self._sites, _LOSS), (), None)
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
         if hooked.is_block or not scope.stack:
             forward.rows.table.launch()
@@ -173,6 +175,7 @@ class ActivationReader:
     @staticmethod
     def _read_block(forward: Forward, hooked: HookedModule, slots: Slots) -> None:
         rows, index = forward.rows, forward.calls.get(hooked.key, 0)
+        rows.table.launch()  # The model's inputs wait no longer than they were tried to in full steps.
         for slot, tensor in slots:
             if (key := hooked.series(kinds.ACTV, slot, index)) is not None:
                 rows.add(key, rows.table.read(tensor), autograd.shape_of(tensor), tensor.dtype)
@@ -184,7 +187,7 @@ class ActivationReader:
         if places is None:
             for slot, tensor in slots:
                 seen = self._recall(scope, tensor)
-                self._read(scope, forward, call, slot, tensor, seen, self._sites if forward.is_full else None)
+                self._read(scope, forward, call, slot, tensor, seen, self._sites)
                 if tensor.requires_grad and wants_gradients:
                     self._hook_gradient(scope, forward, call, slot, tensor, seen)
             return None
