@@ -65,6 +65,12 @@ def _count_ops(action: Callable[[], object]) -> int:
     return sum(computes(one) for one in ops if not getattr(one.cpu_parent, "name", "").startswith("aten::"))
 
 
+def _forget_kernels() -> None:
+    """Drop the kernels and the plans that an earlier section has cached."""
+    launch_plan._known.clear()  # noqa: SLF001
+    launch_plan._recent_templates.clear()  # noqa: SLF001
+
+
 def fallback_ops(rounds: int) -> None:
     """Count the ops of the torch-op kernel, with the chunks that it takes on an accelerator."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -75,7 +81,7 @@ def fallback_ops(rounds: int) -> None:
         mock.patch.dict(launch_plan.LOADERS, cpu=lambda _: None),
         mock.patch.object(torch_kernel, "chunk_size", lambda _: accelerator_chunk),
     ):
-        launch_plan._known.clear()  # noqa: SLF001
+        _forget_kernels()
         training = Training(LLAMA._replace(batch=2, length=16))
         training.step()
         plain = _count_ops(training.step)
@@ -96,7 +102,7 @@ def fallback_ops(rounds: int) -> None:
                         f"{_count_ops(training.step) - plain:,}",
                     )
                 )
-        launch_plan._known.clear()  # noqa: SLF001
+        _forget_kernels()
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8))
     tensors = [one.detach().bfloat16() for one in model.parameters()]
