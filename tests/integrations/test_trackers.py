@@ -11,6 +11,7 @@ import torch
 
 import trainmon
 from tests.support import OUTPUT, ROOT, rank_folder, with_path
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import scalar
 from tests.support.models import mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
@@ -96,6 +97,20 @@ def test_mlflow_gets_series_and_incidents_in_the_scripts_run(monkeypatch, tmp_pa
     (stored,) = client.search_runs(["0"])
     assert stored.data.tags["trainmon/incident_0_1"].startswith(str(monitor.incidents[0]))
     assert notes() == []
+
+
+def test_sentinel_steps_do_not_crowd_out_the_series_of_a_full_step(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
+    import mlflow
+
+    model, optimizer = mlp_and_adamw()
+    with mlflow.start_run() as run, full_steps_at({2}), TrainerMon({**SPARSE, "format": "mlflow"}) as monitor:
+        monitor.set_monitor(model, optimizer).flush()
+        for _ in range(3):
+            train_step(model, optimizer)
+    history = mlflow.MlflowClient().get_metric_history(run.info.run_id, "trainmon/update/fc1.weight/norm")
+    assert [one.step for one in history] == [2]
 
 
 def test_a_script_without_a_run_gets_none_and_no_import():

@@ -51,7 +51,8 @@ class TrackerSink(Sink):
         self._steps: deque[_Step] = deque(maxlen=MAX_WAITING_STEPS)
         self._incidents: list[str] = []
         self._num_incidents_sent = self._num_episodes = 0
-        self._tensors_at = -math.inf
+        # Full steps have a time of their own, so that sentinel steps do not crowd out the series that they lack.
+        self._tensors_at = {False: -math.inf, True: -math.inf}
         self._is_on = self._is_busy = self._is_closed = False
         self._wake = threading.Event()
         BackgroundThread(self.name, self._work)
@@ -79,9 +80,10 @@ class TrackerSink(Sink):
     def write(self, record: StepRecord, findings: list[StepFindings]) -> None:
         values = tuple(kind for kind in record.layout.rows_by_kind if kinds.spec(kind).is_value)
         earlier, self._num_episodes = self._num_episodes, len(self._context.episodes)
-        is_due = earlier != self._num_episodes or time.monotonic() - self._tensors_at >= TENSOR_SECONDS
+        waited = time.monotonic() - self._tensors_at[record.is_sentinel]
+        is_due = earlier != self._num_episodes or waited >= TENSOR_SECONDS
         if is_whole := is_due and len(values) < len(record.layout.rows_by_kind):
-            self._tensors_at = time.monotonic()
+            self._tensors_at[record.is_sentinel] = time.monotonic()
         if self._is_on:
             if len(self._steps) == MAX_WAITING_STEPS and self._run is not None:
                 self._errors.not_observed("it does not keep up", f"some steps in {self.name}")
