@@ -106,7 +106,8 @@ class ActivationReader:
             self._on_opened(scope, hooked, slots)
         elif scope.reads_blocks_only and scope.stack[0].hooked.key != hooked.key:  # A wrapper has its module's key.
             if hooked.is_first_block and scope.forward is not None and not scope.is_recomputing:
-                self._read_block(scope.forward, hooked, slots[:1])
+                # Masks and positions are left out, but not what other layers have made, such as an encoder's memory.
+                self._read_block(scope.forward, hooked, slots[:1] + [one for one in slots[1:] if one[1].requires_grad])
             return None
         call = Call(hooked, None, autograd.next_node_number())
         scope.stack.append(call)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from torch import nn
 
@@ -9,7 +10,8 @@ from trainmon.collect.model_index import ModuleInfo
 from trainmon.config import FIRST_FULL_STEPS
 
 LONGEST_INTERVAL = 256
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
+_CONTAINERS = (*_NEVER_CALLED, nn.Sequential)
 
 
 class DepthSchedule:
@@ -30,6 +32,30 @@ class DepthSchedule:
         return num_observed < FIRST_FULL_STEPS or step <= self.full_until or index % self.interval == 0
 
 
+def choose_blocks(modules: Sequence[ModuleInfo], recorded: set[nn.Module]) -> tuple[set[nn.Module], set[nn.Module]]:
+    """Return the modules whose outputs a sentinel step reads, and those among them whose inputs it reads too.
+
+    The latter are the blocks that follow no recorded block, and the outermost targets, which stand in for blocks.
+    """
+    blocks: set[nn.Module] = set()
+    firsts: set[nn.Module] = set()
+    for stack in find_blocks(modules):
+        for before, block in pairwise([None, *(info.module for info in stack)]):
+            if block in recorded:
+                blocks.add(block)
+                firsts.update([] if before in recorded else [block])
+    called = [info for info in modules if info.module in recorded and not isinstance(info.module, _NEVER_CALLED)]
+    keys = {(info.stage, info.name) for info in called}
+    stand_ins = {info.module for info in called if not info.is_root and keys.isdisjoint(ancestors_of(info))} - blocks
+    return blocks | stand_ins, firsts | stand_ins
+
+
+def ancestors_of(info: ModuleInfo) -> Iterator[tuple[int, str]]:
+    """Yield the stage and name of each module around `info`, outermost first."""
+    parts = info.name.split(".")
+    return ((info.stage, ".".join(parts[:depth])) for depth in range(len(parts)))
+
+
 def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
     """Return the blocks of each outermost container that repeats a class, such as a transformer's layers.
 
@@ -45,7 +71,7 @@ def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
     def members(info: ModuleInfo) -> Iterator[ModuleInfo]:
         for child in children.get((info.stage, info.name), ()):
             # A list or a dict is never called, so its items stand in for it.
-            yield from members(child) if isinstance(child.module, nn.ModuleList | nn.ModuleDict) else [child]
+            yield from members(child) if isinstance(child.module, _NEVER_CALLED) else [child]
 
     def repeats(info: ModuleInfo) -> bool:
         counts = Counter(type(member.module) for member in members(info))

@@ -24,7 +24,7 @@ class HookedModule:
         self.key: ModuleKey = (info.stage, info.name)
         self._kinds = [kind for kind, source in _SOURCES.items() if info.is_target and source in config.collect]
         self.is_recorded = bool(self._kinds)
-        # A sentinel step reads the output of each block, and the input of the first block in each container.
+        # A sentinel step reads the output of each block, and the inputs of each that follows no other.
         self.is_block = self.is_first_block = False
         self.is_linear = getattr(info.module.forward, "__func__", None) is nn.Linear.forward
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()

@@ -11,7 +11,7 @@ from torch import nn
 from trainmon.collect.activations import ActivationReader
 from trainmon.collect.buffers import ModuleKey, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
-from trainmon.collect.depth import find_blocks
+from trainmon.collect.depth import ancestors_of, choose_blocks
 from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import HookedModule
 from trainmon.collect.forward_tracker import ForwardTracker
@@ -121,11 +121,10 @@ class ModuleCollector(Collector):
             hooked = HookedModule(info, self._config)
             if hooked.is_recorded or info.is_entry:
                 self._hooks[module], self._hooked[module] = self._hook(hooked), hooked
-        stacks = [[info.module for info in stack] for stack in find_blocks(self._modules)]
-        blocks, firsts = {module for stack in stacks for module in stack}, {stack[0] for stack in stacks}
+        recorded = {module for module, hooked in self._hooked.items() if hooked.is_recorded}
+        blocks, firsts = choose_blocks(self._modules, recorded)
         for module, hooked in self._hooked.items():
-            hooked.is_block = hooked.is_recorded and module in blocks
-            hooked.is_first_block = hooked.is_block and module in firsts
+            hooked.is_block, hooked.is_first_block = module in blocks, module in firsts
         self._rest_hooks()
 
     def _on_enter(self, hooked: HookedModule, args: Any, kwargs: Any) -> None:
@@ -201,9 +200,7 @@ class ModuleCollector(Collector):
 
 
 def _is_only_inner(info: ModuleInfo, outermost: set[ModuleKey]) -> bool:
-    parts = info.name.split(".")
-    ancestors = ((info.stage, ".".join(parts[:depth])) for depth in range(len(parts)))
-    return (info.stage, info.name) not in outermost and not outermost.isdisjoint(ancestors)
+    return (info.stage, info.name) not in outermost and not outermost.isdisjoint(ancestors_of(info))
 
 
 def _can_announce() -> bool:
