@@ -21,7 +21,7 @@ from trainmon.engines.anomaly_sync import AnomalySync
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
 from trainmon.engines.scaler import will_skip
 from trainmon.engines.training_setup import TrainingSetup
-from trainmon.schema import kinds
+from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import TrainingAnomaly
 from trainmon.schema.findings import Episode, Incident
@@ -99,9 +99,13 @@ class PreStepCheck:
         readings = gradients.table.read_many(found.tensors)
         gradients.add_many([param.series[kinds.GRAD_REDUCED] for param in found.params], readings)
         row_buffers = self._collectors.rows_so_far() if self._steps.observing else []
-        record = RecordBuilder(self._steps.buffer.step, [*row_buffers, gradients], self._errors).finish()
+        depth = RowBuffer(gradients.table)
+        depth.add_scalar(records.FULL_STEP, float(self._steps.is_full or not self._steps.observing))
+        record = RecordBuilder(self._steps.buffer.step, [*row_buffers, gradients, depth], self._errors).finish()
         if record is not None and is_scaled:
-            record = record.take(np.flatnonzero(record.layout.derive(phases) <= Phase.LOSS))
+            is_kept = record.layout.derive(phases) <= Phase.LOSS
+            is_kept[record.layout.scalar_rows[records.FULL_STEP]] = True
+            record = record.take(np.flatnonzero(is_kept))
         if record is None or not np.any(record.non_finite()):
             return gradients, []
         # The worker sees a step only after it ends, so a temporary runner that knows the same masks checks it now.

@@ -39,6 +39,7 @@ _CAUSES = {
     Phase.OPTIMIZER: "optimizer",
     Phase.LOGGED: "logged",
 }
+_AFTER_THE_WEIGHTS = "beyond the last layer that is trained: the loss, frozen layers or the next pipeline stage"
 # A phase is blamed only if the kind of tensor that feeds it was observed and was clean.
 _FED_BY = {
     Phase.LOSS: kinds.ACTV,
@@ -197,15 +198,17 @@ def _after_output(record: StepRecord, totals: list[int], flagged: list[int], mod
 
 def _block_backward(record: StepRecord, row: int) -> Blame:
     """Blame the block whose weight was the first to get a bad gradient, since a sentinel step shows no more."""
-    gradients = record.layout.rows_by_kind[record.layout.series[row].kind]
-    if record.seq[row] == record.seq[gradients].min():
-        return Blame(row, "beyond", inherited=True)
-    name = record.layout.series[row].name
-    block = _parent([name], _modules(record, row) - {""}) or name.rpartition(".")[0]
-    source = f"It began in the backward of {block or 'the model'}, or between it and the next layer with weights."
-    is_reduced = record.layout.series[row].kind == kinds.GRAD_UNCLIPPED
-    source += " Any rank may have made it, since the gradients were read after their reduction." if is_reduced else ""
-    return Blame(row, "backward", block, inherited=is_reduced, source=source)
+    kind, name = record.layout.series[row][:2]
+    is_first = bool(record.seq[row] == record.seq[record.layout.rows_by_kind[kind]].min())
+    layer = name.rpartition(".")[0]
+    block = _parent([name], _modules(record, row) - {""}) or layer
+    is_reduced = kind == kinds.GRAD_UNCLIPPED
+    ranks = " Any rank may have made it, since the gradients were read after their reduction." if is_reduced else ""
+    if is_first and block == layer:
+        return Blame(row, "beyond", inherited=True, source=f"It came from {_AFTER_THE_WEIGHTS}.{ranks}")
+    other = f"came from {_AFTER_THE_WEIGHTS}" if is_first else "between it and the next layer that is trained"
+    source = f"It began in the backward of {block or 'the model'}, or {other}.{ranks}"
+    return Blame(row, "backward", block, inherited=is_first or is_reduced, source=source)
 
 
 def _takers(record: StepRecord, totals: list[int]) -> list[tuple[str, int]]:
