@@ -66,8 +66,79 @@ def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fa
     assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
 
 
+def late_incident(make_model, module, fault, **config):
+    """Gives the incident of a fault that strikes `module` in a sentinel step, which a rescan must give too."""
+    with full_steps_at({0}):
+        monitored_run({**SPARSE, **config}, 3, fault_at(2, module, fault), make_model)
+    (incident,) = analyse(OUTPUT).incidents
+    assert [one.message for one in analyse(OUTPUT, rescan=True).incidents] == [incident.message]
+    return incident
+
+
+@pytest.mark.parametrize(
+    ("config", "module"),
+    [
+        ({"targets": ["*.1"]}, "2.1"),
+        ({"targets": ["2.3", "3.3"]}, None),
+        ({"exclude": ["2"]}, ""),
+    ],
+    ids=["in a target", "before the targets", "in an excluded block"],
+)
+def test_the_outermost_targets_stand_in_for_blocks_that_are_not_recorded(config, module):
+    incident = late_incident(blocks, "2.1", "forward", **config)
+    assert (incident.kind, incident.module) == ("actv", module)
+
+
+def test_a_nan_between_two_stacks_is_not_blamed_on_the_second():
+    class Reader(nn.Linear):
+        def forward(self, x, memory):
+            return super().forward(x) + memory
+
+    def forward(module, x):
+        memory = module.norm(module.encoder(x))
+        return module.decoder[1](module.decoder[0](x, memory), memory)[:, :2]
+
+    def make_model():
+        encoder, decoder = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), nn.ModuleList(Reader(4, 4) for _ in "ab")
+        return Apply(forward, encoder=encoder, norm=Faulty(4, 4), decoder=decoder)
+
+    incident = late_incident(make_model, "norm", "forward")
+    assert (incident.name, incident.module) == ("decoder.0.input_1", "")
+
+
+def test_a_backward_nan_among_frozen_layers_is_not_blamed_on_the_loss_alone():
+    def make_model():
+        model = blocks().requires_grad_(False)
+        model[3][0].requires_grad_(True)
+        return model
+
+    incident = late_incident(make_model, "3.1", "backward")
+    assert (incident.module, "frozen layers" in incident.message) == ("3", True)
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_the_action_stop_names_the_block_as_the_stored_incident_does(fault):
+    with full_steps_at({0}), pytest.raises(trainmon.TrainingAnomaly) as raised:
+        monitored_run({**SPARSE, "alert": {"action": "stop"}}, 3, fault_at(2, "2.1", fault), blocks)
+    stored = next(one for one in analyse(OUTPUT).incidents if one.rule == "non_finite")
+    assert (raised.value.incident.module, raised.value.incident.message) == ("2", stored.message)
+
+
+def test_a_rescan_of_thinned_records_names_the_block_of_a_spike():
+    def make_model():
+        gain = Apply(lambda module, x: x * module.gain, gain=1.0)
+        return nn.Sequential(classifier(outputs=16), classifier(gain, outputs=16), nn.Linear(16, 4))
+
+    spike = at(505, lambda loop: setattr(loop.model[1][1], "gain", 1e3))
+    with full_steps_at({0}):
+        Loop(506, make_model, before=spike, config={**SPARSE, "record_interval": 20}).run()
+    for rescan in (False, True):
+        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
+        assert (incident.rule, incident.step, incident.module) == ("spike", 505, "1")
+
+
 def detaching(loop):
-    loop.model[1].function = lambda _, x: x.detach()
+    loop.model[1].function = detached
 
 
 def killing(loop):
@@ -101,12 +172,85 @@ def test_a_fault_that_only_full_steps_show_brings_them_on(rule, parts):
     assert 60 <= incident.step <= 65
 
 
+def skipping_zero_grad(is_skipped):
+    def update(loop, loss):
+        None if is_skipped(loop.step) else loop.optimizer.zero_grad()
+        loss.backward()
+        loop.optimizer.step()
+
+    return update
+
+
+def scaling_a_gradient(factor, steps):
+    def update(loop, loss):
+        loop.optimizer.zero_grad()
+        loss.backward()
+        for weight in list(loop.model.parameters())[: None if factor == 0 else 1]:
+            weight.grad.mul_(factor if loop.step in steps else 1)
+        loop.optimizer.step()
+
+    return update
+
+
+@pytest.mark.parametrize(
+    ("update", "found"),
+    [
+        (skipping_zero_grad(lambda step: step == 50), ("stale_gradient", "warning", 50)),
+        (skipping_zero_grad(bool), ("stale_gradient", "warning", 1)),
+        (scaling_a_gradient(0, range(5, 300)), ("stale_gradient", "warning", 5)),
+        (scaling_a_gradient(1e-9, range(300)), ("vanishing", "warning", 0)),
+    ],
+    ids=["cleared but once", "never cleared", "zeroed before the step", "under eps"],
+)
+def test_a_mistake_in_the_gradients_is_one_incident_as_it_is_without_a_budget(update, found):
+    run(Loop(290, make_optimizer=lambda weights: adam(weights, 1e-3), update=update))
+    assert [one for one in verdict() if one[0] == found[0]] == [found]
+
+
+@pytest.mark.parametrize("lag", [2, 3])
+@pytest.mark.parametrize(("factor", "found"), [(3, []), (30, [("update_ratio", "warning", 100)])])
+def test_a_jump_of_the_rate_is_dated_from_its_sentinel_step(lag, factor, found):
+    with full_steps_at({*range(32), *range(100 + lag, 112)}):
+        run(Loop(115, before=rate(lambda step: 1e-3 * (factor if step >= 100 else 1))))
+    assert verdict() == found
+
+
+def two_heads():
+    heads = nn.ModuleDict({name: nn.Linear(4, 4) for name in "ab"})
+    return Apply(lambda module, x: module.heads["a"](module.body(x)), body=with_switch(), heads=heads)
+
+
+def test_a_head_that_is_not_used_asks_for_no_full_steps_and_leaves_them_for_a_fault():
+    run(Loop(190, two_heads, before=at(150, lambda loop: setattr(loop.model.body[1], "function", detached))))
+    assert verdict() == [("no_gradient", "warning", 150)]
+    assert not set(full_steps(trainmon.load(OUTPUT))) & set(range(32, 150))
+
+
+def detached(_, x):
+    return x.detach()
+
+
+@pytest.mark.parametrize("has_stem", [True, False])
+def test_a_cut_after_a_block_is_named_to_that_block(has_stem):
+    def make_model():
+        stack = nn.ModuleList(classifier(outputs=16) for _ in range(2))
+        parts = {"stem": nn.Linear(16, 16) if has_stem else nn.Identity(), "stack": stack, "head": nn.Linear(16, 4)}
+        return Apply(lambda module, x: module.head(stack[1](stack[0](module.stem(x)))), **parts)
+
+    def cut(loop):
+        loop.model.stack[0].register_forward_hook(lambda _, __, output: output.detach())
+
+    run(Loop(100, make_model, before=at(60, cut)))
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.rule, incident.step, incident.module) == ("no_gradient", 60, "stack.0.2")
+
+
 def test_a_fault_that_goes_on_asks_for_no_more_full_steps_once_it_is_reported():
     run(Loop(150, with_switch, before=at(60, detaching), update=plain_update))
     (incident,) = analyse(OUTPUT).incidents
     assert (incident.rule, incident.step) == ("no_gradient", 60)
-    # The rule doubts from the third step without a gradient, and is sure at the twentieth.
-    assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(64, 91)]
+    # The rule doubts from the third step without a gradient, and is sure at the twentieth full step.
+    assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(64, 95)]
 
 
 def test_a_lasting_fault_is_one_incident_across_the_gaps():
@@ -179,6 +323,17 @@ def test_a_state_that_is_taken_with_averaged_weights_swapped_in_is_no_warning(lo
 
     run(Loop(82, before=at(80, swap_and_resume)))
     assert verdict() == [("state_reset", severity, 80)]
+
+
+def test_weights_that_are_swapped_only_while_the_state_is_taken_were_not_replaced():
+    def save_averaged(loop):
+        own = copy.deepcopy(loop.model.state_dict())
+        loop.model.load_state_dict({name: 0.9 * one for name, one in own.items()})
+        loop.monitor.state_dict()
+        loop.model.load_state_dict(own)
+
+    run(Loop(22, before=at(20, save_averaged)))
+    assert verdict() == []
 
 
 def test_a_warm_up_between_full_steps_is_no_jump():

@@ -108,7 +108,8 @@ class LoopCollector(Collector):
             if self._touched or (are_shown and not self._steps.is_update_replayed):
                 held = [self._held[one] for one in self._stepped if one in self._held]
                 stepped = held[0] if len(held) == 1 else set().union(*held)
-                report.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, buffer.module_calls)
+                calls, is_full = buffer.module_calls, self._steps.is_full
+                report.missing_grads = self._unused.follow(buffer.step, stepped, self._touched, calls, is_full)
             if 0 < self._discards == self._backwards - 1 and self._is_alone():
                 report.discarded = _keys(self._touched)
         self._reset()

@@ -31,12 +31,12 @@ class UnusedParamTracker:
         self.switching: set[ModuleKey] = set()
 
     def follow(
-        self, step: int, held: set[ParamInfo], touched: Mapping[ParamInfo, object], calls: _Calls
+        self, step: int, held: set[ParamInfo], touched: Mapping[ParamInfo, object], calls: _Calls, is_full: bool
     ) -> dict[Key, MissingGradStreak]:
         """Update the streaks for a step, and return the streaks that the step begins or extends.
 
         `held` holds the parameters of the optimizers that stepped, and `touched` the parameters that got a gradient.
-        `calls` counts each forward's module calls.
+        `calls` counts each forward's module calls, which are complete only in a step that `is_full`.
         """
         if not self.streaks and touched.keys() == held == self.with_gradient:
             return {}
@@ -62,10 +62,11 @@ class UnusedParamTracker:
             module = param.stage, param.name.rpartition(".")[0]
             since, steps, count, *_ = self.streaks.get(param, (step, 0, 0))
             # A forward counts only once a backward reaches it, so with no backward the module is taken to have run.
-            count += not touched or module in called
-            passed_over = [branch[0] for branch in self._branches[param] if branch not in taken]
+            count += not touched or (is_full and module in called)
+            passed_over = dict(branch for branch in self._branches[param] if branch not in taken)
+            has_run = count or (not is_full and called.issuperset(map(_item, passed_over.items())))
             # A module that runs and gets no gradient is cut off, unless its container is known to switch.
-            is_alternative = bool(passed_over) and not (count and self.switching.isdisjoint(passed_over))
+            is_alternative = bool(passed_over) and not (has_run and self.switching.isdisjoint(passed_over))
             traits = module in self._leaves, param in self.with_gradient, is_alternative
             found[param.key] = self.streaks[param] = MissingGradStreak(since, steps + 1, count, *traits)
         return found
@@ -82,6 +83,11 @@ class UnusedParamTracker:
             around = (((param.stage, ".".join(parts[:depth])), part) for depth, part in enumerate(parts))
             self._branches[param] = [branch for branch in around if branch[0] in containers]
         self.streaks = {param: streak for param, streak in self.streaks.items() if param in self._branches}
+
+
+def _item(branch: _Branch) -> ModuleKey:
+    (stage, container), key = branch
+    return stage, f"{container}.{key}".lstrip(".")
 
 
 def _has_none(param: ParamInfo) -> bool:

@@ -67,6 +67,10 @@ def _shared_series(layout: Layout) -> Sequence[Series]:
     return list(map(_shared, layout.series)) if count_micro_steps(layout) > MICRO_STEP_BASELINES else layout.series
 
 
+def _has_tensors(layout: Layout) -> bool:
+    return bool(layout.where(lambda kind: not kind.is_value).any())
+
+
 def count_micro_steps(layout: Layout) -> int:
     return 1 + max(filter(None, layout.fields.micro_steps), default=0)
 
@@ -100,7 +104,8 @@ class Baselines:
         """Return for each row of `record` how many sentinel steps have just left it out, and count `record` in."""
         slots = self.slots(record.layout)
         gaps = self.gaps[slots]
-        self.gaps += record.is_sentinel
+        # A step whose tensors were not written leaves out only the series that sentinel steps are known to lack.
+        self.gaps += record.is_sentinel and (record.layout.derive(_has_tensors) or self.gaps > 0)
         self.gaps[slots] = 0
         return gaps
 
@@ -174,7 +179,7 @@ class StepRule(Rule):
     baseline_width: ClassVar[int] = 1
     # A state that holds checksums of this rank's shards would mislead another rank.
     fits_other_ranks: ClassVar[bool] = True
-    # If true, the rule is not given sentinel steps, which lack the rows that it needs.
+    # If true, sentinel steps never have the rows that the rule needs.
     needs_full_steps: ClassVar[bool] = False
 
     class Memory(RuleMemory):
@@ -206,6 +211,10 @@ class StepRule(Rule):
         A rule about missing tensors overrides this method to build a record of its own.
         """
         return record
+
+    def skips_sentinel_steps(self) -> bool:
+        """Return whether a sentinel step could show the rule nothing now, not even that its fault has ended."""
+        return self.needs_full_steps
 
     def is_suspicious(self, record: StepRecord) -> bool:
         """Return whether the steps after `record` should be full. Under a budget, this is asked after each step."""

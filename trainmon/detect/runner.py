@@ -55,15 +55,15 @@ class RuleRunner:
         if not record.is_sentinel:
             return self._run(lambda rule: rule.subject(record), record, learn_only)
         self._tracker.wait_for(partial(self._is_out_of_sight, record))
-        return self._run(lambda rule: None if rule.needs_full_steps else rule.subject(record), record, learn_only)
+        return self._run(lambda rule: None if rule.skips_sentinel_steps() else rule.subject(record), record, learn_only)
 
     def _is_out_of_sight(self, record: StepRecord, episode: Episode) -> bool:
         """Return whether a sentinel step could not show that the episode's fault goes on."""
         origin = episode.origin
         rule = next((rule for rule in self.rules if rule.name == origin.rule), None)
-        if rule is None or not (rule.is_lasting or rule.is_gradual):
-            return False
-        return rule.needs_full_steps or (origin.kind, origin.name) not in record.layout.derive(_names)
+        if rule is None or rule.skips_sentinel_steps():
+            return rule is not None
+        return (rule.is_lasting or rule.is_gradual) and (origin.kind, origin.name) not in record.layout.derive(_names)
 
     def suspicions(self, record: StepRecord) -> list[object]:
         """Return a subject for each reason to look closer after `record`, which was judged last.

@@ -134,9 +134,16 @@ class NoGradient(LoopRule):
         steps: Positive = 10
 
     def is_suspicious(self, record: StepRecord) -> bool:
-        streaks = record.loop.missing_grads.values() if record.loop else ()
+        """Return whether full steps, which count the calls of all modules, could lead to a finding."""
+        streaks = record.loop.missing_grads.items() if record.loop else ()
         # An expert or a dropped layer often misses a step or two.
-        return any(streak.steps > 2 for streak in streaks)
+        doubtful = (one for key, one in streaks if one.steps > 2 and key not in self.memory.changed)
+        return any(
+            not one.is_alternative
+            and (one.is_in_leaf or not one.has_had_gradient)
+            and (one.calls or one.steps <= self.args.steps)
+            for one in doubtful
+        )
 
     def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         self.forget_all_but(loop.missing_grads)
@@ -188,13 +195,17 @@ class StaleGradient(LoopRule):
 
         last: tuple[str, int] = "", 0
 
+    def skips_sentinel_steps(self) -> bool:
+        return bool(self.memory.last[0])
+
     def is_suspicious(self, record: StepRecord) -> bool:
-        loop = record.loop
-        return bool(self.memory.last[0] or (loop and (loop.cleared or loop.discarded or any(loop.carried.values()))))
+        return bool(self.memory.last[0] or (record.loop and (record.loop.cleared or record.loop.discarded)))
 
     def suspects(self, record: StepRecord, loop: LoopReport) -> Suspects | None:
         if carried := {key: norm for key, norm in loop.carried.items() if 0 < norm < np.inf}:
             return Suspects("carried", dict.fromkeys(carried, record.step), carried)
+        if record.is_sentinel:
+            return None
         cause, keys = "cleared", loop.cleared or _zeroed(record)
         if not keys and loop.discarded and _has_several_batches(record):
             cause, keys = "discarded", loop.discarded

@@ -86,7 +86,7 @@ class StateReset(DiagnosisRule):
         memory.resume = (record.step, memory.rate) if is_resumed else memory.resume
         # A layer that is inserted into the model gives its name to another.
         count = len(record.layout.derive(_weight_rows)[0])
-        is_next = is_next and (is_resumed or count == memory.num_weights)
+        is_next = is_next and (is_resumed or (count == memory.num_weights and not memory.is_from_checkpoint))
         weights = [] if record.is_sentinel else self._replaced_weights(record, is_next, is_resumed)
         if not record.is_sentinel:
             memory.num_weights, memory.weights_step = count, record.step

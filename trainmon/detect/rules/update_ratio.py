@@ -21,6 +21,8 @@ NEAR_ZERO = 1e-3
 LEAST_JUMP, PEAK_RATE = 0.02, 1e-4
 # A learning rate has jumped if it is this many times the highest so far.
 RATE_JUMP = 2
+# If that was in a sentinel step, this many steps after it are held against the peaks from before it.
+AFTER_JUMP = 8
 # These are the baseline's columns. HELD is a large ratio that waits for the next step to show whether it did harm.
 SEEN, BEGAN_AT_ZERO, PEAK, HELD = range(4)
 
@@ -53,6 +55,8 @@ class UpdateRatio(StepRule):
         last: tuple[int, float] = 0, np.nan
         highest_rate: float = 0.0
         has_rate_jumped: bool = False
+        # The rate jumped in this sentinel step, and this many steps have been observed since.
+        unseen_jump: tuple[int, int] | None = None
 
     def is_suspicious(self, record: StepRecord) -> bool:
         return self.memory.has_rate_jumped or bool(self.baselines.table[:, HELD].any())
@@ -64,6 +68,11 @@ class UpdateRatio(StepRule):
         memory.highest_rate, memory.has_rate_jumped = max(rate, memory.highest_rate), rise > RATE_JUMP
         if record.is_sentinel and 1 < rise <= RATE_JUMP:
             self.baselines.table[:, PEAK] *= rise
+        if memory.unseen_jump is not None:
+            step, age = memory.unseen_jump
+            memory.unseen_jump = (step, age + 1) if age < AFTER_JUMP else None
+        elif record.is_sentinel and memory.has_rate_jumped:
+            memory.unseen_jump = record.step, 0
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         self._follow_rate(record)
@@ -84,15 +93,16 @@ class UpdateRatio(StepRule):
         jumped &= state[:, PEAK] > 0  # A weight that began at zero has no peak until it is armed.
         # A single weight's update jumps whenever a rare input comes, so more than half of the weights must jump.
         jumped &= 2 * jumped.sum() > valid.sum()
-        peak = state[:, PEAK].copy()
-        state[:, PEAK] = np.maximum((1 - PEAK_RATE) * peak, np.where(valid & ~jumped, ratio, 0))
+        peak, unseen = state[:, PEAK].copy(), self.memory.unseen_jump
+        state[:, PEAK] = np.maximum((1 - PEAK_RATE) * peak, np.where(valid & ~jumped & (unseen is None), ratio, 0))
         # SGD may rightly reach a far optimum in one step, so its ratio is held. Adam's steps ignore the distance.
         held, state[:, HELD] = state[:, HELD].copy(), np.where(large & ~is_adams & ~jumped, ratio, 0)
         self.baselines.table[slots] = state
         errors = (error for name in (records.LOSS, *records.NORMS) if (error := record.scalar(name)) is not None)
         (last_step, last_error), self.memory.last = self.memory.last, (record.step, next(errors, np.nan))
         if jumped.any():
-            return Flags(rows[jumped], np.full(jumped.sum(), records.NORM), peak[jumped], "jump")
+            began = np.full(jumped.sum(), unseen[0] if unseen else record.step)
+            return Flags(rows[jumped], np.full(len(began), records.NORM), peak[jumped], "jump", began)
         was_harmful = (held > 0) & (rows >= 0) & (not self.memory.last[1] < last_error)
         chosen = was_harmful | (large & is_adams)
         if not (count := chosen.sum()):

@@ -53,12 +53,18 @@ class Vanishing(StepRule):
 
         top: float = 0.0
         highest: float = 0.0
+        # A streak rests on the gradients that the optimizer got, which a sentinel step does not read.
+        is_under_eps: bool = False
+
+    def skips_sentinel_steps(self) -> bool:
+        return self.memory.is_under_eps
 
     def is_suspicious(self, record: StepRecord) -> bool:
         return streaks.is_under_way(self.baselines)
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, consumed = record.layout.derive(_watched)
+        self.memory.is_under_eps = False
         # The RMS alone understates a sparse gradient.
         sizes = np.maximum(record.values[:, records.RMS], record.values[:, records.ABSMAX] / 10)
         size, valid = sizes[rows], (usable & (record.values[:, records.NUMEL] >= LEAST_SIZE) & (sizes < np.inf))[rows]
@@ -86,6 +92,7 @@ class Vanishing(StepRule):
         state[is_new, LEAST] = size[is_new]
         streaks.extend(state, holds, record.step, record.values[np.where(is_deep, rows, consumed), records.RMS])
         self.baselines.table[slots] = state
+        self.memory.is_under_eps = bool((holds & ~is_deep).any())
         flagged = state[:, streaks.LENGTH] >= self.args.steps
         if (flagged & is_deep).any():
             return streaks.flags_of(rows, state, flagged & is_deep, records.RMS, top, "depth")
