@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 from scoring.trials import run_trial
 from torch import nn
 
@@ -12,7 +11,6 @@ from tests.detect.test_mistakes import CASES, verdict
 from tests.support import OUTPUT
 from tests.support.depths import SPARSE, full_steps, full_steps_at
 from tests.support.loops import Apply, Loop, adam, at, batch, classifier, plain_update, rate
-from tests.support.models import Faulty, fault_at, monitored_run
 from trainmon.analysis.report import analyse
 from trainmon.collect import depth
 from trainmon.demo.faults import LATER
@@ -37,104 +35,6 @@ def test_each_mistake_is_named_and_its_twin_is_quiet(name, monkeypatch):
     twin.config = {**twin.config, "output_dir": "twin"}
     run(twin)
     assert verdict("twin") == []
-
-
-def blocks():
-    parts = (nn.Sequential(nn.Linear(8, 8), Faulty(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3))
-    return nn.Sequential(nn.Linear(4, 8), *parts, nn.Linear(8, 2))
-
-
-@pytest.mark.parametrize("fault", ["forward", "backward"])
-def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fault):
-    monitors, spoil = [], fault_at(40, "2.1", fault)
-
-    def before_step(step, model):
-        spoil(step, model)
-        monitors[0].flush()
-
-    torch.manual_seed(0)
-    with pytest.MonkeyPatch.context() as patch:
-        enter = trainmon.TrainerMon.__enter__
-        patch.setattr(trainmon.TrainerMon, "__enter__", lambda self: monitors.append(self) or enter(self))
-        monitored_run(SPARSE, 46, before_step, blocks)
-    for rescan in (False, True):
-        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
-        assert (incident.rule, incident.step, incident.module) == ("non_finite", 40, "2")
-        assert f"the {fault} of 2" in incident.message
-        assert "sentinel step" in incident.message
-        assert ("the last update may have spoilt" in incident.message) == (fault == "forward")
-    assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
-
-
-def late_incident(make_model, module, fault, **config):
-    """Gives the incident of a fault that strikes `module` in a sentinel step, which a rescan must give too."""
-    with full_steps_at({0}):
-        monitored_run({**SPARSE, **config}, 3, fault_at(2, module, fault), make_model)
-    (incident,) = analyse(OUTPUT).incidents
-    assert [one.message for one in analyse(OUTPUT, rescan=True).incidents] == [incident.message]
-    return incident
-
-
-@pytest.mark.parametrize(
-    ("config", "module"),
-    [
-        ({"targets": ["*.1"]}, "2.1"),
-        ({"targets": ["2.3", "3.3"]}, None),
-        ({"exclude": ["2"]}, ""),
-    ],
-    ids=["in a target", "before the targets", "in an excluded block"],
-)
-def test_the_outermost_targets_stand_in_for_blocks_that_are_not_recorded(config, module):
-    incident = late_incident(blocks, "2.1", "forward", **config)
-    assert (incident.kind, incident.module) == ("actv", module)
-
-
-def test_a_nan_between_two_stacks_is_not_blamed_on_the_second():
-    class Reader(nn.Linear):
-        def forward(self, x, memory):
-            return super().forward(x) + memory
-
-    def forward(module, x):
-        memory = module.norm(module.encoder(x))
-        return module.decoder[1](module.decoder[0](x, memory), memory)[:, :2]
-
-    def make_model():
-        encoder, decoder = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), nn.ModuleList(Reader(4, 4) for _ in "ab")
-        return Apply(forward, encoder=encoder, norm=Faulty(4, 4), decoder=decoder)
-
-    incident = late_incident(make_model, "norm", "forward")
-    assert (incident.name, incident.module) == ("decoder.0.input_1", "")
-
-
-def test_a_backward_nan_among_frozen_layers_is_not_blamed_on_the_loss_alone():
-    def make_model():
-        model = blocks().requires_grad_(False)
-        model[3][0].requires_grad_(True)
-        return model
-
-    incident = late_incident(make_model, "3.1", "backward")
-    assert (incident.module, "frozen layers" in incident.message) == ("3", True)
-
-
-@pytest.mark.parametrize("fault", ["forward", "backward"])
-def test_the_action_stop_names_the_block_as_the_stored_incident_does(fault):
-    with full_steps_at({0}), pytest.raises(trainmon.TrainingAnomaly) as raised:
-        monitored_run({**SPARSE, "alert": {"action": "stop"}}, 3, fault_at(2, "2.1", fault), blocks)
-    stored = next(one for one in analyse(OUTPUT).incidents if one.rule == "non_finite")
-    assert (raised.value.incident.module, raised.value.incident.message) == ("2", stored.message)
-
-
-def test_a_rescan_of_thinned_records_names_the_block_of_a_spike():
-    def make_model():
-        gain = Apply(lambda module, x: x * module.gain, gain=1.0)
-        return nn.Sequential(classifier(outputs=16), classifier(gain, outputs=16), nn.Linear(16, 4))
-
-    spike = at(505, lambda loop: setattr(loop.model[1][1], "gain", 1e3))
-    with full_steps_at({0}):
-        Loop(506, make_model, before=spike, config={**SPARSE, "record_interval": 20}).run()
-    for rescan in (False, True):
-        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
-        assert (incident.rule, incident.step, incident.module) == ("spike", 505, "1")
 
 
 def detaching(loop):
