@@ -94,7 +94,7 @@ export function HeatGrid({ cells, frame, theme, focus, title, onPick, onZoom }) 
       </span>
       <ul class="legend">
         <li><i class="nan" />NaN</li><li><i class="inf" />Inf</li><li><i class="missing" />missing</li>
-        ${hasHeld && html`<li><i class="held" style=${{ background: `rgb(${colours[200]})`, opacity: FADED }} />faded: the last recorded value</li>`}
+        ${hasHeld && html`<li><i class="held" style=${{ background: `rgb(${colours[200]})`, opacity: FADED }} />faded: as the last cell with a record</li>`}
         ${cells.states.includes(NOT_COMPARABLE) && html`<li><i class="alone" />no peer</li>`}
       </ul>
       <button class="small" aria-label="Save the heat map as PNG" onClick=${() => savePng(title, canvas.current, legend())}>PNG</button>
