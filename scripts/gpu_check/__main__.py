@@ -18,7 +18,7 @@ ROOT = Path(__file__).absolute().parents[2]
 SETUPS = ("bf16", "fp16 with a scaler", "compile", "reduce-overhead", "a CUDA graph", "DDP", "FSDP2")
 # The checks share the GPU until the first of these deadlines. The timings then have it alone until the second.
 CHECK_SECONDS, TOTAL_SECONDS = 280, 460
-_TAKES_KERNEL = re.compile(r"^def \w+\([^)]*\bkernel\b", re.MULTILINE)
+_TAKES_KERNEL = re.compile(r'^def \w+\([^)]*\bkernel\b|usefixtures\("kernel"\)', re.MULTILINE)
 
 
 class Job:
