@@ -31,12 +31,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--triton", action="store_true", help="the tests of kernels, in Triton's interpreter")
-    parser.addoption("--cuda", action="store_true", help="the tests of kernels, on a GPU")
+    parser.addoption("--cuda", action="store_true", help="the tests of kernels, and those marked cuda, on a GPU")
 
 
 def pytest_configure(config):
     if config.getoption("triton"):
         interpreter.speed_up()
+    if not config.getoption("cuda"):  # Libraries would take a GPU, and a process that has used one cannot be forked.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_generate_tests(metafunc):
@@ -55,6 +57,12 @@ def kernel(request):
     torch.manual_seed(0)
     with kernels.using(request.param, request.config.getoption("cuda")):
         yield request.param
+
+
+@pytest.fixture
+def on_gpu():
+    with torch.device("cuda", 0):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

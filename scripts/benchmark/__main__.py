@@ -12,6 +12,7 @@ SECTIONS = (
     *(budget.auto_deep, budget.auto_wide, budget.auto_llama, footprint.launches, footprint.disk, evidence.evidence),
     *(
         overhead.deep,
+        overhead.deep_on_gpu,
         overhead.wide,
         overhead.llama,
         overhead.unobserved,

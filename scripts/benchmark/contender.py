@@ -101,6 +101,7 @@ def serve(tool: str, config: dict[str, Any], workload: Workload) -> None:
             trainings[is_monitored].step()
         if is_monitored:
             flush()
+        torch.get_device_module(workload.device).synchronize()
         print(json.dumps([(time.process_time() - cpu) / steps, (time.perf_counter() - wall) / steps]), file=answers)
 
 

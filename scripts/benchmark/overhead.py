@@ -25,7 +25,10 @@ UNOBSERVED = {"step_interval": 10**9}
 
 
 def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: int, targets: dict[str, int]) -> None:
-    tools = ("msProbe", "wandb.watch", "by hand", "trainmon")
+    is_on_cpu = workload.device == "cpu"
+    tools = ("msProbe", *["wandb.watch"] * is_on_cpu, "by hand", "trainmon")
+    # A process spins while it waits for a GPU, so its CPU time says little there.
+    clock = CPU if is_on_cpu else WALL
     # The slow tools get few, short blocks: their figures stand far above the noise.
     few = 1, max(1, pairs // 3)
     field = {
@@ -39,10 +42,10 @@ def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: 
     for (scope, tool), contender in field.items():
         against = ""
         if tool == "trainmon" and scope in targets:
-            share = contender.added(CPU) / field[scope, "msProbe"].added(CPU)
+            share = contender.added(clock) / field[scope, "msProbe"].added(clock)
             shown = f"1/{1 / share:.0f}" if share > 0 else "within the noise"
             against = f"{shown} ({verdict(share <= 1 / targets[scope], f'1/{targets[scope]}')})"
-        times = (f"{1e3 * contender.plain_step(CPU):.1f}", f"{1e3 * contender.added(CPU):.1f}")
+        times = (f"{1e3 * contender.plain_step(clock):.1f}", f"{1e3 * contender.added(clock):.1f}")
         rows.append((scope, tool, *times, contender.describe(CPU), contender.describe(WALL), against))
     header = ("Records", "Tool", "Plain step, ms", "Added, ms", "Added CPU time", "Added wall time", "Of the peer's")
     print_table(name, header, rows)
@@ -51,6 +54,12 @@ def _beside_peer(name: str, workload: Workload, steps: int, pairs: int, rounds: 
 def deep(rounds: int) -> None:
     """Compare the tools' overhead on a GPT with many small tensors."""
     _beside_peer("Deep", DEEP, 5, 9, rounds, {"gradients": 30, "everything": 50})
+
+
+def deep_on_gpu(rounds: int) -> None:
+    """Compare them on the same GPT on a GPU, if there is one."""
+    if torch.cuda.is_available():
+        _beside_peer("Deep, on a GPU", DEEP._replace(device="cuda"), 10, 3, rounds, {"gradients": 30, "everything": 50})
 
 
 def wide(rounds: int) -> None:

@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     # Each block may have experts, of which it calls half: always the same, or others at every step.
     experts: int = 0
     is_routing_fixed: bool = True
+    device: str = "cpu"
 
 
 DEEP = Workload(layers=24, width=64, heads=4, batch=4, length=64)
@@ -97,9 +98,9 @@ class Training:
 
     def __init__(self, workload: Workload) -> None:
         torch.manual_seed(0)
-        self.model = (_llama if workload.is_llama else GPT)(workload)
+        self.model = (_llama if workload.is_llama else GPT)(workload).to(workload.device)
         # The tokens can be learnt in part, so that the monitor sees a healthy run.
-        rises = torch.randint(1, 9, (2048, workload.batch, workload.length + 1))
+        rises = torch.randint(1, 9, (2048, workload.batch, workload.length + 1), device=workload.device)
         self._batches = itertools.cycle((rises.cumsum(2) + torch.randint_like(rises[..., :1], VOCABULARY)) % VOCABULARY)
         self._is_llama = workload.is_llama
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)

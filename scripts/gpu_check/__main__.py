@@ -18,7 +18,7 @@ ROOT = Path(__file__).absolute().parents[2]
 SETUPS = ("bf16", "fp16 with a scaler", "compile", "reduce-overhead", "a CUDA graph", "DDP", "FSDP2")
 # The checks share the GPU until the first of these deadlines. The timings then have it alone until the second.
 CHECK_SECONDS, TOTAL_SECONDS = 280, 460
-_TAKES_KERNEL = re.compile(r'^def \w+\([^)]*\bkernel\b|usefixtures\("kernel"\)', re.MULTILINE)
+_FOR_THE_GPU = re.compile(r'^def \w+\([^)]*\bkernel\b|usefixtures\("kernel"\)|mark\.cuda', re.MULTILINE)
 
 
 class Job:
@@ -67,7 +67,7 @@ def _environment(is_rehearsal: bool) -> dict[str, str]:
 
 def _start_tests(folder: Path, environment: dict[str, str], is_rehearsal: bool) -> Job:
     """Name only the files with a test for the GPU, since the others import packages that may be absent."""
-    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if _TAKES_KERNEL.search(path.read_text())]
+    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if _FOR_THE_GPU.search(path.read_text())]
     arguments = ["-m", "pytest", "-q", "--tb=line", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
     if is_rehearsal:
         arguments += ["--triton", "-k", "test_streams"]
@@ -119,6 +119,7 @@ def _run(folder: Path, jobs: list[Job], is_rehearsal: bool) -> bool:
     for title, part, names in (
         ("The kernel on one large tensor", "kernel", ("float32", "bfloat16")),
         ("A Llama of 1B parameters under bf16 autocast", "billion", ("auto", "gradients", "everything")),
+        ("The benchmark's deep model, which is bound by calls", "deep", ("auto",)),
     ):
         job = start(part, *names)
         passed.append(_print_table(title, [{"": name, **job.ask(finished)} for name in names]))

@@ -58,7 +58,8 @@ class Llama:
         self._mask = causal if is_exact else None
         self.model = self._wrapped(self.inner)
         is_captured = setup == "a CUDA graph" and device == "cuda"
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True, capturable=is_captured)
+        # With no warm-up and no clipping, a higher rate gives the large model a spike.
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 2e-5, fused=True, capturable=is_captured)
 
     def _wrapped(self, model: Any) -> Any:
         if self._setup in ("compile", "reduce-overhead"):

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from benchmark import budget
 from benchmark.overhead import SCOPES
+from benchmark.workloads import DEEP, Training
 
 from trainmon import TrainerMon, load
 from trainmon.analysis.report import analyse
@@ -26,6 +28,8 @@ from trainmon.stats.table import StatTable
 Row = dict[str, Any]
 TARGETS = {"auto": 0.01, "gradients": 0.01, "everything": 0.1}
 WARM_UP_STEPS, WATCHED_STEPS = 6, 6
+# The first steps of `auto` are full, and the next ones show it how often it can afford one.
+SETTLING_STEPS = 64
 
 
 def _seconds(device: str, action: Callable[[], object], repeats: int) -> float:
@@ -133,34 +137,49 @@ def kernel(device: str, *dtypes: str) -> Iterator[Row]:
         }
 
 
-def billion(device: str, *configs: str) -> Iterator[Row]:
+def _overhead(device: str, training: Any, steps: int, targets: dict[str, float]) -> Iterator[Row]:
     """Time one model with each config in turn, and without a monitor before and after each."""
+    _seconds(device, training.step, 10)
+    before = _seconds(device, training.step, steps // 2)
+    for name, target in targets.items():
+        is_auto = name == "auto"
+        with TrainerMon(SCOPES.get(name, name)).set_monitor(training.model, training.optimizer) as monitor:
+            _seconds(device, training.step, SETTLING_STEPS if is_auto else 10)
+            monitored = _seconds(device, training.step, 4 * steps if is_auto else steps)
+            incidents = [one.rule for one in monitor.incidents if one.severity != "info"]
+        after = _seconds(device, training.step, steps // 2)
+        added = 2 * monitored / (before + after) - 1
+        row = {
+            "Plain step, ms": f"{before * 1e3:.1f}, then {after * 1e3:.1f}",
+            "Added wall time": f"{added:+.1%}",
+            "Its own estimate": f"{analyse('monitor_output').standing.cost:.1%}",
+            "Warnings": ", ".join(incidents) or "none",
+            "Target": f"under {target:.0%}" if device == "cuda" else "",
+            "passed": added < target or device == "cpu",
+        }
+        if is_auto:
+            depths = load("monitor_output", kinds="scalars", names="full_step").value[SETTLING_STEPS:]
+            row["Full steps"] = f"{depths.sum():.0f} of {len(depths)}"
+        yield row
+        before = after
+
+
+def billion(device: str, *configs: str) -> Iterator[Row]:
     from gpu_check import llama
 
     training = llama.Llama("bf16", llama.BILLION if device == "cuda" else llama.TINY, device, False)
-    count = sum(one.numel() for one in training.model.parameters())
-    _seconds(device, training.step, 10)
-    before = _seconds(device, training.step, 25)
-    for name in configs:
-        with TrainerMon(SCOPES.get(name, name)).set_monitor(training.model, training.optimizer):
-            _seconds(device, training.step, 40 if name == "auto" else 10)  # The first steps of `auto` are full.
-            monitored = _seconds(device, training.step, 100 if name == "auto" else 40)
-        after = _seconds(device, training.step, 25)
-        added = 2 * monitored / (before + after) - 1
-        yield {
-            "Parameters": f"{count:,}",
-            "Plain step, ms": f"{before * 1e3:.1f}, then {after * 1e3:.1f}",
-            "Added wall time": f"{added:+.1%}",
-            "Target": f"under {TARGETS[name]:.0%}" if device == "cuda" else "",
-            "passed": added < TARGETS[name] or device == "cpu",
-        }
-        before = after
+    return _overhead(device, training, 32, {name: TARGETS[name] for name in configs})
+
+
+def deep(device: str, *configs: str) -> Iterator[Row]:
+    training = Training(DEEP._replace(device=device, layers=DEEP.layers if device == "cuda" else 2))
+    return _overhead(device, training, 128, dict.fromkeys(configs, budget.TARGET))
 
 
 if __name__ == "__main__":
     # Whatever a library prints goes to the log, so that the answers have their channel to themselves.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    parts: dict[str, Any] = {one.__name__: one for one in (machine, setup, kernel, billion)}
+    parts: dict[str, Any] = {one.__name__: one for one in (machine, setup, kernel, billion, deep)}
     for row in parts[sys.argv[2]](sys.argv[1], *sys.argv[3:]):
         print(json.dumps(row), file=answers, flush=True)

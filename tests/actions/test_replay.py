@@ -133,11 +133,13 @@ def test_a_wrong_file_or_model_is_refused():
         trainmon.replay("absent.pt", net(torch.relu))
 
 
-def test_a_reentrant_checkpoint_keeps_the_source_line():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_reentrant_checkpoint_keeps_the_source_line(device):
     def function(x):
         return torch.utils.checkpoint.checkpoint(root_at_zero, x, use_reentrant=True)
 
-    assert trainmon.replay(captured(function), net(function), loss_fn).source.endswith("y.abs().sqrt()")
+    with torch.device(device):
+        assert trainmon.replay(captured(function), net(function), loss_fn).source.endswith("y.abs().sqrt()")
 
 
 def test_a_loss_may_take_the_kept_values_in_order_or_not_at_all():

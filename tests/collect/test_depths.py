@@ -1,8 +1,10 @@
 """What a sentinel step holds, which steps are full, and what the monitor says of its cost."""
 
+import itertools
 import json
 import logging
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ from tests.support.depths import SPARSE, full_steps, full_steps_at
 from tests.support.harness import assert_harmless, assert_true, keep, rows_by_key, scalar, simple_loop, with_adamw
 from tests.support.models import mlp, mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
+from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import DepthSchedule
-from trainmon.runtime.budget import Budget, StepCost
+from trainmon.runtime.budget import Budget, CostMeter, StepCost
+from trainmon.stats.results import DeviceTime
 
 
 def block(in_place=False):
@@ -224,6 +228,21 @@ def test_the_cost_counts_the_hooks_and_the_worker_and_is_in_the_verdict(cli, mon
     assert scalar(trainmon.load(OUTPUT), "monitor_cost")[49] == pytest.approx(0.05)
     assert "Cost: monitoring added 5.0% to the latest steps." in cli("anomaly-analyse", OUTPUT)[1]
     assert json.loads(cli("anomaly-analyse", OUTPUT, "--json")[1])["cost"] == pytest.approx(0.05)
+
+
+def test_the_hosts_time_counts_as_far_as_the_device_waits_for_it():
+    meter = CostMeter(Mock(seconds=0.0, tick=itertools.count(0.03, 0.03).__next__))
+
+    def measured(device, is_full=False):
+        return *meter.measure(TimeSpent(0.25, 0.02), device, is_full)[:2], meter.lead
+
+    for device in (DeviceTime(), DeviceTime(0.0, 1.0)):
+        assert measured(device) == pytest.approx((0.05, 0.23, 0))
+    assert measured(DeviceTime(0.004, 0.5)) == pytest.approx((0.029, 0.236, 0.025))
+    assert measured(DeviceTime(0.004, 0.0)) == pytest.approx((0.004, 0.246, 0.05))
+    # In these steps no launch was timed.
+    assert measured(DeviceTime()) == pytest.approx((0, 0.25, 0.05))
+    assert measured(DeviceTime(), is_full=True) == pytest.approx((0.05, 0.23, 0))
 
 
 def test_an_evaluation_runs_without_the_inner_hooks_and_training_gets_them_back():

@@ -31,7 +31,7 @@ def wide_ranging():
 
 @pytest.mark.parametrize("scales", [False, True])
 def test_the_shares_are_those_that_a_cast_loses(kernel, scales, monkeypatch):
-    monkeypatch.setattr(torch_kernel, "CHUNK", 100)
+    monkeypatch.setattr(torch_kernel, "chunk_size", lambda device: 100)
 
     def loop(model, optimizer, run):
         scaler = torch.amp.GradScaler(torch.empty(0).device.type, 256.0, enabled=scales)

@@ -195,10 +195,10 @@ def test_a_layer_with_megatrons_graph_manager_gets_no_hook():
 def test_code_compiled_for_cuda_graphs_stays_in_one_piece(kernel, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "is_possible", lambda: True)
     monkeypatch.setattr(trainmon.engines.compiler, "refusals", set())
-    compiled, compile_fx = [], torch._inductor.compile_fx.compile_fx
+    compiled, compile_fx = {}, torch._inductor.compile_fx.compile_fx
 
     def keep_graph(graph, *args, **kwargs):
-        compiled.append(graph.code)
+        compiled[graph] = graph.code  # The real function calls itself with the same graph.
         return compile_fx(graph, *args, **kwargs) if torch.cuda.is_initialized() else graph.forward
 
     def loop(model, optimizer, run):
@@ -207,7 +207,7 @@ def test_code_compiled_for_cuda_graphs_stays_in_one_piece(kernel, monkeypatch):
 
     monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", keep_graph)
     frame = assert_harmless(with_adamw(blocks), loop)
-    assert len(compiled) == 2 and "trainmon" not in compiled[1]
+    assert len(compiled) == 2 and "trainmon" not in [*compiled.values()][1]
     assert len(frame[frame.kind == "grad_reduced"]) == 5 * 6
     assert sorted(scalar(frame, "loss")) == sorted(scalar(frame, "grad_norm")) == list(range(5))
     assert "CUDA graph" in notes()["some activations"]

@@ -123,6 +123,11 @@ for size in [3] * 10 + [3000]:
     assert "cap their length" in incident["advice"]
 
 
+def test_a_devices_error_is_said_to_come_late(start, verdict):
+    start(ALONE + "train(); raise RuntimeError('CUDA error: device-side assert triggered')").wait()
+    assert "CUDA_LAUNCH_BLOCKING=1" in verdict()["incidents"][0]["advice"]
+
+
 def test_a_crash_before_any_step_is_not_hidden_by_an_older_run(start, verdict):
     start(ALONE + "train()").wait()
     time.sleep(0.01)

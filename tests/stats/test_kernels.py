@@ -166,7 +166,7 @@ def test_any_tensor(dtype, shape, exponent, offset, specials, hop, seed):
     "dtype", [*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn], ids=str
 )
 def test_checksum_follows_its_definition_and_sees_one_bit_or_a_swap(dtype, monkeypatch):
-    monkeypatch.setattr(torch_kernel, "CHUNK", 3000)
+    monkeypatch.setattr(torch_kernel, "chunk_size", lambda device: 3000)
     weight = (10 * torch.randn(100, 90)).to(dtype)
     flipped = weight.clone()
     flipped.view(torch.uint8)[57, 3] ^= 1
@@ -226,7 +226,7 @@ def test_unreadable_tensors_give_their_reason():
     freed.untyped_storage().resize_(0)
     table = StatTable(1e-8)
     table.read_many([freed])
-    table.read_many([torch.ones(3, device="meta"), torch.ones(3).to_mkldnn(), freed, torch.ones(3)])
+    table.read_many([torch.ones(3, device="meta"), torch.ones(3).cpu().to_mkldnn(), freed, torch.ones(3)])
     assert [reason.split()[-1] for reason in table.unobservable.values()] == ["freed", "values", "layout", "freed"]
     assert rows_of(table)[4]["numel"] == 3
 
@@ -241,7 +241,7 @@ def test_a_tensor_at_a_low_address_is_located_like_any_other(monkeypatch):
 
 
 def test_torch_kernel_needs_no_float64_no_sync_and_no_large_temporary(monkeypatch):
-    monkeypatch.setattr(torch_kernel, "CHUNK", 1000)
+    monkeypatch.setattr(torch_kernel, "chunk_size", lambda device: 1000)
     results = []
 
     class Listen(TorchDispatchMode):
@@ -269,7 +269,7 @@ def test_the_tensors_of_a_list_do_not_mix(sizes, seed):
     tensors[0][0] *= 1000
     tensors[seed % len(sizes)][-1] = [NAN, INF, 0.0][seed % 3]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_kernel, "CHUNK", 3000)
+        patch.setattr(torch_kernel, "chunk_size", lambda device: 3000)
         table = StatTable(1e-8)
         table.read_many(tensors, torch.tensor(4.0), checksum=True)
     for row, tensor in zip(rows_of(table), tensors, strict=True):
@@ -286,6 +286,6 @@ def test_a_longer_list_takes_no_more_ops():
                 table.read_many(tensors, checksum=True)
                 table.read_changes(Samples(tensors), tensors)
         outermost = [event.name for event in profiled.events() if event.cpu_parent is None]
-        return sum(name not in ("aten::reshape", "aten::slice") for name in outermost)
+        return sum(name.startswith("aten::") and name not in ("aten::reshape", "aten::slice") for name in outermost)
 
     assert count_ops(14) == count_ops(280) < 150

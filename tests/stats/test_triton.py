@@ -47,10 +47,16 @@ def assert_rows(table, tensors):
         reference.assert_statistics(dict(zip(records.STATS, row, strict=False)), tensor)
 
 
-def test_a_list_of_mixed_dtypes_and_sizes_is_one_launch(launches):
+@pytest.fixture
+def short_spans(monkeypatch):
+    """Makes the number of programs the same on any device."""
+    monkeypatch.setattr(gpu, "LONGEST_SPAN", gpu.SHORTEST_SPAN)
+
+
+def test_a_list_of_mixed_dtypes_and_sizes_is_one_launch(launches, short_spans):
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool]
     dtypes += [torch.int16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
-    tensors = [(9 * torch.randn(size)).to(dtype) for size in (1, 700, 20_001) for dtype in dtypes]
+    tensors = [(9 * torch.randn(size)).to(dtype) for size in (1, 700, 5001) for dtype in dtypes]
     table = StatTable(1e-8)
     table.read_many(tensors, checksum=True)
     assert launches == [("measure", 40)]
@@ -58,7 +64,7 @@ def test_a_list_of_mixed_dtypes_and_sizes_is_one_launch(launches):
     assert Transfer([table]).wait()[:, records.CHECKSUM].tolist() == [reference.checksum(one) for one in tensors]
 
 
-def test_more_parts_than_one_round_of_the_merge_takes(launches):
+def test_more_parts_than_one_round_of_the_merge_takes(launches, short_spans):
     tensor = torch.linspace(-1, 5, 130 * gpu.SHORTEST_SPAN + 7)
     table = StatTable(1e-8)
     table.read(tensor)
@@ -68,9 +74,9 @@ def test_more_parts_than_one_round_of_the_merge_takes(launches):
 
 def test_rows_outgrow_their_buffer_and_the_workspace_its_size(monkeypatch):
     monkeypatch.setattr(gpu, "SPARE_LINES", 2)
-    monkeypatch.setattr(gpu, "PROGRAMS", 1)
     tensors, table = [torch.randn(9) for _ in range(12)], StatTable(1e-8)
-    gpu.load_kernel(tensors[0].device)._workspaces.clear()
+    monkeypatch.setattr(kernel := gpu.load_kernel(tensors[0].device), "_wave", 1)
+    kernel._workspaces.clear()
     for tensor in tensors[:5]:
         table.read(tensor)
     table.read_many(tensors[5:])
@@ -111,8 +117,10 @@ def test_a_step_has_no_sync_one_copy_and_no_op_per_tensor(launches, monkeypatch)
         launches.clear()
         added.append(_ops_of_a_step(layers, True) - plain)
         launched.append(len(launches) / 2)
-    for ops in added:
-        del ops["aten::lift_fresh"]  # Each launch for a list has its table of jobs.
+    # Each launch for a list has its table of jobs, which a GPU is sent.
+    sending = ["pin_memory", "_pin_memory", "is_pinned", "set_", "to", "_to_copy", "copy_", "empty", "empty_strided"]
+    for ops, name in itertools.product(added, ["lift_fresh", *sending * torch.empty(0).is_cuda]):
+        del ops[f"aten::{name}"]
     assert added[0] == added[1]
     # The copy's is the only one, but for those that build the evidence of an early step.
     joins = 1 + added[0]["aten::stack"]
@@ -170,7 +178,7 @@ def test_a_block_is_read_in_one_launch_and_what_changes_in_place_stays_true(laun
     assert counts[-1] == 1 + 2 + 3 + eager
 
 
-def test_a_sentinel_step_reads_the_models_outputs_and_its_loss_in_one_launch(launches):
+def test_a_sentinel_step_reads_all_blocks_in_one_launch_and_the_outputs_in_another(launches):
     def forward(module, x):
         hidden = module.blocks(x)
         return {"loss": hidden.square().mean(), "logits": 2 * hidden, "hidden": 3 * hidden}
@@ -178,19 +186,35 @@ def test_a_sentinel_step_reads_the_models_outputs_and_its_loss_in_one_launch(lau
     model, counts = Apply(forward, blocks=_stack(lambda x: x)[0]), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with full_steps_at({0, 1, 2}), TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
-        for _ in range(4):
+        for _ in range(6):
             launches.clear()
             (output := model(torch.randn(5, 4)))["loss"].backward()
             counts.append(len(launches))
             optimizer.step()
             optimizer.zero_grad()
             monitor.flush()
-    # The batch, the first block's input, each block's output, the model's outputs, the gradients and the root.
-    assert counts[-1] == 1 + 1 + 2 + 1 + 1 + 1
+    # The batch, the blocks, the model's outputs with its loss, the gradients and the root.
+    assert counts[-1] == 5
     rows = monitor.latest().set_index("name")
     assert rows.value["loss"] == pytest.approx(output["loss"].item())
     for name in ("logits", "hidden"):
         assert rows.norm[f".output_{name}"] == pytest.approx(output[name].norm().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.mul_(2), _Overwrite.apply])
+def test_a_sentinel_step_stays_true_where_a_later_block_overwrites_an_output(change):
+    def build(change):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Apply(lambda _, x: change(x)), nn.Linear(4, 4))
+        return model, torch.optim.SGD(model.parameters(), 0.1)
+
+    def loop(model, optimizer, run):
+        _launches_by_step([], [], 7)(model, optimizer, run)
+
+    with full_steps_at({0, 1, 2}):
+        frame = assert_harmless(lambda: build(change), loop, SPARSE)
+    kept = keep(lambda: build(lambda x: 2 * x), loop)
+    outputs = {key: tensor for key, tensor in kept.items() if key[0] == "actv" and key[1].endswith("output")}
+    assert_true(frame, outputs, is_complete=False, rtol=1e-4)
 
 
 def test_a_tensor_that_changes_in_place_against_expectation_has_no_row_in_that_step(launches):

@@ -66,7 +66,7 @@ def test_in_the_interpreter(tests, in_own_folder):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_its_launches_compile_to_wide_loads_and_no_float_atomic(capability, in_own_folder):
+def test_its_launches_compile_to_wide_loads_that_overlap_and_no_float_atomic(capability, in_own_folder):
     environment = {**WITH_TRITON, "TRITON_CACHE_DIR": str(in_own_folder), "TRITON_DEBUG": str(int(capability == 80))}
     built = json.loads(subprocess.check_output([sys.executable, "-c", COMPILE, str(capability)], env=environment))
     assert len(built) == 3  # with and without a checksum, and the sampler: no size or dtype compiles anew
@@ -75,6 +75,6 @@ def test_its_launches_compile_to_wide_loads_and_no_float_atomic(capability, in_o
         assert cubin_size > 1000
         assert "__assertfail" not in ptx
     for ptx, _ in built[:2]:
-        # A tile takes each thread eight loads of 16 bytes in fp32, and four in each of the 16-bit types.
-        assert ptx.count("ld.global.v4.b32") >= 16
+        # A tile takes each thread eight loads of 16 bytes in fp32, and four in each 16-bit type, in each of 3 stages.
+        assert len(re.findall(r"cp\.async\.cg\.shared\.global.*0x10", ptx)) >= 3 * 16
         assert re.findall(r"\b(?:atom|red)\.global\S*\.(\w+) ", ptx) == ["u32"]

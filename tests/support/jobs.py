@@ -106,7 +106,7 @@ def groups_of(model):
 
 def batches(step, replica=0, replicas=1, dtype=torch.float32):
     """A replica's (input, target) for each micro step."""
-    x = torch.randn(BATCH, 4, 5, generator=torch.Generator().manual_seed(step))
+    x = torch.randn(BATCH, 4, 5, generator=torch.Generator(torch.get_default_device()).manual_seed(step))
     pairs = (part.chunk(replicas)[replica].to(dtype) for part in x.chunk(MICRO_STEPS))
     return [(part, 1 + part.sum(-1, keepdim=True).tanh()) for part in pairs]
 
@@ -193,7 +193,7 @@ class Job:
 
 
 def _collectives_so_far():
-    """As the backend counts them, point-to-point calls too."""
+    """As the backend counts them. Gloo counts point-to-point calls too."""
     return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
 
 
@@ -246,13 +246,13 @@ def assert_true_under_a_budget(ranks, build, plain):
     assert sparse.to_dict() == whole[sparse.index].to_dict()
 
 
-def assert_harmless_and_quiet(ranks, build, not_observed=()):
+def assert_harmless_and_quiet(ranks, build, not_observed=(), least_collectives=1):
     """Leaves the output of a run with every source on."""
     plain = ranks(run_job, build, None)
     for config in ({**EVERYTHING, "module_ranks": [1], "output_dir": "one", "step_interval": 2}, EVERYTHING):
         for (tensors, count), (monitored, monitored_count) in zip(plain, ranks(run_job, build, config), strict=True):
             assert all(torch.equal(*pair) for pair in zip(tensors, monitored, strict=True))
-            assert count == monitored_count > 0
+            assert count == monitored_count >= least_collectives
     assert_true_under_a_budget(ranks, build, plain)
     assert set(trainmon.load("one", kinds="grad_unreduced").step) == set(range(0, STEPS, 2))
     report, frame = analyse(OUTPUT), trainmon.load(OUTPUT)

@@ -3,7 +3,7 @@
 | pytest    | kernels                                                     | tests                        |
 | (default) | Numba and torch ops                                         | all but `triton` and `cuda`  |
 | --triton  | Triton's interpreter on CPU tensors; needs TRITON_INTERPRET | those that take `kernel`     |
-| --cuda    | Triton and torch ops, with the GPU as the default device    | those that take `kernel`     |
+| --cuda    | Triton and torch ops, with the GPU as the default device    | those too, and `cuda`        |
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def is_selected(item):
     on_cuda, interpreted = item.config.getoption("cuda"), item.config.getoption("triton")
     kernel = item.callspec.params.get("kernel") if hasattr(item, "callspec") else None
     return not (
-        ((on_cuda or interpreted) and kernel is None)
+        ((on_cuda or interpreted) and kernel is None and not item.get_closest_marker("cuda"))
         or (item.get_closest_marker("triton") and kernel != "triton")
         or (item.get_closest_marker("cuda") and not on_cuda)
         or (item.get_closest_marker("large") and interpreted)

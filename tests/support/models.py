@@ -29,7 +29,7 @@ class Spoil(torch.autograd.Function):
 
 
 def with_nan(tensor, value=float("nan")):
-    poison = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    poison = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     poison.view(-1)[0] = value
     return tensor + poison
 

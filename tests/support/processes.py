@@ -92,9 +92,10 @@ def serve():
     from tests.support.models import mlp_and_adamw, train_step
     from trainmon import TrainerMon
 
-    model, optimizer = mlp_and_adamw()
-    with TrainerMon({"format": "api"}).set_monitor(model, optimizer):
-        train_step(model, optimizer)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Beside a GPU, a backward starts threads that a fork would lack.
+        model, optimizer = mlp_and_adamw()
+        with TrainerMon({"format": "api"}).set_monitor(model, optimizer):
+            train_step(model, optimizer)
     for request in map(json.loads, sys.stdin):
         if "poll" in request:
             pid, status = os.waitpid(request["poll"], os.WNOHANG)

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own, or on real gloo ranks."""
+"""Runs a function in a process of its own, or on real ranks of gloo or NCCL."""
 
 import datetime
 import gc
@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has torch imported and no threads.
@@ -32,10 +33,19 @@ def fresh_process(function, *arguments):
     return process
 
 
-def _serve(rank, world_size, folder, connection, set_up):
+def share_a_gpu(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over the loopback."""
+    os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(0)
+    torch.set_default_device("cuda")
+
+
+def _serve(rank, world_size, folder, connection, set_up, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size, rank)
+    if backend == "nccl":
+        share_a_gpu(rank)
+    dist.init_process_group(backend, f"file://{folder}/store", datetime.timedelta(seconds=120), world_size, rank)
     if set_up is not None:
         set_up()
     gc.freeze()  # An engine's modules stay too.
@@ -54,15 +64,15 @@ def _serve(rank, world_size, folder, connection, set_up):
 class Ranks:
     """Ranks that serve one test after another, since an engine takes seconds to import. A failure ends them."""
 
-    def __init__(self, world_size=2, set_up=None):
-        self.world_size, self._set_up, self._processes = world_size, set_up, []
+    def __init__(self, world_size=2, set_up=None, backend="gloo"):
+        self.world_size, self._set_up, self._backend, self._processes = world_size, set_up, backend, []
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         self._connections, theirs = zip(*(_context.Pipe() for _ in range(self.world_size)), strict=True)
         for rank, connection in enumerate(theirs):
             self._processes.append(
-                fresh_process(_serve, rank, self.world_size, self._folder.name, connection, self._set_up)
+                fresh_process(_serve, rank, self.world_size, self._folder.name, connection, self._set_up, self._backend)
             )
             connection.close()
 

@@ -32,7 +32,7 @@ from tests.support.jobs import (
 
 @cache
 def mesh_of(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(torch.get_default_device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _job(model, optimizer, replica, replicas, clip, no_sync=None, scaler=None):
@@ -100,7 +100,7 @@ def fsdp1(rank, use_orig_params, defers=False, strategy="FULL_SHARD", dtype=None
     model = fsdp.FullyShardedDataParallel(
         net(),
         auto_wrap_policy=ModuleWrapPolicy([Block]),
-        device_id=torch.device("cpu"),
+        device_id=torch.get_default_device(),
         use_orig_params=use_orig_params,
         sharding_strategy=fsdp.ShardingStrategy[strategy],
         mixed_precision=fsdp.MixedPrecision(dtype),
@@ -125,7 +125,8 @@ def tensor_parallel(rank, splits_sequence=False, change_block=None):
     model = _split_blocks(Net(), mesh_of(tp=2), splits_sequence)
     for block in model.blocks.values() if change_block else ():
         change_block(block)
-    return _job(model, torch.optim.AdamW(groups_of(model), **ADAM), 0, 1, _halving(model))
+    # A GPU's default, `foreach`, cannot mix plain tensors with DTensors.
+    return _job(model, torch.optim.AdamW(groups_of(model), foreach=False, **ADAM), 0, 1, _halving(model))
 
 
 def fsdp2_and_tensor_parallel(rank):
@@ -147,8 +148,9 @@ def pipeline(rank, schedule, data_parallel=None, renames=False):
         modules = [DistributedDataParallel(module, **settings) for module in modules]
     elif data_parallel:
         modules = [_fully_sharded(module, mesh["dp"]) for module in modules]
+    device = torch.get_default_device()
     stages = [
-        pipelining.PipelineStage(module, place + 2 * index, count, torch.device("cpu"), group=mesh.get_group("pp"))
+        pipelining.PipelineStage(module, place + 2 * index, count, device, group=mesh.get_group("pp"))
         for index, module in enumerate(modules)
     ]
     runner = getattr(pipelining, schedule)(stages if count > 2 else stages[0], MICRO_STEPS, loss_of)

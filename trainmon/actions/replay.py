@@ -186,7 +186,8 @@ def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer,
     given = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), given)
     for place, tensor in tree_flatten_with_path(given)[0]:
         tracer.note_given("batch", keystr(place), tensor)
-    with generators_as(call, model), tracer:
+    # An accelerator's backward would run on a thread of its own, with another stack and other numbers for its nodes.
+    with generators_as(call, model), torch.autograd.set_multithreading_enabled(False), tracer:
         with autocast_as(call, model):
             output = _entry_of(model, call)(*given["args"], **given["kwargs"])
             loss = _own_loss(output) if loss_fn is None else loss_fn(output, **given["kept"])

@@ -73,7 +73,8 @@ class ActivationReader:
     def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
         self._steps, self._errors = context.steps, context.errors
         self._signals, self._forwards = signals, forwards
-        self._sites = Sites()
+        # The blocks' outputs wait longer in a sentinel step than in a full one, so they have trials of their own.
+        self._sites, self._block_sites = Sites(), Sites()
         self._gradients = GradientReader(context, forwards.reach, self._sites)
         self._thread = _Thread()
         # A checkpointed function may call several modules. A tensor between two of them must get one hook, or else its
@@ -173,13 +174,13 @@ class ActivationReader:
             self._steps.mark(records.FORWARD, False)
         return receiver
 
-    @staticmethod
-    def _read_block(forward: Forward, hooked: HookedModule, slots: Slots) -> None:
+    def _read_block(self, forward: Forward, hooked: HookedModule, slots: Slots) -> None:
         rows, index = forward.rows, forward.calls.get(hooked.key, 0)
-        rows.table.launch()  # The model's inputs wait no longer than they were tried to in full steps.
+        rows.table.launch(unless_of=self._block_sites)  # The model's inputs wait no longer than in their trials.
         for slot, tensor in slots:
             if (key := hooked.series(kinds.ACTV, slot, index)) is not None:
-                rows.add(key, rows.table.read(tensor), autograd.shape_of(tensor), tensor.dtype)
+                row = rows.table.read(tensor, None, self._block_sites, key)
+                rows.add(key, row, autograd.shape_of(tensor), tensor.dtype)
 
     def _observe_all(
         self, scope: _Scope, forward: Forward, call: Call, slots: Slots, has_grad: bool, places: Places

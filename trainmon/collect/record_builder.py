@@ -24,7 +24,7 @@ from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.loop import LoopReport
 from trainmon.schema.records import Layout, Series, StepRecord
-from trainmon.stats.results import Transfer, row_of
+from trainmon.stats.results import DeviceTime, Transfer, row_of
 
 _POOLED_KINDS = (kinds.SCALARS, kinds.ACTV_GRAD_PART, kinds.COLLECTIVES, kinds.EVALUATION)
 _NORMS = {NORM_TERM: records.GRAD_NORM, SHARDED_NORM_TERM: records.GRAD_NORM_PART}
@@ -59,9 +59,9 @@ class RecordBuilder:
         return {key.name for rows in self._row_buffers if rows.is_logged for key in rows.series}
 
     @property
-    def device_seconds(self) -> float:
+    def device_time(self) -> DeviceTime:
         """Return how long the kernels of these rows took on their devices. Call this after `finish`."""
-        return self._transfer.device_seconds
+        return self._transfer.device_time
 
     def wait(self) -> None:
         """Wait until the devices have finished the step and its copy."""

@@ -7,9 +7,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import LONGEST_INTERVAL, DepthSchedule
 from trainmon.config import FIRST_FULL_STEPS
 from trainmon.schema.errors import log
+from trainmon.stats.results import DeviceTime
+from trainmon.utils.threads import BackgroundClock
 
 # The first steps compile kernels and fill caches, which no later step does.
 SET_UP_STEPS = 4
@@ -20,6 +23,8 @@ FULL_STEPS_KEPT = 16
 DEAR = 0.1
 # Each suspicion makes this many steps full. Its subject has an allowance of such steps, which grows back slowly.
 BURST, ALLOWANCE, REGROWTH = 10, 64, 1 / LONGEST_INTERVAL
+# The host gets this share of a step, and at most so many seconds, to fill its device's queue.
+LEAD_SHARE, LONGEST_LEAD = 0.2, 0.1
 
 
 class StepCost(NamedTuple):
@@ -28,6 +33,28 @@ class StepCost(NamedTuple):
     own: float
     plain: float
     is_full: bool
+
+
+class CostMeter:
+    """A `CostMeter` works out what each step has cost. Only the slower of a host and its device holds training up.
+
+    `lead` says for how many seconds of a step the host should be left to itself, to get ahead of a busy device.
+    """
+
+    def __init__(self, background: BackgroundClock) -> None:
+        self._background, self._background_seconds = background, background.seconds
+        # A step in which no launch was timed takes the share of the last step of its depth that had one.
+        self._idle_shares = {False: 1.0, True: 1.0}
+        self.lead = 0.0
+
+    def measure(self, spent: TimeSpent, device: DeviceTime, is_full: bool) -> StepCost:
+        earlier, self._background_seconds = self._background_seconds, self._background.tick()
+        if device.idle_share is not None:
+            self._idle_shares[is_full] = device.idle_share
+        idle = self._idle_shares[is_full]
+        self.lead = min(LONGEST_LEAD, (1 - idle) * LEAD_SHARE * spent.total)
+        in_step = idle * spent.in_hooks + device.seconds
+        return StepCost(in_step + idle * (self._background_seconds - earlier), spent.total - in_step, is_full)
 
 
 class Budget:

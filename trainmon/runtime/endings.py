@@ -23,6 +23,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough mem
 _BACKEND = re.compile(r"gloo|nccl|c10d", re.I)
 _LOST_PEER = re.compile(r"closed by peer|reset by peer|broken pipe|socket closed|remote ?(process|error)|aborted", re.I)
 _TIMEOUT = re.compile(r"timed out|timeout", re.I)
+_OF_DEVICE = re.compile(r"(CUDA|HIP|cuDNN) error|Triton Error")
 _PLAIN_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
 _SIGNAL_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
@@ -62,6 +63,8 @@ def ending_of(error: BaseException | None, locator: Locator, stack: Frames) -> t
         is_of_backend = _BACKEND.search(text) or type(link).__module__.startswith("torch.distributed")
         if is_of_backend and (_TIMEOUT.search(text) or _LOST_PEER.search(text)):
             return replace(ending, cause="timeout" if _TIMEOUT.search(text) else "lost peer"), frames
+        if _OF_DEVICE.search(text):
+            return replace(ending, cause="device"), frames
     return ending, frames
 
 

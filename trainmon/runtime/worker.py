@@ -19,7 +19,7 @@ from trainmon.config import MonitorConfig
 from trainmon.detect.episodes import StepFindings
 from trainmon.detect.incidents import fold, group_episodes
 from trainmon.detect.runner import RuleRunner
-from trainmon.runtime.budget import Budget, StepCost
+from trainmon.runtime.budget import Budget, CostMeter
 from trainmon.runtime.idle_patterns import IdlePatterns
 from trainmon.runtime.memory_evidence import MemoryHistory
 from trainmon.runtime.pace import Pace
@@ -33,6 +33,7 @@ from trainmon.schema.records import Resources, StepRecord
 from trainmon.schema.status import Status
 from trainmon.sinks import SINKS
 from trainmon.sinks.sink import Sink, SinkContext
+from trainmon.stats.results import DeviceTime
 from trainmon.stats.streams import limited_wait
 from trainmon.utils.threads import BackgroundThread
 
@@ -55,7 +56,7 @@ class Worker:
     def __init__(self, metadata: RunMetadata, errors: ErrorBoundary, depths: DepthSchedule) -> None:
         self._depths, self._budget = depths, Budget(depths)
         self._spent: TimeSpent | None = None
-        self._background_seconds = errors.background.seconds
+        self._meter = CostMeter(errors.background)
         self.runner = RuleRunner(metadata.rank, metadata.topology.pp_stage, errors.report)
         self.sinks: dict[type[Sink], Sink] = {}
         self.steps, self.memory = StepAssembler(), MemoryHistory()
@@ -95,7 +96,7 @@ class Worker:
         self._queue.put(self._errors.guard(CHECKPOINT, note))
 
     def release(self) -> None:
-        self._queue.put(self._process)
+        self._queue.put(self._process_after_lead)
 
     def configure(self, config: MonitorConfig, metadata: RunMetadata, folder: Path | None) -> None:
         """Apply a config to the steps that are submitted from now on."""
@@ -214,6 +215,13 @@ class Worker:
         except Exception as error:  # The next step may well be fine.
             self._errors.report(_RECORDS, error)
 
+    def _process_after_lead(self) -> None:
+        """Leave the GIL to training for now, since a loop that has just waited for its device has nothing queued."""
+        due = time.monotonic() + self._meter.lead
+        while self._queue.empty() and time.monotonic() < due:
+            time.sleep(0.005)
+        self._process()
+
     def _process(self, is_released: bool = True) -> None:
         builder, spent, self._spent = self.steps.held, self._spent, None
         try:
@@ -233,12 +241,10 @@ class Worker:
         if findings:
             self._errors.guard("the rules", self._announce)(record.step)
         if builder is not None and spent is not None:
-            self._errors.guard("the budget", self._count_cost)(record, spent, builder.device_seconds)
+            self._errors.guard("the budget", self._count_cost)(record, spent, builder.device_time)
 
-    def _count_cost(self, record: StepRecord, spent: TimeSpent, device_seconds: float) -> None:
-        earlier, self._background_seconds = self._background_seconds, self._errors.background.tick()
-        own = spent.in_hooks + self._background_seconds - earlier + device_seconds
-        self._budget.add(StepCost(own, spent.total - spent.in_hooks, not record.is_sentinel))
+    def _count_cost(self, record: StepRecord, spent: TimeSpent, device: DeviceTime) -> None:
+        self._budget.add(self._meter.measure(spent, device, not record.is_sentinel))
 
     def _judge(self, record: StepRecord) -> list[StepFindings]:
         findings = self.runner.judge(record)

@@ -90,7 +90,7 @@ class Ending:
     position: Position
     error: str | None = None
     message: str = ""
-    cause: Literal["out of memory", "lost peer", "timeout"] | None = None
+    cause: Literal["out of memory", "lost peer", "timeout", "device"] | None = None
     # These sentences say what used the memory.
     evidence: str = ""
 

@@ -1,5 +1,6 @@
 """This module loads the Triton kernel on first use, and launches it on the current stream without synchronizing."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -17,11 +18,15 @@ from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale, Strided
 from trainmon.stats.results import Partials, ResultRows
 from trainmon.stats.torch_kernel import PARTIAL_COLUMNS
 
-# A launch aims at this many programs, several for each multiprocessor. The longest span bounds float32's error.
-PROGRAMS, SHORTEST_SPAN, LONGEST_SPAN = 1024, 1 << 14, 1 << 17
+# The registers of a multiprocessor hold this many programs. A launch aims to fill all once, as each wave has a delay.
+PROGRAMS_PER_PROCESSOR = 3
+# A span is a whole number of tiles. The longest bounds float32's error.
+SHORTEST_SPAN, LONGEST_SPAN = 1 << 12, 1 << 17
 SPARE_LINES = 256
-# Events cost about as much as a launch, so only one launch in this many is timed. A prime meets every place in a step.
-TIMED_LAUNCHES = 13
+# Events cost about as much as a launch, so only one launch in this many is timed, unless it has LONG_WAVES waves.
+TIMED_LAUNCHES, LONG_WAVES = 13, 4
+# The multiples of this number choose the timed launches, since they meet every place in a step of any length.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 # An error may pass, such as a lack of memory, so loading is tried again after each of these pauses.
 RETRY_SECONDS = (10.0, 60.0, 600.0)
 
@@ -45,6 +50,8 @@ class GpuKernel(Kernel):
         self._device = device
         self._built: dict[tuple[str, bool], Any] = {}
         self._launches = itertools.count(1)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+        self._wave = PROGRAMS_PER_PROCESSOR * processors
         self._workspaces: dict[torch.Stream | None, _Workspace] = {}
         self.codes = {
             torch.float32: compiled.FLOAT32.value,
@@ -73,11 +80,11 @@ class GpuKernel(Kernel):
         return True
 
     def _read_one(self, rows: ResultRows, row: int, tensor: tuple[int, ...], scale: Scale, checksum: bool) -> None:
-        span = _span_for(tensor[1])
+        span = self._span_for(tensor[1])
         self._measure(rows, [row], -(-tensor[1] // span), (0, 0, *tensor, span), scale, checksum)
 
     def read_many(self, rows: ResultRows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
-        span = _span_for(int(jobs[:, COUNT].sum()))
+        span = self._span_for(int(jobs[:, COUNT].sum()))
         programs = -(-jobs[:, COUNT] // span)
         table = self._upload(jobs, np.cumsum(programs) - programs)
         what = (table.data_ptr(), len(jobs), 0, 0, 0, 0, 1, 0, span)
@@ -94,6 +101,9 @@ class GpuKernel(Kernel):
         output = self._output(rows, (first + jobs[:, INDEX]).tolist(), streams.current(self._device))
         self._launch(self._compiled.sample, len(jobs), table.data_ptr(), before.data_ptr(), output, rows.eps)
 
+    def _span_for(self, elements: int) -> int:
+        return min(LONGEST_SPAN, SHORTEST_SPAN * (1 + elements // (self._wave * SHORTEST_SPAN)))
+
     def _measure(
         self, rows: ResultRows, owners: list[int], programs: int, what: tuple[int, ...], scale: Scale, checksum: bool
     ) -> None:
@@ -104,12 +114,11 @@ class GpuKernel(Kernel):
                 scale = streams.on_device(scale, self._device)
         where = (self._output(rows, owners, stream), space.scratch.data_ptr(), space.arrivals.data_ptr())
         scale_at = 0 if scale is None else scale.data_ptr()
-        watch = streams.Stopwatch(self._device) if stream and next(self._launches) % TIMED_LAUNCHES == 0 else None
-        began = watch and watch.stamp()
-        self._launch(self._compiled.measure, programs, *what, scale_at, *where, _rounded_up(rows.eps), checksum)
-        if watch is not None:
-            span = began, watch.stamp()
-            rows.timings.append(lambda: TIMED_LAUNCHES * watch.seconds([span]))
+        arguments = *what, scale_at, *where, _rounded_up(rows.eps), checksum
+        one_in = 1 if programs >= LONG_WAVES * self._wave else TIMED_LAUNCHES
+        is_timed = next(self._launches) * _GOLDEN % 1 * one_in < 1
+        with streams.timing(stream, one_in, rows.timings) if stream and is_timed else contextlib.nullcontext():
+            self._launch(self._compiled.measure, programs, *arguments)
 
     def _launch(self, function: Any, programs: int, *arguments: Any) -> None:
         # Only the flag for a checksum, which comes last, makes Triton build another kernel. Its lookup costs far more.
@@ -134,7 +143,7 @@ class GpuKernel(Kernel):
     def _workspace(self, stream: torch.Stream | None, programs: int) -> _Workspace:
         space = self._workspaces.get(stream)
         if space is None or len(space.arrivals) < programs:
-            size = 2 * max(programs, PROGRAMS)
+            size = 2 * max(programs, self._wave)
             with unintercepted():
                 arrivals = torch.zeros(size, dtype=torch.int32, device=self._device)
             scratch = self._empty((size, self._compiled.SCRATCH_WIDTH.value), torch.float64)
@@ -152,10 +161,6 @@ class GpuKernel(Kernel):
             if streams.current(self._device) is None:  # Triton's interpreter runs on the CPU.
                 return table
             return table.pin_memory().to(self._device, non_blocking=True)
-
-
-def _span_for(elements: int) -> int:
-    return min(LONGEST_SPAN, max(SHORTEST_SPAN, 1 << (elements // PROGRAMS).bit_length()))
 
 
 @lru_cache(maxsize=8)

@@ -23,6 +23,16 @@ class Partials(NamedTuple):
     stream: torch.Stream | None
 
 
+class DeviceTime(NamedTuple):
+    """A `DeviceTime` holds the seconds for which a step's launches held up a busy device.
+
+    `idle_share` is the share of them that found the device idle, or None if no launch was timed.
+    """
+
+    seconds: float = 0.0
+    idle_share: float | None = None
+
+
 # Each entry pairs partial results with the offset of their table's first row.
 _Entries = list[tuple[int, Partials]]
 
@@ -47,8 +57,7 @@ class ResultRows:
         self.promised: dict[int, Callable[[], float]] = {}
         # Each of these rows stands for a short vector, which is copied to the host unreduced.
         self.vectors: list[Partials] = []
-        # Each of these returns the seconds that a timed launch stands for, once the device has finished it.
-        self.timings: list[Callable[[], float]] = []
+        self.timings: list[streams.Timing] = []
         # Each of these is called with the table's rows, once they are on the host.
         self.checks: list[Callable[[np.ndarray], None]] = []
 
@@ -91,7 +100,7 @@ class Transfer:
         self._checks = [
             (offset, check) for table, offset in zip(tables, self.offsets, strict=False) for check in table.checks
         ]
-        self.device_seconds = 0.0
+        self.device_time = DeviceTime()
         by_device: dict[torch.device, tuple[_Entries, _Entries]] = {}
         for table, offset in zip(tables, self.offsets, strict=False):
             for is_vector, listed in enumerate((table.on_device, table.vectors)):
@@ -145,7 +154,10 @@ class Transfer:
             values[list(self.unobservable)] = 0
         for offset, check in self._checks:
             check(values[offset:])
-        self.device_seconds = sum(timing() for timing in self._timings)
+        if self._timings:
+            busy = sum(weight * seconds() for weight, seconds in self._timings if seconds)
+            idle = sum(weight for weight, seconds in self._timings if not seconds)
+            self.device_time = DeviceTime(busy, idle / sum(weight for weight, _ in self._timings))
         return values
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -110,6 +110,25 @@ class Stopwatch:
             return sum(end - start for start, end in spans)
         _await(spans[-1][1], self._device)
         return sum(start.elapsed_time(end) for start, end in spans) / 1000
+
+
+class Timing(NamedTuple):
+    """A `Timing` stands for `weight` launches. `seconds` is None if the device was idle, and so had time to spare."""
+
+    weight: int
+    seconds: Callable[[], float] | None
+
+
+@contextlib.contextmanager
+def timing(stream: torch.Stream, weight: int, timings: list[Timing]) -> Iterator[None]:
+    """Add to `timings` how long the work that is launched within this context holds up the rest of `stream`."""
+    if stream.query():
+        yield
+        timings.append(Timing(weight, None))
+    else:
+        began = (watch := Stopwatch(stream.device)).stamp()
+        yield
+        timings.append(Timing(weight, partial(watch.seconds, [(began, watch.stamp())])))
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ class Crashed(LifecycleRule):
         "": "Look at that line and at this step's batch. That rank's log has the whole traceback.",
         "out of memory": "If the inputs are larger than usual, cap their length or size. If memory grew, look for "
         "tensors that are kept with their graphs. Else use smaller batches or activation checkpointing.",
+        "device": "A device reports an error late, so its cause may lie before that line; CUDA_LAUNCH_BLOCKING=1 shows "
+        "the true one. A device-side assert is most often a token or a label that is out of range.",
         "lost peer": "This rank only lost a peer. Read the log of the rank that left first, and its machine's.",
         "timeout": "This rank only waited in vain. Look at the rank that did not come, and at the network.",
     }

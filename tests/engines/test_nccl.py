@@ -1,0 +1,50 @@
+"""torch's own engines on two real NCCL ranks, which share one GPU."""
+
+from functools import partial
+
+import pytest
+
+from tests.support import jobs
+from tests.support import torch_engines as engines
+from tests.support.jobs import NanAt
+from tests.support.ranks import Ranks
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("on_gpu")]
+
+DATA_PARALLEL = {
+    "DDP": (engines.ddp, jobs.ALL_MICRO_STEPS),
+    "DDP, a hook": (partial(engines.ddp, has_hook=True), jobs.ALL_MICRO_STEPS),
+    "FSDP2": (engines.fsdp2, jobs.LAST_MICRO_STEP),
+    "FSDP1": (partial(engines.fsdp1, use_orig_params=True), jobs.LAST_MICRO_STEP),
+}
+PIPELINE = partial(engines.pipeline, schedule="Schedule1F1B")
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Ranks(2, backend="nccl") as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("engine", DATA_PARALLEL)
+def test_data_parallel(two, engine):
+    build, covers = DATA_PARALLEL[engine]
+    jobs.assert_harmless_and_quiet(two, build)
+    jobs.assert_merges(reference := jobs.single_process())
+    jobs.assert_local_rows(reference, covers)
+
+
+@pytest.mark.parametrize("build", [engines.tensor_parallel, PIPELINE])
+def test_a_model_that_is_split(two, build):
+    jobs.assert_harmless_and_quiet(two, build, least_collectives=0)
+    jobs.assert_merges(jobs.single_process(replicas=1, clip=jobs.halve_gradients))
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize(("build", "rank"), [(engines.ddp, 1), (engines.fsdp2, 1), (PIPELINE, 0)])
+def test_a_nan_is_traced_to_its_rank_and_layer(two, build, rank, fault):
+    jobs.assert_traced(two, build, NanAt(rank, fault), "blocks.0.act")
+
+
+def test_stop_ends_both_ranks_with_whole_weights(two):
+    assert two(jobs.run_to_the_stop, engines.fsdp2, NanAt(1, "forward")) == [((2, 1), True)] * 2
