@@ -58,8 +58,9 @@ class Llama:
         self._mask = causal if is_exact else None
         self.model = self._wrapped(self.inner)
         is_captured = setup == "a CUDA graph" and device == "cuda"
-        # With no warm-up and no clipping, a higher rate gives the large model a spike.
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 2e-5, fused=True, capturable=is_captured)
+        # With no warm-up and no clipping, a wide model needs a lower rate, or else it has a spike.
+        rate = 0.05 / size.width
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), rate, fused=True, capturable=is_captured)
 
     def _wrapped(self, model: Any) -> Any:
         if self._setup in ("compile", "reduce-overhead"):

@@ -142,6 +142,14 @@ def test_a_reentrant_checkpoint_keeps_the_source_line(device):
         assert trainmon.replay(captured(function), net(function), loss_fn).source.endswith("y.abs().sqrt()")
 
 
+def test_a_replay_on_another_type_of_device_says_that_it_may_differ():
+    content = torch.load(bundle := captured(root_at_zero))
+    content["calls"][0]["rng"]["cuda"] = torch.zeros(16, dtype=torch.uint8)
+    torch.save(content, bundle)
+    (note,) = trainmon.replay(bundle, net(root_at_zero), loss_fn).notes
+    assert note.startswith("the step ran on cuda, and this model is on cpu")
+
+
 def test_a_loss_may_take_the_kept_values_in_order_or_not_at_all():
     bundle = captured(root_at_zero)
     for function in (nn.CrossEntropyLoss(), lambda output, y: loss_fn(output, y), lambda output: output.sum()):

@@ -123,9 +123,18 @@ for size in [3] * 10 + [3000]:
     assert "cap their length" in incident["advice"]
 
 
-def test_a_devices_error_is_said_to_come_late(start, verdict):
-    start(ALONE + "train(); raise RuntimeError('CUDA error: device-side assert triggered')").wait()
-    assert "CUDA_LAUNCH_BLOCKING=1" in verdict()["incidents"][0]["advice"]
+def test_a_devices_error_is_said_to_come_late_and_is_no_failure_of_the_monitor(start, verdict):
+    source = """
+def on_device(*_):
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+from trainmon.stats.table import StatTable
+train(); StatTable.read = on_device; train(1); on_device()
+"""
+    start(ALONE + source).wait()
+    report = verdict()
+    assert (report["incidents"][0]["step"], "CUDA_LAUNCH_BLOCKING=1" in report["incidents"][0]["advice"]) == (4, True)
+    assert {"name": "the last steps", "reason": "the device has failed (device-side assert)"} in report["not_observed"]
 
 
 def test_a_crash_before_any_step_is_not_hidden_by_an_older_run(start, verdict):

@@ -24,14 +24,12 @@ torch.cuda.synchronize(); time.sleep(0.1)
 model.fc2.register_forward_pre_hook(lambda _, args: args[0][torch.full([16], 99)])
 train()
 """
-    # Strict mode would raise the device's error from within the monitor.
-    process = start(f"import os; del os.environ['TRAINMON_STRICT']\n{ON_GPU}{source}", json.dumps(config))
-    assert process.wait() == 1
+    assert start(ON_GPU + source, json.dumps(config)).wait() == 1
     report = verdict()
     assert (report["status"], report["found"]) == ("crashed", [("crashed", "critical")])
     assert "CUDA_LAUNCH_BLOCKING=1" in report["incidents"][0]["advice"]
     assert set(trainmon.load(OUTPUT, kinds="grad_unreduced").step) == set(range(40))
-    assert "Training goes on" not in process.output
+    assert not [note for note in report["not_observed"] if "stopped by" in note["reason"]]
 
 
 def test_a_lack_of_device_memory_shows_the_unusual_batch(start, verdict):

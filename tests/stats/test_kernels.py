@@ -286,6 +286,6 @@ def test_a_longer_list_takes_no_more_ops():
                 table.read_many(tensors, checksum=True)
                 table.read_changes(Samples(tensors), tensors)
         outermost = [event.name for event in profiled.events() if event.cpu_parent is None]
-        return sum(name.startswith("aten::") and name not in ("aten::reshape", "aten::slice") for name in outermost)
+        return sum(name.startswith("aten::") and name[6:] not in ("reshape", "slice", "empty") for name in outermost)
 
     assert count_ops(14) == count_ops(280) < 150

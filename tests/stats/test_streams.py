@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -13,7 +14,8 @@ from tests.support.models import mlp_and_adamw, train_step
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
 from trainmon.config import DEFAULT_SOURCES
-from trainmon.schema import records
+from trainmon.demo.trainings import Experts
+from trainmon.schema import kinds, records
 from trainmon.stats import gpu, streams, torch_kernel
 from trainmon.stats.results import Transfer
 from trainmon.stats.table import StatTable
@@ -169,6 +171,28 @@ def test_reads_on_busy_side_streams(kernel):
     torch.cuda.synchronize()
     for row, tensor in zip(rows, tensors, strict=True):
         reference.assert_statistics(dict(zip(records.STATS, row, strict=False)), tensor)
+
+
+@pytest.mark.cuda
+def test_the_signals_add_no_sync(on_gpu):
+    training = Experts()
+    # The model's own syncs depend on its routing, which stays the same at a rate of zero.
+    optimizer = torch.optim.AdamW(training.model.parameters(), 0.0, fused=True)
+
+    def count_syncs():
+        torch.manual_seed(0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            training.loss(*torch.randint(256, (2, 8, 64))).backward()
+            optimizer.step()
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(one.message) for one in caught)
+
+    plain = [count_syncs() for _ in range(3)]
+    with TrainerMon({"format": "api", "collect": [*kinds.SIGNALS]}).set_monitor(training.model, optimizer) as monitor:
+        assert [count_syncs() for _ in range(3)][-1] == plain[-1]
+        assert {"attention", "adam", "moe", "spectrum", "precision_grad"} <= set(monitor.latest().kind)
 
 
 @pytest.mark.cuda

@@ -38,6 +38,11 @@ def ambient_state_of(model: nn.Module) -> dict[str, Any]:
     return {"rng": _generators(device_of(model)), "autocast": autocast_of(model)}
 
 
+def device_type_in(call: Mapping[str, Any]) -> str:
+    """Return the type of device on which `call` was captured."""
+    return next((kind for kind in call["rng"] if kind != "cpu"), "cpu")
+
+
 @contextlib.contextmanager
 def generators_as(call: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
     """Set the RNG states to those of the captured `call`, and restore the caller's states on exit."""

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmon.actions.ambient_state import autocast_as, device_of, generators_as
+from trainmon.actions.ambient_state import autocast_as, device_of, device_type_in, generators_as
 from trainmon.actions.capture import BUNDLE_VERSION, FIELDS, save_atomically
 from trainmon.actions.tracing import Origin, Tracer
 from trainmon.collect.slots import loss_field
@@ -82,6 +82,9 @@ def replay(bundle: str | os.PathLike[str], model: Any, loss_fn: Callable[..., to
         raise InputError(f"{path}: {'; '.join(content['notes'])}")
     if len(roots) <= max(call["root"] for call in content["calls"]):
         raise InputError(f"{path}: needs all the models that the monitor was given")
+    if (was_on := device_type_in(content["calls"][0])) != (is_on := device_of(roots[0][2]).type):
+        differences = "which rounds otherwise and has other random numbers, as for dropout"
+        result.notes.append(f"the step ran on {was_on}, and this model is on {is_on}, {differences}")
     loss_fn = loss_fn and _taking(loss_fn, list(content["kept"]))
     origin, lent = None, _as_captured(path, content["weights"], modules, result.notes)
     with unmonitored(), lent as tensors, _timing(modules, tracer, result), torch.enable_grad():

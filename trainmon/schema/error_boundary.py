@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,10 @@ from trainmon.utils.text import listed_with_count
 from trainmon.utils.threads import BackgroundClock
 
 MAX_NOTES = 1000
+# After one of these faults, every call to the device raises it again.
+_DEVICE_FAULT = re.compile(
+    "device-side assert|illegal memory access|illegal instruction|misaligned address|launch failure|uncorrectable ECC"
+)
 
 
 class ErrorBoundary:
@@ -79,6 +84,9 @@ class ErrorBoundary:
             self.not_observed(str(error), "some steps")
             return
         raise_if_from_handler(error)
+        if fault := _DEVICE_FAULT.search(str(error)):  # The monitor has only met it first, and training is next.
+            self.not_observed(f"the device has failed ({fault[0]})", "the last steps")
+            return
         if self.strict or isinstance(error, TrainingAnomaly):
             raise error
         is_news = component not in self.failed
