@@ -81,6 +81,10 @@ def skipping_zero_grad(is_skipped):
     return update
 
 
+def scaling_the_loss(factor, start):
+    return lambda loop, loss: plain_update(loop, loss * (factor if loop.step >= start else 1))
+
+
 def scaling_a_gradient(factor, steps):
     def update(loop, loss):
         loop.optimizer.zero_grad()
@@ -99,8 +103,9 @@ def scaling_a_gradient(factor, steps):
         (skipping_zero_grad(bool), ("stale_gradient", "warning", 1)),
         (scaling_a_gradient(0, range(5, 300)), ("stale_gradient", "warning", 5)),
         (scaling_a_gradient(1e-9, range(300)), ("vanishing", "warning", 0)),
+        (scaling_the_loss(1e-9, 130), ("vanishing", "warning", 132)),
     ],
-    ids=["cleared but once", "never cleared", "zeroed before the step", "under eps"],
+    ids=["cleared but once", "never cleared", "zeroed before the step", "under eps", "under eps from late on"],
 )
 def test_a_mistake_in_the_gradients_is_one_incident_as_it_is_without_a_budget(update, found):
     run(Loop(290, make_optimizer=lambda weights: adam(weights, 1e-3), update=update))
@@ -253,3 +258,8 @@ def test_a_scored_fault_that_strikes_late_is_found(name):
 def test_a_block_that_diverges_is_found_although_the_output_is_noisy():
     trial = run_trial("negative-decay", 2, 300, budget=1e-9)
     assert trial.is_right, [str(incident) for incident in trial.incidents]
+
+
+def test_a_late_warm_up_that_begins_with_a_rise_is_no_jump():
+    run(Loop(140, before=rate(lambda step: 3e-4 + 2e-2 * min(1, max(0, step - 100) / 30))))
+    assert verdict() == []

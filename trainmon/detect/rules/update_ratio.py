@@ -62,11 +62,11 @@ class UpdateRatio(StepRule):
         return self.memory.has_rate_jumped or bool(self.baselines.table[:, HELD].any())
 
     def _follow_rate(self, record: StepRecord) -> None:
-        """Raise the peak ratios with a rate that warms up in sentinel steps, which show no update."""
+        """Raise the peak ratios with a rate that warms up in sentinel steps, or while the peaks are held."""
         memory, rate = self.memory, max(rates_of(record), default=0.0)
         rise = rate / memory.highest_rate if memory.highest_rate else 1
         memory.highest_rate, memory.has_rate_jumped = max(rate, memory.highest_rate), rise > RATE_JUMP
-        if record.is_sentinel and 1 < rise <= RATE_JUMP:
+        if 1 < rise <= (self.args.jump if memory.unseen_jump else RATE_JUMP if record.is_sentinel else 1):
             self.baselines.table[:, PEAK] *= rise
         if memory.unseen_jump is not None:
             step, age = memory.unseen_jump

@@ -55,16 +55,20 @@ class Vanishing(StepRule):
         highest: float = 0.0
         # A streak rests on the gradients that the optimizer got, which a sentinel step does not read.
         is_under_eps: bool = False
+        # The last step was a sentinel step, whose one reading of the gradients hints at what only full steps can show.
+        has_doubt: bool = False
 
     def skips_sentinel_steps(self) -> bool:
         return self.memory.is_under_eps
 
     def is_suspicious(self, record: StepRecord) -> bool:
-        return streaks.is_under_way(self.baselines)
+        return self.memory.has_doubt or streaks.is_under_way(self.baselines)
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, consumed = record.layout.derive(_watched)
-        self.memory.is_under_eps = False
+        if lacks_local := record.is_sentinel and not len(rows):
+            rows = consumed = record.layout.derive(_reduced)
+        self.memory.is_under_eps = self.memory.has_doubt = False
         # The RMS alone understates a sparse gradient.
         sizes = np.maximum(record.values[:, records.RMS], record.values[:, records.ABSMAX] / 10)
         size, valid = sizes[rows], (usable & (record.values[:, records.NUMEL] >= LEAST_SIZE) & (sizes < np.inf))[rows]
@@ -80,8 +84,12 @@ class Vanishing(StepRule):
         consumed_size = np.where(consumed >= 0, sizes[consumed], 0)
         is_deep, is_under_eps = size <= self.args.ratio * top, (consumed_size > 0) & (consumed_size < UNDER_EPS * eps)
         slots = self.baselines.slots(record.layout)[rows]
-        if is_deep.any():
-            is_deep &= _is_cut_off(size, record.seq[rows], self.args.ratio * top)
+        if is_deep.any():  # Reduced gradients are read in the model's order, against which a backward mostly runs.
+            is_deep &= _is_cut_off(size, record.seq[rows] * (-1 if lacks_local else 1), self.args.ratio * top)
+        if record.is_sentinel and not was_converged:
+            self.memory.has_doubt = bool((((size > 0) & (size < UNDER_EPS * eps)) | (is_deep & lacks_local)).any())
+        if lacks_local:
+            return NOTHING
         if not (is_deep.any() or is_under_eps.any()):
             self.baselines.table[slots, streaks.LENGTH] = 0
             return NOTHING
@@ -121,10 +129,16 @@ def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of each weight's last local gradient and of the gradient that the optimizer gets.
-
-    Biases are left out, because a bias before a normalisation has a zero gradient by design.
-    """
-    last = layout.rows_by_key(kinds.GRAD_UNREDUCED).items()
-    rows = np.array(sorted([row for (name, _), row in last if "bias" not in name.rpartition(".")[2]]), int)
+    """Return the rows of each weight's last local gradient and of the gradient that the optimizer gets."""
+    rows = _of_weights(layout, kinds.GRAD_UNREDUCED)
     return rows, layout.rows_like(rows, kinds.GRAD_REDUCED)
+
+
+def _reduced(layout: Layout) -> np.ndarray:
+    return _of_weights(layout, kinds.GRAD_REDUCED)
+
+
+def _of_weights(layout: Layout, kind: str) -> np.ndarray:
+    """Leave out the biases, because a bias before a normalisation has a zero gradient by design."""
+    last = layout.rows_by_key(kind).items()
+    return np.array(sorted([row for (name, _), row in last if "bias" not in name.rpartition(".")[2]]), int)
