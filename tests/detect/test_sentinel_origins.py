@@ -39,6 +39,26 @@ def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fa
     assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
 
 
+def test_a_compiled_backward_that_gives_all_gradients_at_once_is_named_to_its_block():
+    class Root(nn.Linear):
+        """The root of a square has a finite value at zero, and a NaN as its gradient."""
+
+        def forward(self, x):
+            return super().forward(x) + (x * self.gate).square().sqrt()
+
+    def make_model():
+        parts = [nn.Sequential(nn.Linear(16, 16), Root(16, 16)) for _ in range(3)]
+        for part in parts:
+            part[1].register_buffer("gate", torch.ones(()))
+        torch.compiler.reset()
+        return torch.compile(nn.Sequential(nn.Linear(16, 16), *parts, nn.Linear(16, 4)), backend="aot_eager")
+
+    with full_steps_at({0}):
+        Loop(4, make_model, before=at(3, lambda loop: loop.model._orig_mod[2][1].gate.zero_()), config=SPARSE).run()
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.rule, incident.step, incident.module) == ("non_finite", 3, "2")
+
+
 def late_incident(make_model, module, fault, **config):
     """Gives the incident of a fault that strikes `module` in a sentinel step, which a rescan must give too."""
     with full_steps_at({0}):

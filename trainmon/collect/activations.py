@@ -112,8 +112,10 @@ class ActivationReader:
             return None
         call = Call(hooked, None, autograd.next_node_number())
         scope.stack.append(call)
-        forward = scope.forward
-        if forward is None or not hooked.is_recorded:
+        if (forward := scope.forward) is None:
+            return None
+        forward.is_compiled |= places is not None
+        if not hooked.is_recorded:
             return None
         if not scope.is_recomputing:
             call.index = forward.calls.get(hooked.key, 0)
