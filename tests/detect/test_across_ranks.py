@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ import torch.distributed as dist
 import trainmon
 from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.models import mlp, mlp_and_adamw, monitored_run, train_step, with_nan
 from tests.support.ranks import fresh_process
 from trainmon.analysis.report import analyse
@@ -249,6 +251,63 @@ def test_a_straggler_is_named_with_the_phase_that_holds_it_up(two, build):
     assert (incident.rule, incident.rank, incident.name) == ("straggler", 1, "between_steps")
     assert (incident.step, incident.last_step) == (2, 7)
     assert (incident.value, incident.expected) == pytest.approx((0.5, 0.01))
+
+
+def take_full_steps_alone_on_a_fake_clock(rank, is_slow):
+    """Rank 1 has a full step of its own in every three, which costs it dearly, and then ten in a row."""
+    now, full = [0.0], {0, *([*range(2, 14, 3), *range(14, 24)] if rank else [])}
+
+    def load(rank, step, job):
+        now[0] += 0.01 + 0.5 * (step in full) + 0.5 * (is_slow and rank == 1)
+
+    with pytest.MonkeyPatch.context() as patch, full_steps_at(full):
+        patch.setattr(time, "perf_counter", lambda: now[0])
+        jobs.run_job(rank, engines.ddp, {"collect": ["timing"], **SPARSE}, load, 24)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_rank_is_timed_only_against_peers_at_its_own_depth(two, is_slow):
+    two(take_full_steps_alone_on_a_fake_clock, is_slow)
+    assert [(one.rule, one.rank) for one in analyse(OUTPUT).incidents] == [("straggler", 1)] * is_slow
+
+
+def train_with_scaled_losses(rank, build, steps, factor_at, config):
+    """The rules have seen each step before the next begins."""
+    job = build(rank)
+    for group in job.optimizer.param_groups:
+        group["eps"] = 1e-8
+    with trainmon.TrainerMon(config).set_monitor(job.model, job.optimizer) as monitor:
+        for step in range(steps):
+            job.optimizer.zero_grad()
+            for micro_step, (x, target) in enumerate(jobs.batches(step, rank, 2)):
+                (jobs.loss_of(job.model(x), target) * factor_at(rank, step, micro_step)).backward()
+            job.optimizer.step()
+            monitor.flush()
+
+
+def sinking(rank, step, micro_step):
+    return 10 ** (-step / 30)
+
+
+def cut_at_100(rank, step, micro_step):
+    return 1e-9 if step >= 100 else 1
+
+
+@pytest.mark.parametrize(("factor_at", "steps", "found"), [(sinking, 290, []), (cut_at_100, 140, [102])])
+def test_sentinel_steps_without_local_gradients_tell_convergence_from_vanishing(two, factor_at, steps, found):
+    config = {**SPARSE, "alert": {"rules": [{"rule_name": "vanishing", "args": {"steps": 5}}]}}
+    two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), steps, factor_at, config)
+    assert [one.step for one in analyse(OUTPUT).incidents] == found
+
+
+def spike_in_the_second_micro_step(rank, step, micro_step):
+    return 1e4 if (rank, step, micro_step) == (1, 30, 1) else 1
+
+
+def test_a_spike_in_a_later_micro_step_comes_before_the_outlier_that_it_makes(two):
+    two(train_with_scaled_losses, engines.ddp, 32, spike_in_the_second_micro_step, DEFAULT)
+    incident = only_incident()
+    assert (incident.rule, incident.step, incident.rank) == ("spike", 30, 1)
 
 
 def come_late(rank, step, job):

@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from trainmon.detect.cross_rank.rule import CrossRankRule
 from trainmon.detect.folding import MAX_EPISODES
 from trainmon.detect.registry import RULES
 from trainmon.detect.rule import Rule
 from trainmon.schema import kinds, records
 from trainmon.schema.findings import MAX_CANDIDATES, MAX_CHAIN, SEVERITIES, Episode, Finding, Incident
+from trainmon.schema.kinds import Phase
 from trainmon.utils.text import counted
 
 
@@ -58,7 +60,14 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
     An episode joins an incident that can explain it, or else begins one. The first episode of a group is the origin.
     """
-    rules = list(RULES)
+    rules, episodes = list(RULES), list(episodes)
+    last_micro_steps = dict(sorted(episode.order[:2] for episode in episodes))
+
+    def order_of(episode: Episode) -> tuple[Any, ...]:
+        """Place a finding across ranks, which knows no micro step, after the last if it is of a weight's gradient."""
+        step, micro_step, phase, *rest = episode.order
+        is_late = issubclass(_rule_of(episode), CrossRankRule) and phase >= Phase.WEIGHT_GRADIENT
+        return step, last_micro_steps[step] if is_late else micro_step, phase, *rest
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
         name, rule = episode.origin.rule, _rule_of(episode)
@@ -67,7 +76,7 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
         goes_first = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
         turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if goes_first and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
-        return episode.origin.step, not episode.explains, _level(episode), turn, episode.order, number
+        return episode.origin.step, not episode.explains, _level(episode), turn, order_of(episode), number
 
     groups: list[list[Episode]] = []
     # The open incidents are sorted by severity and then newest first, and the first that fits takes the episode.

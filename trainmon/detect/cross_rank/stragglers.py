@@ -45,6 +45,7 @@ class Straggler(CrossRankRule):
         found = window.gather(self.name, kinds.TIMING, [records.MEAN])
         if found is None:
             return
+        full = _ranks_in_full_steps(window)
         names = [shard.name for shard in window.shards]
         phase = np.array([_OWN_PHASES.index(name) if name in _OWN_PHASES else -1 for name in names])[found.shard]
         homes = np.array([info.home for info in window.ranks])
@@ -53,8 +54,10 @@ class Straggler(CrossRankRule):
             seconds = np.zeros((len(homes), len(_OWN_PHASES)))
             seconds[found.folder[rows], phase[rows]] = found.values[rows, 0]
             timed = np.unique(found.folder[rows])
-            timed = timed[np.argsort(homes[timed], kind="stable")]
-            starts = np.flatnonzero(changes(homes[timed]))
+            # Under a budget the ranks choose their depths apart, and a full step takes longer.
+            groups = 2 * homes + np.isin(np.arange(len(homes)), full.get(step, ()))
+            timed = timed[np.argsort(groups[timed], kind="stable")]
+            starts = np.flatnonzero(changes(groups[timed]))
             if len(starts) < len(timed):
                 self.has_compared = True
                 self._judge(window, step, timed, starts, seconds[timed])
@@ -63,7 +66,8 @@ class Straggler(CrossRankRule):
         total = seconds.sum(axis=1)
         usual, spread = of_peers(total, starts)
         slow = (total > self.args.ratio * usual) & (total - usual > np.maximum(self.args.seconds, SIGMAS * spread))
-        earlier, self._streaks = self._streaks, {}
+        alone = {window.ranks[index].rank for index in timed[starts[np.diff(starts, append=len(timed)) == 1]]}
+        earlier, self._streaks = self._streaks, {rank: self._streaks[rank] for rank in alone & self._streaks.keys()}
         if not slow.any():
             return
         by_phase = np.stack([of_peers(column, starts)[0] for column in seconds.T], axis=1)
@@ -84,3 +88,14 @@ class Straggler(CrossRankRule):
         )
         quiet_steps = (self.patience + self.args.steps) * found.info.metadata.step_interval
         self.report([found], message, quiet_steps, found.info.rank)
+
+
+def _ranks_in_full_steps(window: RankWindow) -> dict[int, list[int]]:
+    """Map each step to the indexes of the ranks that say that it was full, as only those under a budget do."""
+    full: dict[int, list[int]] = {}
+    if (scalars := window.read_stats(kinds.SCALARS, [records.MEAN])) is not None:
+        is_depth = np.array([shard.name == records.FULL_STEP for shard in window.shards])[scalars.shard]
+        rows = is_depth & (scalars.values[:, 0] > 0)
+        for step, index in zip(scalars.step[rows].tolist(), scalars.folder[rows].tolist(), strict=True):
+            full.setdefault(step, []).append(index)
+    return full
