@@ -1,9 +1,12 @@
-"""torch's own engines on two real NCCL ranks, which share one GPU."""
+"""The engines on two real NCCL ranks, which share one GPU. Those that are not torch's own may be absent."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
+import torch
 
+from tests.engines import test_deepspeed, test_megatron
 from tests.support import jobs
 from tests.support import torch_engines as engines
 from tests.support.jobs import NanAt
@@ -48,3 +51,22 @@ def test_a_nan_is_traced_to_its_rank_and_layer(two, build, rank, fault):
 
 def test_stop_ends_both_ranks_with_whole_weights(two):
     assert two(jobs.run_to_the_stop, engines.fsdp2, NanAt(1, "forward")) == [((2, 1), True)] * 2
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.parametrize(
+    ("stage", "dtype", "settings"),
+    [
+        (2, "float32", {"zero_settings": {"overlap_comm": True}}),
+        (2, "float32", test_deepspeed.OFFLOAD),
+        (3, "float16", {}),
+    ],
+)
+def test_zero(two, stage, dtype, settings):
+    test_deepspeed.test_other_settings(two, stage, dtype, settings)
+
+
+@pytest.mark.skipif(not find_spec("megatron"), reason="megatron-core is not installed")
+@pytest.mark.parametrize(("dtype", "overlaps"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_megatrons_distributed_optimizer(two, dtype, overlaps):
+    test_megatron.test_its_optimizers(two, dtype, True, overlaps)
