@@ -22,7 +22,6 @@ from trainmon.schema import records
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.sinks.folder import FolderSink
 from trainmon.sinks.sink import SinkContext
-from trainmon.stats.batching import TRIALS
 from trainmon.stats.cpu import CpuKernel
 
 RANKS, MICRO_STEPS, STEPS = 64, 8, 100_000
@@ -61,11 +60,11 @@ def launches(rounds: int) -> None:
             ]
             monitor, totals = stack.enter_context(TrainerMon(_SPARSE)), []
             monitor.set_monitor(training.model, training.optimizer)
-            for _ in range(FIRST_FULL_STEPS + TRIALS + 1):  # The first sentinel steps read each block twice.
+            for _ in range(FIRST_FULL_STEPS + 2):
                 training.step()
                 monitor.flush()
                 totals.append(sum(spy.call_count for spy in spies))
-        full, *_, sentinel = np.diff(totals)[FIRST_FULL_STEPS - 2 :]
+        full, _, sentinel = np.diff(totals)[-3:]
         counts = f"{sentinel} ({verdict(sentinel <= 40, '40')})", f"{full} ({verdict(full <= 150, '150')})"
         rows.append(("DDP" if is_distributed else "one process", *counts))
     print_table("Launches per step of a Llama with 32 layers", ("", "Sentinel step", "Full step"), rows)

@@ -245,6 +245,17 @@ def test_the_hosts_time_counts_as_far_as_the_device_waits_for_it():
     assert measured(DeviceTime(), is_full=True) == pytest.approx((0.05, 0.23, 0))
 
 
+def test_a_step_that_waits_for_the_hosts_lead_is_judged_by_the_next_task_at_the_latest(monkeypatch):
+    monkeypatch.setattr(CostMeter, "lead", property(lambda _: 3600.0, lambda *_: None), raising=False)
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        train_step(model, optimizer)
+        model(torch.ones(4))
+        time.sleep(0.1)
+        assert monitor._session.worker.steps.latest == []
+        assert set(monitor.latest().step) == {0}
+
+
 def test_an_evaluation_runs_without_the_inner_hooks_and_training_gets_them_back():
     model, optimizer = with_adamw(Stack)()
     inner, seen = model.body.blocks[1][0], []

@@ -271,7 +271,7 @@ def test_a_rank_is_timed_only_against_peers_at_its_own_depth(two, is_slow):
     assert [(one.rule, one.rank) for one in analyse(OUTPUT).incidents] == [("straggler", 1)] * is_slow
 
 
-def train_with_scaled_losses(rank, build, steps, factor_at, config):
+def train_with_scaled_losses(rank, build, steps, factor_at, config, clips=False):
     """The rules have seen each step before the next begins."""
     job = build(rank)
     for group in job.optimizer.param_groups:
@@ -281,6 +281,8 @@ def train_with_scaled_losses(rank, build, steps, factor_at, config):
             job.optimizer.zero_grad()
             for micro_step, (x, target) in enumerate(jobs.batches(step, rank, 2)):
                 (jobs.loss_of(job.model(x), target) * factor_at(rank, step, micro_step)).backward()
+            if clips:
+                jobs.clip_gradients(job.model.parameters())
             job.optimizer.step()
             monitor.flush()
 
@@ -298,6 +300,16 @@ def test_sentinel_steps_without_local_gradients_tell_convergence_from_vanishing(
     config = {**SPARSE, "alert": {"rules": [{"rule_name": "vanishing", "args": {"steps": 5}}]}}
     two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), steps, factor_at, config)
     assert [one.step for one in analyse(OUTPUT).incidents] == found
+
+
+def large_until_100(rank, step, micro_step):
+    return 1e-9 if step >= 100 else 1e5
+
+
+def test_gradients_that_are_clipped_hard_have_not_converged(two):
+    config = {**SPARSE, "alert": {"rules": [{"rule_name": "vanishing", "args": {"steps": 5}}]}}
+    two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), 120, large_until_100, config, True)
+    assert [one.step for one in analyse(OUTPUT).incidents] == [102]
 
 
 def spike_in_the_second_micro_step(rank, step, micro_step):

@@ -39,7 +39,8 @@ def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fa
     assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
 
 
-def test_a_compiled_backward_that_gives_all_gradients_at_once_is_named_to_its_block():
+@pytest.mark.parametrize("block", [0, 1, 2])
+def test_a_compiled_backward_that_gives_all_gradients_at_once_is_named_to_its_block(block):
     class Root(nn.Linear):
         """The root of a square has a finite value at zero, and a NaN as its gradient."""
 
@@ -51,12 +52,13 @@ def test_a_compiled_backward_that_gives_all_gradients_at_once_is_named_to_its_bl
         for part in parts:
             part[1].register_buffer("gate", torch.ones(()))
         torch.compiler.reset()
-        return torch.compile(nn.Sequential(nn.Linear(16, 16), *parts, nn.Linear(16, 4)), backend="aot_eager")
+        layers = {"stem": nn.Linear(16, 16), "stack": nn.Sequential(*parts), "head": nn.Linear(16, 4)}
+        return torch.compile(Apply(lambda net, x: net.head(net.stack(net.stem(x))), **layers), backend="aot_eager")
 
     with full_steps_at({0}):
-        Loop(4, make_model, before=at(3, lambda loop: loop.model._orig_mod[2][1].gate.zero_()), config=SPARSE).run()
+        Loop(4, make_model, before=at(3, lambda loop: loop.model.stack[block][1].gate.zero_()), config=SPARSE).run()
     (incident,) = analyse(OUTPUT).incidents
-    assert (incident.rule, incident.step, incident.module) == ("non_finite", 3, "2")
+    assert (incident.rule, incident.step, incident.module) == ("non_finite", 3, f"stack.{block}")
 
 
 def late_incident(make_model, module, fault, **config):

@@ -18,7 +18,7 @@ from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import ACTIVATIONS, Plain, assert_harmless, assert_true, keep, simple_loop
 from tests.support.kernels import forget_kernels
 from tests.support.loops import Apply
-from tests.support.models import mlp_and_adamw, train_step
+from tests.support.models import Faulty, fault_at, mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
 from trainmon.schema import records
@@ -178,7 +178,7 @@ def test_a_block_is_read_in_one_launch_and_what_changes_in_place_stays_true(laun
     assert counts[-1] == 1 + 2 + 3 + eager
 
 
-def test_a_sentinel_step_reads_all_blocks_in_one_launch_and_the_outputs_in_another(launches):
+def test_a_sentinel_step_reads_the_models_outputs_and_its_loss_in_one_launch(launches):
     def forward(module, x):
         hidden = module.blocks(x)
         return {"loss": hidden.square().mean(), "logits": 2 * hidden, "hidden": 3 * hidden}
@@ -186,35 +186,31 @@ def test_a_sentinel_step_reads_all_blocks_in_one_launch_and_the_outputs_in_anoth
     model, counts = Apply(forward, blocks=_stack(lambda x: x)[0]), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with full_steps_at({0, 1, 2}), TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
-        for _ in range(6):
+        for _ in range(4):
             launches.clear()
             (output := model(torch.randn(5, 4)))["loss"].backward()
             counts.append(len(launches))
             optimizer.step()
             optimizer.zero_grad()
             monitor.flush()
-    # The batch, the blocks, the model's outputs with its loss, the gradients and the root.
-    assert counts[-1] == 5
+    # The batch, the first block's input, each block's output, the model's outputs, the gradients and the root.
+    assert counts[-1] == 1 + 1 + 2 + 1 + 1 + 1
     rows = monitor.latest().set_index("name")
     assert rows.value["loss"] == pytest.approx(output["loss"].item())
     for name in ("logits", "hidden"):
         assert rows.norm[f".output_{name}"] == pytest.approx(output[name].norm().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("change", [lambda x: x.mul_(2), _Overwrite.apply])
-def test_a_sentinel_step_stays_true_where_a_later_block_overwrites_an_output(change):
-    def build(change):
-        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Apply(lambda _, x: change(x)), nn.Linear(4, 4))
-        return model, torch.optim.SGD(model.parameters(), 0.1)
+def test_a_sentinel_step_sees_a_nan_that_the_next_block_mends_in_place():
+    def mend(_, x):
+        return x if x.isfinite().all() else x.nan_to_num_()
 
-    def loop(model, optimizer, run):
-        _launches_by_step([], [], 7)(model, optimizer, run)
+    def make_model():
+        return nn.Sequential(nn.Linear(4, 4), Faulty(4, 4), Apply(mend), nn.Linear(4, 2))
 
-    with full_steps_at({0, 1, 2}):
-        frame = assert_harmless(lambda: build(change), loop, SPARSE)
-    kept = keep(lambda: build(lambda x: 2 * x), loop)
-    outputs = {key: tensor for key, tensor in kept.items() if key[0] == "actv" and key[1].endswith("output")}
-    assert_true(frame, outputs, is_complete=False, rtol=1e-4)
+    with full_steps_at({0}):
+        monitored_run(SPARSE, 12, fault_at(11, "1", "forward"), make_model)
+    assert trainmon.load(OUTPUT, kinds="actv", names="1.output").nans.tolist() == [0] * 11 + [1]
 
 
 def test_a_tensor_that_changes_in_place_against_expectation_has_no_row_in_that_step(launches):

@@ -73,8 +73,7 @@ class ActivationReader:
     def __init__(self, context: CollectorContext, forwards: ForwardTracker, signals: Sequence[ForwardSignal]) -> None:
         self._steps, self._errors = context.steps, context.errors
         self._signals, self._forwards = signals, forwards
-        # The blocks' outputs wait longer in a sentinel step than in a full one, so they have trials of their own.
-        self._sites, self._block_sites = Sites(), Sites()
+        self._sites = Sites()
         self._gradients = GradientReader(context, forwards.reach, self._sites)
         self._thread = _Thread()
         # A checkpointed function may call several modules. A tensor between two of them must get one hook, or else its
@@ -112,10 +111,8 @@ class ActivationReader:
             return None
         call = Call(hooked, None, autograd.next_node_number())
         scope.stack.append(call)
-        if (forward := scope.forward) is None:
-            return None
-        forward.is_compiled |= places is not None
-        if not hooked.is_recorded:
+        forward = scope.forward
+        if forward is None or not hooked.is_recorded:
             return None
         if not scope.is_recomputing:
             call.index = forward.calls.get(hooked.key, 0)
@@ -176,13 +173,14 @@ class ActivationReader:
             self._steps.mark(records.FORWARD, False)
         return receiver
 
-    def _read_block(self, forward: Forward, hooked: HookedModule, slots: Slots) -> None:
+    @staticmethod
+    def _read_block(forward: Forward, hooked: HookedModule, slots: Slots) -> None:
         rows, index = forward.rows, forward.calls.get(hooked.key, 0)
-        rows.table.launch(unless_of=self._block_sites)  # The model's inputs wait no longer than in their trials.
+        rows.table.launch()  # The model's inputs wait no longer than they were tried to in full steps.
+        # These reads are not put off, since a loop may mend a block's output in place only when that has gone bad.
         for slot, tensor in slots:
             if (key := hooked.series(kinds.ACTV, slot, index)) is not None:
-                row = rows.table.read(tensor, None, self._block_sites, key)
-                rows.add(key, row, autograd.shape_of(tensor), tensor.dtype)
+                rows.add(key, rows.table.read(tensor), autograd.shape_of(tensor), tensor.dtype)
 
     def _observe_all(
         self, scope: _Scope, forward: Forward, call: Call, slots: Slots, has_grad: bool, places: Places

@@ -70,7 +70,7 @@ class Forward:
         self.awaiting: dict[HookedModule, list[int]] = {}
         # The batch's tensors, by id, have these rows, which the outermost module's inputs share.
         self.batch_rows: dict[int, int] = {}
-        self.is_counted = self.is_compiled = False
+        self.is_counted = False
         self.has_failed = False
         self.backward_number = -1
         self.gradients = self.rows

@@ -18,7 +18,7 @@ class GradientOrder:
     def __init__(self, hooks: GradientHooks) -> None:
         self._hooks = hooks
         self._steady_steps = 0
-        self._has_backward = self._has_forward = self._is_order_hidden = False
+        self._has_backward = self._has_forward = False
         self._learn([])
 
     def _learn(self, order: list[ParamInfo]) -> None:
@@ -34,9 +34,8 @@ class GradientOrder:
         self._has_backward = False
         self._hooks.lift(self._spare if may_lift and self._steady_steps > STEADY_STEPS else frozenset())
 
-    def note_forward(self, is_order_hidden: bool) -> None:
-        """Note a forward. A compiled backward hides the order, since it gives all its gradients at once."""
-        self._has_forward, self._is_order_hidden = True, is_order_hidden
+    def note_forward(self) -> None:
+        self._has_forward = True
 
     def before_backward(self) -> None:
         """Put the hooks back for a backward with no forward of its own, such as a penalty's on a few weights."""
@@ -51,10 +50,6 @@ class GradientOrder:
     def complete(self, noted: dict[ParamInfo, int]) -> dict[ParamInfo, int]:
         """Return the `seq` of each parameter that a backward has reached, given those whose hooks have run."""
         self._has_backward = True
-        reached = self._reached(noted)
-        return self._guessed(reached) if self._is_order_hidden else reached
-
-    def _reached(self, noted: dict[ParamInfo, int]) -> dict[ParamInfo, int]:
         if not self._hooks.lifted:
             if (order := list(noted)) != self._order or (order and order[0].parameter.grad is None):
                 self._learn(order)
@@ -64,9 +59,8 @@ class GradientOrder:
         if list(noted) == self._kept and len(touched) == len(self._order):
             return touched
         self._doubt()
-        # The place of a newly trained parameter is unknown.
-        return touched if noted.keys() <= touched.keys() else self._guessed(noted | touched)
-
-    def _guessed(self, reached: dict[ParamInfo, int]) -> dict[ParamInfo, int]:
-        """Number the parameters against the model's order, as a backward mostly runs."""
-        return dict(zip(filter(reached.__contains__, reversed(self._hooks.followed)), seq_counter, strict=False))
+        if noted.keys() <= touched.keys():
+            return touched
+        # The place of a newly trained parameter is unknown, and a backward mostly runs against the model's order.
+        guessed = (param for param in reversed(self._hooks.followed) if param in noted or param in touched)
+        return dict(zip(guessed, seq_counter, strict=False))

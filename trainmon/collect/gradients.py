@@ -11,7 +11,6 @@ from trainmon.collect import shards
 from trainmon.collect.buffers import NORM_TERM, SHARDED_NORM_TERM, RowBuffer, StepBuffer, seq_counter
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
-from trainmon.collect.forward import Forward
 from trainmon.collect.gradient_hooks import GradientHooks
 from trainmon.collect.gradient_order import GradientOrder
 from trainmon.collect.gradient_readings import GradientReadings, ListReading
@@ -120,9 +119,9 @@ class GradientCollector(Collector):
     def set_observing(self, is_observing: bool) -> None:
         self._hooks.set_active(is_observing)
 
-    def on_outputs(self, forward: Forward, outputs: object) -> None:
+    def on_outputs(self, forward: object, outputs: object) -> None:
         self._hooks.catch_up()
-        self._order.note_forward(is_order_hidden=forward.is_compiled and not forward.is_full)
+        self._order.note_forward()
 
     def before_backward(self) -> None:
         self._order.before_backward()

@@ -103,7 +103,7 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     if phase == Phase.BACKWARD:
         return _backward(record, flagged, places)
     if phase == Phase.WEIGHT_GRADIENT and record.is_sentinel:
-        return _block_backward(record, first)
+        return _block_backward(record, flagged)
     is_unobserved = phase in _FED_BY and _FED_BY[phase] not in record.layout.rows_by_kind
     cause = "unobserved" if is_unobserved else _CAUSES[phase]
     if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT):
@@ -196,10 +196,30 @@ def _after_output(record: StepRecord, totals: list[int], flagged: list[int], mod
     return Blame(totals[0], "backward" if module else "beyond", inherited=True)
 
 
-def _block_backward(record: StepRecord, row: int) -> Blame:
+def _first_bad_gradient(record: StepRecord, flagged: list[int]) -> tuple[int, bool]:
+    """Return the flagged weight gradient that the backward made first, and whether it made none before that one.
+
+    A compiled backward gives all its gradients at once. That shows if they do not come against the blocks' order.
+    """
+    series, first = record.layout.series, flagged[0]
+    alike = record.layout.rows_by_kind[series[first].kind]
+    alike = alike[record.seq[alike].argsort()].tolist()
+    outputs = sorted(record.layout.rows_by_kind.get(kinds.ACTV, ()), key=record.seq.__getitem__)
+    slots = (split_slot(series[row].name) for row in outputs if series[row].vpp_stage == series[first].vpp_stage)
+    blocks = list(dict.fromkeys(module for module, side in slots if module and side == "output"))
+    known = set(blocks)
+    owners = ((row, _parent([series[row].name], known)) for row in alike)
+    places = {row: blocks.index(block) for row, block in owners if block is not None}
+    order, bad = list(places.values()), set(flagged)
+    if order == sorted(order, reverse=True) or bad.isdisjoint(places):
+        return first, first == alike[0]
+    return max((row for row in places if row in bad), key=places.__getitem__), bad.issuperset(alike)
+
+
+def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     """Blame the block whose weight was the first to get a bad gradient, since a sentinel step shows no more."""
+    row, is_first = _first_bad_gradient(record, flagged)
     kind, name = record.layout.series[row][:2]
-    is_first = bool(record.seq[row] == record.seq[record.layout.rows_by_kind[kind]].min())
     layer = name.rpartition(".")[0]
     block = _parent([name], _modules(record, row) - {""}) or layer
     is_reduced = kind == kinds.GRAD_UNCLIPPED

@@ -1,6 +1,7 @@
 """This module tests copies between every ordered pair of this machine's accelerators."""
 
 import itertools
+import re
 import shutil
 import subprocess
 import time
@@ -64,7 +65,8 @@ def topology() -> str:
     """Return the link topology as printed by the first vendor tool that works, or an empty string if none does."""
     for command in (command for command in _TOPOLOGY_TOOLS if shutil.which(command[0])):
         try:
-            return subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
+            printed = subprocess.run(command, capture_output=True, errors="replace", timeout=20, check=True).stdout
+            return re.sub(r"\x1b\[\d*m", "", printed)  # nvidia-smi underlines its header, even in a pipe.
         except (OSError, subprocess.SubprocessError):
             continue
     return ""

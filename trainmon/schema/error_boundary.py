@@ -15,7 +15,8 @@ from trainmon.utils.threads import BackgroundClock
 MAX_NOTES = 1000
 # After one of these faults, every call to the device raises it again.
 _DEVICE_FAULT = re.compile(
-    "device-side assert|illegal memory access|illegal instruction|misaligned address|launch failure|uncorrectable ECC"
+    "(?:CUDA|HIP|Triton) [Ee]rror.*"
+    "(device-side assert|illegal memory access|illegal instruction|misaligned address|launch failure|uncorrectable ECC)"
 )
 
 
@@ -85,7 +86,7 @@ class ErrorBoundary:
             return
         raise_if_from_handler(error)
         if fault := _DEVICE_FAULT.search(str(error)):  # The monitor has only met it first, and training is next.
-            self.not_observed(f"the device has failed ({fault[0]})", "the last steps")
+            self.not_observed(f"the device has failed ({fault[1]})", "the last steps")
             return
         if self.strict or isinstance(error, TrainingAnomaly):
             raise error

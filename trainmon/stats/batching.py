@@ -66,6 +66,6 @@ class Batch:
         self.waiting: list[Waiting] = []
         self.bytes = 0
 
-    def takes(self, kernel: Kernel | None, stream: torch.Stream | None, scale: Scale, sites: Sites, size: int) -> bool:
-        is_alike = kernel is self.kernel and stream == self.stream and scale is self.scale and sites is self.sites
+    def takes(self, kernel: Kernel | None, stream: torch.Stream | None, scale: Scale, size: int) -> bool:
+        is_alike = kernel is self.kernel and stream == self.stream and scale is self.scale
         return is_alike and self.bytes + size <= MAX_BYTES

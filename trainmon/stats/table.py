@@ -82,7 +82,7 @@ class StatTable(ResultRows):
         if sites.is_changing(site) or (size := tensor.nbytes) > MAX_BYTES // 2:
             return False
         kernel, stream, is_trusted = place[0], streams.current(tensor.device), sites.is_trusted(site)
-        if self._batch is None or not self._batch.takes(kernel, stream, scale, sites, size):
+        if self._batch is None or not self._batch.takes(kernel, stream, scale, size):
             self.launch()
             self._batch = Batch(kernel, stream, scale, sites)
         late = row if is_trusted else self.reserve(1)
@@ -92,11 +92,12 @@ class StatTable(ResultRows):
         self._batch.bytes += size
         return is_trusted
 
-    def launch(self, unless_of: Sites | None = None) -> None:
+    def launch(self) -> None:
         """Read the tensors that wait. The row of one that has changed against all expectation is left out."""
-        if (batch := self._batch) is None or batch.sites is unless_of:
+        batch, self._batch = self._batch, None
+        if batch is None:
             return
-        self._batch, jobs = None, []
+        jobs = []
         for one in batch.waiting:
             if one.is_intact:
                 jobs.append((*one.place, one.row, 0, 0))

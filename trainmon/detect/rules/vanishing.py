@@ -55,7 +55,11 @@ class Vanishing(StepRule):
         highest: float = 0.0
         # A streak rests on the gradients that the optimizer got, which a sentinel step does not read.
         is_under_eps: bool = False
-        # The last step was a sentinel step, whose one reading of the gradients hints at what only full steps can show.
+        # These follow the sentinel steps that have only reduced gradients, which clipping may have scaled.
+        reduced_top: float = 0.0
+        reduced_highest: float = 0.0
+        # No sentinel step has hinted at more small gradients than this. One that does raises a doubt.
+        most_hints: int = 0
         has_doubt: bool = False
 
     def skips_sentinel_steps(self) -> bool:
@@ -80,14 +84,16 @@ class Vanishing(StepRule):
         if not len(rows):
             return NOTHING
         top, eps = float(size.max()), eps_of(record.layout, groups_in(record))[rows]
-        was_converged = self._follow_top(top)
+        was_converged = self._follow_top(top, lacks_local)
         consumed_size = np.where(consumed >= 0, sizes[consumed], 0)
         is_deep, is_under_eps = size <= self.args.ratio * top, (consumed_size > 0) & (consumed_size < UNDER_EPS * eps)
         slots = self.baselines.slots(record.layout)[rows]
         if is_deep.any():  # Reduced gradients are read in the model's order, against which a backward mostly runs.
             is_deep &= _is_cut_off(size, record.seq[rows] * (-1 if lacks_local else 1), self.args.ratio * top)
         if record.is_sentinel and not was_converged:
-            self.memory.has_doubt = bool((((size > 0) & (size < UNDER_EPS * eps)) | (is_deep & lacks_local)).any())
+            hints = int((((size > 0) & (size < UNDER_EPS * eps)) | (is_deep & lacks_local)).sum())
+            self.memory.has_doubt = hints > self.memory.most_hints
+            self.memory.most_hints = max(hints, self.memory.most_hints)
         if lacks_local:
             return NOTHING
         if not (is_deep.any() or is_under_eps.any()):
@@ -106,13 +112,21 @@ class Vanishing(StepRule):
             return streaks.flags_of(rows, state, flagged & is_deep, records.RMS, top, "depth")
         return streaks.flags_of(rows, state, flagged, records.RMS, eps, "eps")
 
-    def _follow_top(self, top: float) -> bool:
+    def _follow_top(self, top: float, is_reduced: bool) -> bool:
         """Update the smoothed largest gradient, and return whether the run had converged before this step."""
         memory = self.memory
         was_converged = memory.top < CONVERGED * memory.highest
-        memory.top = top if not memory.top else memory.top * min(max(top / memory.top, 0.1), 10) ** TOP_RATE
-        memory.highest = max(memory.highest, memory.top)
+        was_converged |= memory.reduced_top < CONVERGED * memory.reduced_highest
+        if is_reduced:
+            memory.reduced_top, memory.reduced_highest = _smoothed(memory.reduced_top, memory.reduced_highest, top)
+        else:
+            memory.top, memory.highest = _smoothed(memory.top, memory.highest, top)
         return was_converged
+
+
+def _smoothed(usual: float, highest: float, top: float) -> tuple[float, float]:
+    usual = usual * min(max(top / usual, 0.1), 10) ** TOP_RATE if usual else top
+    return usual, max(highest, usual)
 
 
 def _is_cut_off(size: np.ndarray, seq: np.ndarray, limit: float) -> np.ndarray:
