@@ -207,8 +207,9 @@ def _first_bad_gradient(record: StepRecord, flagged: list[int]) -> tuple[int, bo
     outputs = sorted(record.layout.rows_by_kind.get(kinds.ACTV, ()), key=record.seq.__getitem__)
     slots = (split_slot(series[row].name) for row in outputs if series[row].vpp_stage == series[first].vpp_stage)
     blocks = list(dict.fromkeys(module for module, side in slots if module and side == "output"))
-    known = set(blocks)
-    owners = ((row, _parent([series[row].name], known)) for row in alike)
+    # A block around others has weights both before and after theirs.
+    innermost = {block for block in blocks if not any(is_inside(other, block) for other in blocks)}
+    owners = ((row, _parent([series[row].name], innermost)) for row in alike)
     places = {row: blocks.index(block) for row, block in owners if block is not None}
     order, bad = list(places.values()), set(flagged)
     if order == sorted(order, reverse=True) or bad.isdisjoint(places):
