@@ -233,7 +233,10 @@ def pool_stats(
     values: np.ndarray, present: np.ndarray, starts: np.ndarray, columns: Sequence[str] = STATS
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merge each group of consecutive rows that begins at one of `starts`, as if its tensors were concatenated."""
-    group = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(values)))
+    sizes = np.diff(starts, append=len(values))
+    if (alone := sizes == 1).all():
+        return values[starts].astype(float), present[starts]
+    group = np.repeat(np.arange(len(starts)), sizes)
     # Rows from files without a `numel` column all get the same weight.
     weight = np.where(present[:, NUMEL], values[:, NUMEL], 1.0)
     usable = present & (weight > 0)[:, None]
@@ -264,7 +267,6 @@ def pool_stats(
     pooled[:, CHECKSUM] = np.add.reduceat(np.nan_to_num(column(CHECKSUM)).astype(np.uint64) * odd, starts) % 2**32
 
     known = np.logical_or.reduceat(present, starts)
-    alone = np.diff(starts, append=len(values)) == 1
     pooled[alone] = values[starts[alone]]
     known[~alone, STD] &= known[~alone, MEAN]
     known[~alone, CHECKSUM] = False

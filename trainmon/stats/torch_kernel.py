@@ -180,8 +180,7 @@ def combine(partials: np.ndarray, starts: np.ndarray) -> np.ndarray:
         norm = np.where((infs > 0) & (nans == 0), np.inf, norm)
         scaled = np.array([low, high, mean, norm, std]) / scale
         values[:, : records.CHECKSUM] = np.array([*scaled, small / count, nans, infs, count]).T
-    is_pooled = len(starts) == len(values)  # The Triton kernel gives one line per tensor.
-    pooled = values if is_pooled else records.pool_stats(values, np.ones(values.shape, bool), starts)[0]
+    pooled, _ = records.pool_stats(values, np.ones(values.shape, bool), starts)
     pooled[:, records.CHECKSUM] = np.add.reduceat(even + odd * 65536, starts) % 2**32
     return pooled[:, : records.MEASURED]
 
