@@ -66,7 +66,8 @@ class UpdateRatio(StepRule):
         memory, rate = self.memory, max(rates_of(record), default=0.0)
         rise = rate / memory.highest_rate if memory.highest_rate else 1
         memory.highest_rate, memory.has_rate_jumped = max(rate, memory.highest_rate), rise > RATE_JUMP
-        if 1 < rise <= (self.args.jump if memory.unseen_jump else RATE_JUMP if record.is_sentinel else 1):
+        is_held = memory.unseen_jump is not None
+        if (is_held or record.is_sentinel) and 1 < rise <= (self.args.jump if is_held else RATE_JUMP):
             self.baselines.table[:, PEAK] *= rise
         if memory.unseen_jump is not None:
             step, age = memory.unseen_jump

@@ -87,7 +87,6 @@ class Vanishing(StepRule):
         was_converged = self._follow_top(top, lacks_local)
         consumed_size = np.where(consumed >= 0, sizes[consumed], 0)
         is_deep, is_under_eps = size <= self.args.ratio * top, (consumed_size > 0) & (consumed_size < UNDER_EPS * eps)
-        slots = self.baselines.slots(record.layout)[rows]
         if is_deep.any():  # Reduced gradients are read in the model's order, against which a backward mostly runs.
             is_deep &= _is_cut_off(size, record.seq[rows] * (-1 if lacks_local else 1), self.args.ratio * top)
         if record.is_sentinel and not was_converged:
@@ -96,6 +95,7 @@ class Vanishing(StepRule):
             self.memory.most_hints = max(hints, self.memory.most_hints)
         if lacks_local:
             return NOTHING
+        slots = self.baselines.slots(record.layout)[rows]
         if not (is_deep.any() or is_under_eps.any()):
             self.baselines.table[slots, streaks.LENGTH] = 0
             return NOTHING
