@@ -295,21 +295,19 @@ def cut_at_100(rank, step, micro_step):
     return 1e-9 if step >= 100 else 1
 
 
-@pytest.mark.parametrize(("factor_at", "steps", "found"), [(sinking, 290, []), (cut_at_100, 140, [102])])
-def test_sentinel_steps_without_local_gradients_tell_convergence_from_vanishing(two, factor_at, steps, found):
-    config = {**SPARSE, "alert": {"rules": [{"rule_name": "vanishing", "args": {"steps": 5}}]}}
-    two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), steps, factor_at, config)
-    assert [one.step for one in analyse(OUTPUT).incidents] == found
-
-
 def large_until_100(rank, step, micro_step):
     return 1e-9 if step >= 100 else 1e5
 
 
-def test_gradients_that_are_clipped_hard_have_not_converged(two):
+@pytest.mark.parametrize(
+    ("factor_at", "steps", "clips", "found"),
+    [(sinking, 290, False, []), (cut_at_100, 140, False, [102]), (large_until_100, 120, True, [102])],
+    ids=["converged", "cut", "clipped hard, and then cut"],
+)
+def test_sentinel_steps_without_local_gradients_tell_convergence_from_vanishing(two, factor_at, steps, clips, found):
     config = {**SPARSE, "alert": {"rules": [{"rule_name": "vanishing", "args": {"steps": 5}}]}}
-    two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), 120, large_until_100, config, True)
-    assert [one.step for one in analyse(OUTPUT).incidents] == [102]
+    two(train_with_scaled_losses, partial(engines.ddp, has_hook=True), steps, factor_at, config, clips)
+    assert [one.step for one in analyse(OUTPUT).incidents] == found
 
 
 def spike_in_the_second_micro_step(rank, step, micro_step):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.engines import test_deepspeed, test_megatron
+from tests.engines import test_deepspeed, test_megatron, test_torch_engines
 from tests.support import jobs
 from tests.support import torch_engines as engines
 from tests.support.jobs import NanAt
@@ -14,12 +14,6 @@ from tests.support.ranks import Ranks
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("on_gpu")]
 
-DATA_PARALLEL = {
-    "DDP": (engines.ddp, jobs.ALL_MICRO_STEPS),
-    "DDP, a hook": (partial(engines.ddp, has_hook=True), jobs.ALL_MICRO_STEPS),
-    "FSDP2": (engines.fsdp2, jobs.LAST_MICRO_STEP),
-    "FSDP1": (partial(engines.fsdp1, use_orig_params=True), jobs.LAST_MICRO_STEP),
-}
 PIPELINE = partial(engines.pipeline, schedule="Schedule1F1B")
 
 
@@ -29,9 +23,9 @@ def two():
         yield ranks
 
 
-@pytest.mark.parametrize("engine", DATA_PARALLEL)
+@pytest.mark.parametrize("engine", ["DDP", "DDP, a hook", "FSDP2", "FSDP1"])
 def test_data_parallel(two, engine):
-    build, covers = DATA_PARALLEL[engine]
+    build, covers = test_torch_engines.DATA_PARALLEL[engine]
     jobs.assert_harmless_and_quiet(two, build)
     jobs.assert_merges(reference := jobs.single_process())
     jobs.assert_local_rows(reference, covers)

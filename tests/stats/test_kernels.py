@@ -286,6 +286,8 @@ def test_a_longer_list_takes_no_more_ops():
                 table.read_many(tensors, checksum=True)
                 table.read_changes(Samples(tensors), tensors)
         outermost = [event.name for event in profiled.events() if event.cpu_parent is None]
-        return sum(name.startswith("aten::") and name[6:] not in ("reshape", "slice", "empty") for name in outermost)
+        if tensors[0].is_cuda:  # A GPU's profile has calls to the driver too, and a long list needs larger buffers.
+            outermost = [name for name in outermost if name.startswith("aten::") and name != "aten::empty"]
+        return sum(name not in ("aten::reshape", "aten::slice") for name in outermost)
 
     assert count_ops(14) == count_ops(280) < 150
