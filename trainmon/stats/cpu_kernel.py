@@ -348,9 +348,10 @@ def _copy(source: Any, stride: int, target: Any) -> None:
 @_compiled("i8, i8, i8, i8, i8")
 def _gather(source: int, stride: int, target: int, size: int, width: int) -> None:
     span, read, write = (size - 1) * stride + 1, _pointer(source), _pointer(target)
-    if stride == 1 or width == 1:
-        whole = width if stride == 1 else 1
-        _copy(carray(read, span * whole, np.uint8), stride, carray(write, size * whole, np.uint8))
+    if stride == 1:  # Only a constant stride lets LLVM copy whole vectors.
+        _copy(carray(read, size * width, np.uint8), 1, carray(write, size * width, np.uint8))
+    elif width == 1:
+        _copy(carray(read, span, np.uint8), stride, carray(write, size, np.uint8))
     elif width == 2:
         _copy(carray(read, span, np.uint16), stride, carray(write, size, np.uint16))
     elif width == 4:
