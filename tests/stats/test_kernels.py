@@ -43,6 +43,11 @@ SHAPED = {
     "transposed": lambda x: x.permute(2, 0, 1),
     "every third": lambda x: x[::2, 1:, ::3],
     "columns": lambda x: x[..., 10:30],
+    "aligned columns": lambda x: x.view(-1, 120)[:, 32:104],
+    "long lines": lambda x: x.view(3, -1)[:, 8:9016],
+    "misaligned lines": lambda x: x.view(3, -1)[:, 3:9011],
+    "aligned and overlapping": lambda x: x.flatten()[:5000].unfold(0, 40, 8),
+    "misaligned, with a NaN": lambda x: x.flatten().index_fill(0, torch.tensor([5000]), NAN)[3:],
     "expanded": lambda x: x[:, :1].expand(3, 20, 7, 50),
     "expanded number": lambda x: x[0, 0, 0].expand(100, 100),
     "overlapping": lambda x: x.flatten()[:500].unfold(0, 40, 3),
@@ -171,6 +176,7 @@ def test_checksum_follows_its_definition_and_sees_one_bit_or_a_swap(dtype, monke
     flipped = weight.clone()
     flipped.view(torch.uint8)[57, 3] ^= 1
     tensors = [weight, flipped, weight.float().flip(0).to(dtype), weight[:, ::2], weight.flatten()[1:]]
+    tensors.append(weight.view(-1, 120)[:, 16:88])
     table = StatTable(1e-8)
     table.read_many(tensors, checksum=True)
     found = [row["checksum"] for row in rows_of(table)]

@@ -17,6 +17,8 @@ FLOAT32, BFLOAT16, FLOAT16, INT64, INT32, UINT8, INT8, INT16, E4M3, E5M2 = (tl.c
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": True, "sanitize_overflow": False}
 LANES, DEPTH = tl.constexpr(1024), tl.constexpr(4)
 TILE = tl.constexpr(LANES.value * DEPTH.value)
+# One load takes at most this many elements, which must lie together at an address that is a multiple of 16.
+VECTOR = tl.constexpr(8)
 # The general loop needs many registers per element, so more lanes would limit how many programs run at once.
 FEW_LANES = tl.constexpr(512)
 # A job has the columns that `kernel.py` defines, followed by the index of its first program.
@@ -103,18 +105,36 @@ def _gather(address: T, offsets: T, mask: T, code: T) -> tuple[T, ...]:
 
 @triton.jit
 def _sum_tiles(
-    pointer: T, begin: T, end: T, limit: T, gain: T, pivot: T, CODE: tl.constexpr, DIGEST: tl.constexpr
+    pointer: T,
+    length: T,
+    gap: T,
+    begin: T,
+    end: T,
+    limit: T,
+    gain: T,
+    pivot: T,
+    CODE: tl.constexpr,
+    DIGEST: tl.constexpr,
+    HAS_GAPS: tl.constexpr,
 ) -> tuple[T, ...]:
-    """Sum whole, aligned tiles of floats in a fast loop with no mask. A NaN or infinity shows in the sums."""
+    """Sum whole, aligned tiles of floats in a fast loop with no mask. A NaN or infinity shows in the sums.
+
+    With `HAS_GAPS`, each line of `length` elements is followed by `gap` others, as in a slice of columns.
+    """
     low, high = tl.full([LANES], INF, tl.float32), tl.full([LANES], -INF, tl.float32)
     total, squares = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
     small, digest = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
-    start = tl.multiple_of(pointer + begin, 16)
+    start = tl.multiple_of(pointer + (begin + begin // length * gap), 16)
+    column, width = (begin % length).to(tl.uint32), length.to(tl.uint32)
     lane, level = tl.arange(0, LANES), tl.arange(0, DEPTH)[:, None] * LANES
     tile = level + lane[None, :]
     # With three stages the next tiles load while this one is summed. Without them bfloat16 gets 60% of the bandwidth.
     for done in tl.range(0, (end - begin).to(tl.int32), TILE, num_stages=3):
-        values, terms = _decode(tl.load(start + (done + tile)), CODE)
+        offsets = done + tile
+        if HAS_GAPS:
+            offsets += (offsets.to(tl.uint32) + column) // width * gap
+            offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, VECTOR]), [1, VECTOR])
+        values, terms = _decode(tl.load(start + offsets), CODE)
         low, high = tl.minimum(low, tl.min(values, 0)), tl.maximum(high, tl.max(values, 0))
         shifted = values * gain - pivot
         total += tl.sum(shifted, 0)
@@ -126,16 +146,52 @@ def _sum_tiles(
 
 
 @triton.jit
-def _sum_any(
-    address: T, code: T, length: T, stride: T, line_stride: T, begin: T, end: T, limit: T, gain: T, pivot: T
+def _sum_floats(
+    address: T,
+    code: T,
+    length: T,
+    gap: T,
+    begin: T,
+    end: T,
+    limit: T,
+    gain: T,
+    pivot: T,
+    DIGEST: tl.constexpr,
+    HAS_GAPS: tl.constexpr,
 ) -> tuple[T, ...]:
-    """Sum what `_sum_tiles` cannot: tails, integers, non-finite values and strided lines of `length` elements."""
+    words, halves = _pointer(address, tl.int32), _pointer(address, tl.int16)
+    if code == FLOAT32:
+        sums = _sum_tiles(words, length, gap, begin, end, limit, gain, pivot, FLOAT32, DIGEST, HAS_GAPS)
+    elif code == BFLOAT16:
+        sums = _sum_tiles(halves, length, gap, begin, end, limit, gain, pivot, BFLOAT16, DIGEST, HAS_GAPS)
+    else:
+        sums = _sum_tiles(halves, length, gap, begin, end, limit, gain, pivot, FLOAT16, DIGEST, HAS_GAPS)
+    return sums
+
+
+@triton.jit
+def _sum_any(
+    address: T,
+    code: T,
+    length: T,
+    stride: T,
+    line_stride: T,
+    begin: T,
+    end: T,
+    first: T,
+    tiled: T,
+    limit: T,
+    gain: T,
+    pivot: T,
+) -> tuple[T, ...]:
+    """Sum any dtype and layout in a slower loop. It skips `tiled` elements from `first`, which `_sum_tiles` has had."""
     low, high = tl.full([FEW_LANES], INF, tl.float32), tl.full([FEW_LANES], -INF, tl.float32)
     total, squares = tl.zeros([FEW_LANES], tl.float32), tl.zeros([FEW_LANES], tl.float32)
     small, digest = tl.zeros([FEW_LANES], tl.int32), tl.zeros([FEW_LANES], tl.int32)
     nans, infs = tl.zeros([FEW_LANES], tl.int32), tl.zeros([FEW_LANES], tl.int32)
-    for done in range(0, (end - begin).to(tl.int32), FEW_LANES):
+    for done in range(0, (end - begin - tiled).to(tl.int32), FEW_LANES):
         index = begin + done + tl.arange(0, FEW_LANES)
+        index += tl.where(index < first, 0, tiled)
         mask, offsets = index < end, index * stride
         if length < end:
             offsets = index // length * line_stride + index % length * stride
@@ -167,20 +223,23 @@ def _sums(
     pivot: T,
     DIGEST: tl.constexpr,
 ) -> tuple[T, ...]:
-    is_plain = (code <= FLOAT16) & (stride == 1) & (length >= end) & (address % 16 == 0)
-    middle = tl.where(is_plain, end - (end - begin) % TILE, begin)
-    if code == FLOAT32:
-        fast = _sum_tiles(_pointer(address, tl.int32), begin, middle, limit, gain, pivot, FLOAT32, DIGEST)
-    elif code == BFLOAT16:
-        fast = _sum_tiles(_pointer(address, tl.int16), begin, middle, limit, gain, pivot, BFLOAT16, DIGEST)
+    # This many elements come before the first address that is a multiple of 16.
+    skew = (-address & 15) >> tl.where(code == FLOAT32, 2, 1)
+    are_lines_aligned = (skew == 0) & ((length | line_stride) % VECTOR == 0) & (length < 2**31)
+    has_tiles = (code <= FLOAT16) & (stride == 1) & ((length >= end) | are_lines_aligned)
+    first = tl.minimum(begin + skew, end)
+    last = tl.where(has_tiles, end - (end - first) % TILE, first)
+    gap = tl.where(length >= end, 0, line_stride - length)
+    if gap == 0:  # The division by `length` would cost a dense bfloat16 tensor up to a tenth of its speed.
+        fast = _sum_floats(address, code, length, gap, first, last, limit, gain, pivot, DIGEST, False)
     else:
-        fast = _sum_tiles(_pointer(address, tl.int16), begin, middle, limit, gain, pivot, FLOAT16, DIGEST)
+        fast = _sum_floats(address, code, length, gap, first, last, limit, gain, pivot, DIGEST, True)
     low, high, total, squares, small, digest = fast
     nans, infs = small * 0, small * 0
     is_finite = squares < INF
-    start = tl.where(is_finite, middle, begin)
-    if start < end:
-        slow = _sum_any(address, code, length, stride, line_stride, start, end, limit, gain, pivot)
+    tiled = tl.where(is_finite, last - first, 0)
+    if tiled < end - begin:
+        slow = _sum_any(address, code, length, stride, line_stride, begin, end, first, tiled, limit, gain, pivot)
         low = tl.where(is_finite & (low < slow[0]), low, slow[0])
         high = tl.where(is_finite & (high > slow[1]), high, slow[1])
         total, squares = tl.where(is_finite, total, 0.0) + slow[2], tl.where(is_finite, squares, 0.0) + slow[3]
