@@ -20,7 +20,7 @@ from trainmon import TrainerMon
 from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import DepthSchedule
 from trainmon.runtime.budget import Budget, CostMeter, StepCost
-from trainmon.stats.results import DeviceTime
+from trainmon.stats.device_time import DeviceTime
 
 
 def block(in_place=False):
@@ -209,7 +209,7 @@ def test_a_suspicion_that_never_ends_gets_few_full_steps():
 
 
 def test_the_cost_counts_the_hooks_and_the_worker_and_is_in_the_verdict(cli, monkeypatch, caplog):
-    """The clocks are the test's own: a step takes 1 s, its rule 0.03 s, and a hook in the backward 0.02 s."""
+    """The clocks are the test's own: a step takes 1 s, and waits 0.03 s for the worker and 0.02 s for a hook."""
     now, worked = [1.0], [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr("trainmon.utils.threads.BackgroundClock.seconds", property(lambda _: worked[0]))
@@ -222,7 +222,7 @@ def test_the_cost_counts_the_hooks_and_the_worker_and_is_in_the_verdict(cli, mon
     model, optimizer = mlp_and_adamw()
     with caplog.at_level(logging.ERROR), TrainerMon("auto").set_monitor(model, optimizer) as monitor:
         for _ in range(50):
-            now[0] += 1
+            now[0] += 1 + 0.03
             train_step(model, optimizer)
             monitor.flush()
     assert scalar(trainmon.load(OUTPUT), "monitor_cost")[49] == pytest.approx(0.05)
@@ -237,12 +237,14 @@ def test_the_hosts_time_counts_as_far_as_the_device_waits_for_it():
         return *meter.measure(TimeSpent(0.25, 0.02), device, is_full)[:2], meter.lead
 
     for device in (DeviceTime(), DeviceTime(0.0, 1.0)):
-        assert measured(device) == pytest.approx((0.05, 0.23, 0))
-    assert measured(DeviceTime(0.004, 0.5)) == pytest.approx((0.029, 0.236, 0.025))
+        assert measured(device) == pytest.approx((0.05, 0.2, 0))
+    assert measured(DeviceTime(0.004, 0.5)) == pytest.approx((0.029, 0.221, 0.025))
     assert measured(DeviceTime(0.004, 0.0)) == pytest.approx((0.004, 0.246, 0.05))
     # In these steps no launch was timed.
     assert measured(DeviceTime()) == pytest.approx((0, 0.25, 0.05))
-    assert measured(DeviceTime(), is_full=True) == pytest.approx((0.05, 0.23, 0))
+    assert measured(DeviceTime(), is_full=True) == pytest.approx((0.05, 0.2, 0))
+    # The other threads have worked for longer than this step has lasted.
+    assert meter.measure(TimeSpent(0.012, 0.002), DeviceTime(), True)[:2] == pytest.approx((0.032, 0.005))
 
 
 def test_a_step_that_waits_for_the_hosts_lead_is_judged_by_the_next_task_at_the_latest(monkeypatch):

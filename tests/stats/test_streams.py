@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -82,28 +81,6 @@ def test_a_devices_time_is_asked_of_its_events_only_once_the_last_has_passed(mon
     assert watch.seconds(spans) == 0.5
 
 
-def test_only_a_launch_on_a_busy_device_counts_as_its_time(monkeypatch):
-    monkeypatch.setattr(streams, "Stopwatch", lambda device: Mock(seconds=lambda spans: 0.25))
-    table = StatTable(1e-8)
-    for weight, is_idle in ((13, False), (1, False), (26, True)):
-        with streams.timing(Mock(query=Mock(return_value=is_idle)), weight, table.timings):
-            pass
-    (transfer := Transfer([table])).wait()
-    assert transfer.device_time == (14 * 0.25, 26 / 40)
-
-
-@pytest.mark.cuda
-@pytest.mark.triton
-@pytest.mark.parametrize("is_busy", [False, True])
-def test_the_timed_launches_tell_a_busy_device_from_an_idle_one(kernel, is_busy):
-    table, tensor = StatTable(1e-8), torch.ones(9)
-    for _ in range(3 * gpu.TIMED_LAUNCHES):
-        torch.cuda._sleep(10**7) if is_busy else torch.cuda.synchronize()
-        table.read(tensor)
-    (transfer := Transfer([table])).wait()
-    assert (transfer.device_time.idle_share, transfer.device_time.seconds > 0) == (not is_busy, is_busy)
-
-
 def test_a_step_within_a_capture_runs_no_op_of_ours_and_later_ones_are_whole(kernel, monkeypatch):
     model, optimizer = mlp_and_adamw()
     with TrainerMon({"format": "api"}).set_monitor(model, optimizer) as monitor:
@@ -179,19 +156,14 @@ def test_the_signals_add_no_sync(on_gpu):
     # The model's own syncs depend on its routing, which stays the same at a rate of zero.
     optimizer = torch.optim.AdamW(training.model.parameters(), 0.0, fused=True)
 
-    def count_syncs():
+    def step():
         torch.manual_seed(0)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            training.loss(*torch.randint(256, (2, 8, 64))).backward()
-            optimizer.step()
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(one.message) for one in caught)
+        training.loss(*torch.randint(256, (2, 8, 64))).backward()
+        optimizer.step()
 
-    plain = [count_syncs() for _ in range(3)]
+    plain = [kernels.count_syncs(step) for _ in range(3)]
     with TrainerMon({"format": "api", "collect": [*kinds.SIGNALS]}).set_monitor(training.model, optimizer) as monitor:
-        assert [count_syncs() for _ in range(3)][-1] == plain[-1]
+        assert [kernels.count_syncs(step) for _ in range(3)][-1] == plain[-1]
         assert {"attention", "adam", "moe", "spectrum", "precision_grad"} <= set(monitor.latest().kind)
 
 

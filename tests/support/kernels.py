@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -34,6 +35,19 @@ def is_selected(item):
         or (item.get_closest_marker("cuda") and not on_cuda)
         or (item.get_closest_marker("large") and interpreted)
     )
+
+
+def count_syncs(action):
+    """How often torch waits for the GPU during `action`."""
+    set_mode = torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda _: None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        set_mode("warn")
+        try:
+            action()
+        finally:
+            set_mode("default")
+    return sum("called a synchronizing" in str(one.message) for one in caught)
 
 
 def forget_kernels():

@@ -24,7 +24,8 @@ from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.loop import LoopReport
 from trainmon.schema.records import Layout, Series, StepRecord
-from trainmon.stats.results import DeviceTime, Transfer, row_of
+from trainmon.stats.device_time import DeviceTime
+from trainmon.stats.results import Transfer, row_of
 
 _POOLED_KINDS = (kinds.SCALARS, kinds.ACTV_GRAD_PART, kinds.COLLECTIVES, kinds.EVALUATION)
 _NORMS = {NORM_TERM: records.GRAD_NORM, SHARDED_NORM_TERM: records.GRAD_NORM_PART}

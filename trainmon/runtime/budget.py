@@ -11,7 +11,7 @@ from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import LONGEST_INTERVAL, DepthSchedule
 from trainmon.config import FIRST_FULL_STEPS
 from trainmon.schema.errors import log
-from trainmon.stats.results import DeviceTime
+from trainmon.stats.device_time import DeviceTime
 from trainmon.utils.threads import BackgroundClock
 
 # The first steps compile kernels and fill caches, which no later step does.
@@ -44,17 +44,19 @@ class CostMeter:
     def __init__(self, background: BackgroundClock) -> None:
         self._background, self._background_seconds = background, background.seconds
         # A step in which no launch was timed takes the share of the last step of its depth that had one.
-        self._idle_shares = {False: 1.0, True: 1.0}
+        self._host_shares = {False: 1.0, True: 1.0}
         self.lead = 0.0
 
     def measure(self, spent: TimeSpent, device: DeviceTime, is_full: bool) -> StepCost:
         earlier, self._background_seconds = self._background_seconds, self._background.tick()
-        if device.idle_share is not None:
-            self._idle_shares[is_full] = device.idle_share
-        idle = self._idle_shares[is_full]
-        self.lead = min(LONGEST_LEAD, (1 - idle) * LEAD_SHARE * spent.total)
-        in_step = idle * spent.in_hooks + device.seconds
-        return StepCost(in_step + idle * (self._background_seconds - earlier), spent.total - in_step, is_full)
+        if device.host_share is not None:
+            self._host_shares[is_full] = device.host_share
+        share = self._host_shares[is_full]
+        self.lead = min(LONGEST_LEAD, (1 - share) * LEAD_SHARE * spent.total)
+        in_step = share * spent.in_hooks + device.seconds
+        beside, rest = share * (self._background_seconds - earlier), spent.total - in_step
+        # The other threads take their time from the step by way of the GIL, but not all of a burst on an idle core.
+        return StepCost(in_step + beside, rest - min(beside, rest / 2), is_full)
 
 
 class Budget:

@@ -33,7 +33,7 @@ from trainmon.schema.records import Resources, StepRecord
 from trainmon.schema.status import Status
 from trainmon.sinks import SINKS
 from trainmon.sinks.sink import Sink, SinkContext
-from trainmon.stats.results import DeviceTime
+from trainmon.stats.device_time import DeviceTime
 from trainmon.stats.streams import limited_wait
 from trainmon.utils.threads import BackgroundThread
 

@@ -1,7 +1,5 @@
 """This module loads the Triton kernel on first use, and launches it on the current stream without synchronizing."""
 
-import contextlib
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -14,19 +12,21 @@ import torch
 from trainmon.engines.autograd import unintercepted
 from trainmon.schema.errors import logger
 from trainmon.stats import self_check, streams
+from trainmon.stats.device_time import LaunchTimer
 from trainmon.stats.kernel import COUNT, INDEX, Kernel, Scale, Strided
 from trainmon.stats.results import Partials, ResultRows
 from trainmon.stats.torch_kernel import PARTIAL_COLUMNS
 
-# The registers of a multiprocessor hold this many programs. A launch aims to fill all once, as each wave has a delay.
-PROGRAMS_PER_PROCESSOR = 3
+# A multiprocessor holds this many programs if each thread keeps to this many registers, which only CUDA can be told.
+# A launch aims to fill all once, as each wave has a delay.
+PROGRAMS_PER_PROCESSOR, REGISTERS = 3, 168
 # A span is a whole number of tiles. The longest bounds float32's error.
 SHORTEST_SPAN, LONGEST_SPAN = 1 << 12, 1 << 17
 SPARE_LINES = 256
-# Events cost about as much as a launch, so only one launch in this many is timed, unless it has LONG_WAVES waves.
-TIMED_LAUNCHES, LONG_WAVES = 13, 4
-# The multiples of this number choose the timed launches, since they meet every place in a step of any length.
-_GOLDEN = (math.sqrt(5) - 1) / 2
+# A launch of this many waves is always timed.
+LONG_WAVES = 4
+# A steady step has its tensors at the same addresses, so this many tables of jobs stay on the device.
+KEPT_TABLES = 256
 # An error may pass, such as a lack of memory, so loading is tried again after each of these pauses.
 RETRY_SECONDS = (10.0, 60.0, 600.0)
 
@@ -34,6 +34,7 @@ RETRY_SECONDS = (10.0, 60.0, 600.0)
 class _Workspace(NamedTuple):
     """A `_Workspace` holds the scratch memory of one stream, whose launches run in turn and so can share it."""
 
+    programs: int
     scratch: torch.Tensor
     arrivals: torch.Tensor
 
@@ -49,7 +50,7 @@ class GpuKernel(Kernel):
         self._compiled: Any = compiled
         self._device = device
         self._built: dict[tuple[str, bool], Any] = {}
-        self._launches = itertools.count(1)
+        self._timer = LaunchTimer()
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._wave = PROGRAMS_PER_PROCESSOR * processors
         self._workspaces: dict[torch.Stream | None, _Workspace] = {}
@@ -115,39 +116,42 @@ class GpuKernel(Kernel):
         where = (self._output(rows, owners, stream), space.scratch.data_ptr(), space.arrivals.data_ptr())
         scale_at = 0 if scale is None else scale.data_ptr()
         arguments = *what, scale_at, *where, _rounded_up(rows.eps), checksum
-        one_in = 1 if programs >= LONG_WAVES * self._wave else TIMED_LAUNCHES
-        is_timed = next(self._launches) * _GOLDEN % 1 * one_in < 1
-        with streams.timing(stream, one_in, rows.timings) if stream and is_timed else contextlib.nullcontext():
-            self._launch(self._compiled.measure, programs, *arguments)
+        timing = None if stream is None else self._timer.begin(stream, programs >= LONG_WAVES * self._wave)
+        self._launch(self._compiled.measure, programs, *arguments)
+        if timing is not None:
+            timing.end()
+            rows.timings.append(timing)
 
     def _launch(self, function: Any, programs: int, *arguments: Any) -> None:
         # Only the flag for a checksum, which comes last, makes Triton build another kernel. Its lookup costs far more.
         key = function.__name__, arguments[-1] is True
         with streams.using(self._device):
             if (built := self._built.get(key)) is None:  # Triton's interpreter builds nothing.
-                self._built[key] = function[(programs,)](*arguments, **self._compiled.OPTIONS)
+                limits = {} if torch.version.hip else {"maxnreg": REGISTERS}
+                self._built[key] = function[(programs,)](*arguments, **self._compiled.OPTIONS, **limits)
             else:
                 built[programs, 1, 1](*arguments)
 
     def _output(self, rows: ResultRows, owners: Sequence[int], stream: torch.Stream | None) -> int:
         """Reserve one output line for each of `owners` in memory that belongs to `stream`, and return the address."""
-        partials = rows.unfilled.get((self, stream))
-        if partials is None or len(partials.owners) + len(owners) > len(partials.values):
-            values = self._empty((len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
-            partials = rows.unfilled[self, stream] = Partials(values, [], stream)
-            rows.on_device.append(partials)
-        filled = len(partials.owners)
-        partials.owners.extend(owners)
-        return partials.values.data_ptr() + 8 * len(PARTIAL_COLUMNS) * filled
+        filled, address, lines = rows.unfilled.get((self, stream)) or ([], 0, 0)
+        if len(filled) + len(owners) > lines:
+            values = self._empty((lines := len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
+            filled, address = [], values.data_ptr()
+            rows.on_device.append(Partials(values, filled, stream))
+            rows.unfilled[self, stream] = filled, address, lines
+        address += 8 * len(PARTIAL_COLUMNS) * len(filled)
+        filled.extend(owners)
+        return address
 
     def _workspace(self, stream: torch.Stream | None, programs: int) -> _Workspace:
         space = self._workspaces.get(stream)
-        if space is None or len(space.arrivals) < programs:
+        if space is None or space.programs < programs:
             size = 2 * max(programs, self._wave)
             with unintercepted():
                 arrivals = torch.zeros(size, dtype=torch.int32, device=self._device)
             scratch = self._empty((size, self._compiled.SCRATCH_WIDTH.value), torch.float64)
-            space = self._workspaces[stream] = _Workspace(scratch, arrivals)
+            space = self._workspaces[stream] = _Workspace(size, scratch, arrivals)
         return space
 
     def _empty(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
@@ -155,12 +159,18 @@ class GpuKernel(Kernel):
             return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
-        """Copy the job table to the device from pinned memory, since a copy from pageable memory may synchronize."""
-        with unintercepted():
-            table = torch.from_numpy(np.column_stack([jobs, first_programs]))
-            if streams.current(self._device) is None:  # Triton's interpreter runs on the CPU.
-                return table
-            return table.pin_memory().to(self._device, non_blocking=True)
+        table = np.column_stack([jobs, first_programs])
+        return _on_device(table.tobytes(), self._device, streams.current(self._device))
+
+
+@lru_cache(maxsize=KEPT_TABLES)
+def _on_device(table: bytes, device: torch.device, stream: torch.Stream | None) -> torch.Tensor:
+    """Copy a table of jobs to the device from pinned memory, since a copy from pageable memory may synchronize."""
+    with unintercepted():
+        on_host = torch.from_numpy(np.frombuffer(table, np.int64).copy())
+        if stream is None:  # Triton's interpreter runs on the CPU.
+            return on_host
+        return on_host.pin_memory().to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=8)

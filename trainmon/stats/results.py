@@ -10,6 +10,7 @@ import torch
 from trainmon.engines.autograd import unintercepted
 from trainmon.schema import records
 from trainmon.stats import streams, torch_kernel
+from trainmon.stats.device_time import DeviceTime, Timing, total_of
 
 
 class Partials(NamedTuple):
@@ -21,16 +22,6 @@ class Partials(NamedTuple):
     values: torch.Tensor
     owners: list[int]
     stream: torch.Stream | None
-
-
-class DeviceTime(NamedTuple):
-    """A `DeviceTime` holds the seconds for which a step's launches held up a busy device.
-
-    `idle_share` is the share of them that found the device idle, or None if no launch was timed.
-    """
-
-    seconds: float = 0.0
-    idle_share: float | None = None
 
 
 # Each entry pairs partial results with the offset of their table's first row.
@@ -48,8 +39,8 @@ class ResultRows:
         self.size = 0
         self.host = np.zeros((64, records.MEASURED))
         self.on_device: list[Partials] = []
-        # These buffers have spare lines, which a kernel fills one launch at a time.
-        self.unfilled: dict[object, Partials] = {}
+        # These buffers have spare lines, which a kernel fills one launch at a time. Each is (owners, address, lines).
+        self.unfilled: dict[object, tuple[list[int], int, int]] = {}
         # Each entry is (row, repeats, implicit zeros) for a tensor that stores fewer elements than it has.
         self.unstored: list[tuple[int, int, int]] = []
         self.unobservable: dict[int, str] = {}
@@ -57,7 +48,7 @@ class ResultRows:
         self.promised: dict[int, Callable[[], float]] = {}
         # Each of these rows stands for a short vector, which is copied to the host unreduced.
         self.vectors: list[Partials] = []
-        self.timings: list[streams.Timing] = []
+        self.timings: list[Timing] = []
         # Each of these is called with the table's rows, once they are on the host.
         self.checks: list[Callable[[np.ndarray], None]] = []
 
@@ -154,10 +145,7 @@ class Transfer:
             values[list(self.unobservable)] = 0
         for offset, check in self._checks:
             check(values[offset:])
-        if self._timings:
-            busy = sum(weight * seconds() for weight, seconds in self._timings if seconds)
-            idle = sum(weight for weight, seconds in self._timings if not seconds)
-            self.device_time = DeviceTime(busy, idle / sum(weight for weight, _ in self._timings))
+        self.device_time = total_of(self._timings)
         return values
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ POLL_SECONDS = 0.001
 # A flush or a close waits this long for a device, whose stream may be stuck behind a collective that never completes.
 DEVICE_SECONDS = 30.0
 _deadlines: list[float] = []
+_NOTHING = contextlib.nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -31,7 +32,7 @@ def refuse_capture(device: torch.device) -> None:
 def current(device: torch.device) -> torch.Stream | None:
     """Return the device's current stream, or None for the CPU. Raise `Unobservable` during CUDA graph capture."""
     refuse_capture(device)
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -39,7 +40,8 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
     Triton launches on the thread's current device, and any CUDA call may create a CUDA context there.
     """
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_other else _NOTHING
 
 
 def keep_for_current(tensors: list[torch.Tensor]) -> None:
@@ -110,25 +112,6 @@ class Stopwatch:
             return sum(end - start for start, end in spans)
         _await(spans[-1][1], self._device)
         return sum(start.elapsed_time(end) for start, end in spans) / 1000
-
-
-class Timing(NamedTuple):
-    """A `Timing` stands for `weight` launches. `seconds` is None if the device was idle, and so had time to spare."""
-
-    weight: int
-    seconds: Callable[[], float] | None
-
-
-@contextlib.contextmanager
-def timing(stream: torch.Stream, weight: int, timings: list[Timing]) -> Iterator[None]:
-    """Add to `timings` how long the work that is launched within this context holds up the rest of `stream`."""
-    if stream.query():
-        yield
-        timings.append(Timing(weight, None))
-    else:
-        began = (watch := Stopwatch(stream.device)).stamp()
-        yield
-        timings.append(Timing(weight, partial(watch.seconds, [(began, watch.stamp())])))
 
 
 @contextlib.contextmanager
