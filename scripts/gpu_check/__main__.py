@@ -16,6 +16,8 @@ from typing import Any
 
 ROOT = Path(__file__).absolute().parents[2]
 SETUPS = ("bf16", "fp16 with a scaler", "compile", "reduce-overhead", "a CUDA graph", "DDP", "FSDP2")
+KERNEL_CASES = [f"{dtype} {form}" for form in ("dense", "columns", "misaligned") for dtype in ("float32", "bfloat16")]
+STOCK_MODELS = ("ResNet-50", "ViT-B", "Phi-3", "Qwen3-MoE", *["LoRA"] * bool(importlib.util.find_spec("peft")))
 # The checks share the GPU until the first of these deadlines. The timings then have it alone until the second.
 CHECK_SECONDS, TOTAL_SECONDS = 280, 460
 _FOR_THE_GPU = re.compile(r'^def \w+\([^)]*\bkernel\b|usefixtures\("kernel"\)|mark\.cuda', re.MULTILINE)
@@ -71,7 +73,9 @@ def _start_tests(folder: Path, environment: dict[str, str], is_rehearsal: bool) 
     arguments = ["-m", "pytest", "-q", "--tb=line", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
     if is_rehearsal:
         arguments += ["--triton", "-k", "test_streams"]
-        environment = {**environment, "TRITON_INTERPRET": "1"}
+        # A CPU build of torch brings no Triton, so scripts/test.sh keeps one in this folder.
+        paths = os.pathsep.join([environment["PYTHONPATH"], str(ROOT / ".venv" / "triton")])
+        environment = {**environment, "TRITON_INTERPRET": "1", "PYTHONPATH": paths}
     else:
         workers = min(6, (os.cpu_count() or 1) // 2) if importlib.util.find_spec("xdist") else 0
         arguments += ["--cuda", *([f"-n{workers}"] if workers else [])]
@@ -117,13 +121,16 @@ def _run(folder: Path, jobs: list[Job], is_rehearsal: bool) -> bool:
         job.stop()
     passed = [outcome == "passed", _print_table("A small Llama, with and without the monitor", list(rows.values()))]
     for title, part, names in (
-        ("The kernel on one large tensor", "kernel", ("float32", "bfloat16")),
+        ("The kernel on one large tensor", "kernel", KERNEL_CASES),
         ("A Llama of 1B parameters under bf16 autocast", "billion", ("auto", "gradients", "everything")),
         ("The benchmark's deep model, which is bound by calls", "deep", ("auto",)),
     ):
         job = start(part, *names)
         passed.append(_print_table(title, [{"": name, **job.ask(finished)} for name in names]))
         job.stop()
+    job = start("stock", *STOCK_MODELS)
+    costs = [{"": f"{name}, {config}", **job.ask(finished)} for name in STOCK_MODELS for config in ("auto", "default")]
+    passed.append(_print_table("Stock models", costs))
     print(f"\n{'All passed' if all(passed) else 'NOT ALL PASSED'}, in {time.monotonic() - began:.0f} s.")
     return all(passed)
 

@@ -1,23 +1,25 @@
 """Each part of the check runs in a process of its own, and answers with lines of JSON."""
 
+import gc
 import importlib.metadata
 import json
 import os
 import platform
 import statistics
 import sys
+import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from benchmark import budget
+from benchmark.budget import SETTLING_STEPS, TARGET
 from benchmark.overhead import SCOPES
 from benchmark.workloads import DEEP, Training
 
+from tests.support.kernels import count_syncs
 from trainmon import TrainerMon, load
 from trainmon.analysis.report import analyse
 from trainmon.config import DEFAULT_SOURCES
@@ -26,10 +28,14 @@ from trainmon.stats.results import Transfer
 from trainmon.stats.table import StatTable
 
 Row = dict[str, Any]
+CONFIGS: dict[str, Any] = {**SCOPES, "auto": "auto", "default": None}
 TARGETS = {"auto": 0.01, "gradients": 0.01, "everything": 0.1}
 WARM_UP_STEPS, WATCHED_STEPS = 6, 6
-# The first steps of `auto` are full, and the next ones show it how often it can afford one.
-SETTLING_STEPS = 64
+LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "dense": lambda flat: flat,
+    "columns": lambda flat: flat.view(-1, 2048)[:, :1024],
+    "misaligned": lambda flat: flat[1:],
+}
 
 
 def _seconds(device: str, action: Callable[[], object], repeats: int) -> float:
@@ -58,18 +64,11 @@ def machine(device: str) -> Iterator[Row]:
     }
 
 
-def _syncs(device: str, step: Callable[[], None]) -> int:
+def _syncs(step: Callable[[], None]) -> int:
     """Train a little, and return how often torch has then waited for the device."""
-    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda _: None
     for _ in range(WARM_UP_STEPS):
         step()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        set_mode("warn")
-        for _ in range(WATCHED_STEPS):
-            step()
-        set_mode("default")
-    return sum("called a synchronizing" in str(one.message) for one in caught)
+    return sum(count_syncs(step) for _ in range(WATCHED_STEPS))
 
 
 def setup(device: str, name: str) -> Iterator[Row]:
@@ -87,9 +86,9 @@ def setup(device: str, name: str) -> Iterator[Row]:
     elif name == "a CUDA graph" and device == "cpu":
         llama.graphs.stand_in(setattr)
     plain, twin = (llama.Llama(name, llama.SMALL if device == "cuda" else llama.TINY, device, True) for _ in range(2))
-    plain_syncs = _syncs(device, plain.step)
+    plain_syncs = _syncs(plain.step)
     with TrainerMon({"collect": sources}).set_monitor(twin.model, twin.optimizer) as monitor:
-        added_syncs = _syncs(device, twin.step) - plain_syncs
+        added_syncs = _syncs(twin.step) - plain_syncs
         monitor.flush()
         weights, report, rows = twin.weights(), analyse("monitor_output"), load("monitor_output", kinds="param_updated")
         is_same = all(map(torch.equal, plain.weights().values(), weights.values()))
@@ -116,34 +115,33 @@ def setup(device: str, name: str) -> Iterator[Row]:
         yield {"Plain step, ms": f"{1e3 * bare:.1f}", "Added, ms": f"{1e3 * (monitored - bare):.1f}"}
 
 
-def kernel(device: str, *dtypes: str) -> Iterator[Row]:
+def kernel(device: str, *cases: str) -> Iterator[Row]:
     """Compare the kernel's memory bandwidth with that of `Tensor.copy_`, which moves each byte twice."""
-    for dtype in dtypes:
+    for dtype, layout in map(str.split, cases):
         source = torch.randn(1 << (30 if device == "cuda" else 20), device=device, dtype=getattr(torch, dtype))
         target, table = torch.empty_like(source), StatTable(1e-8)
-        actions = partial(table.read, source), partial(target.copy_, source)
+        actions = partial(table.read, view := LAYOUTS[layout](source)), partial(target.copy_, source)
         read, copy = (statistics.median(_seconds(device, action, 10) for _ in range(5)) for action in actions)
         Transfer([table]).wait()
-        share = copy / (2 * read)
-        speeds = {
-            "Kernel, GB/s": f"{source.nbytes / read / 1e9:,.0f}",
-            "Copy, GB/s": f"{2 * source.nbytes / copy / 1e9:,.0f}",
-        }
+        speed, best = view.nbytes / read, 2 * source.nbytes / copy
+        has_target = device == "cuda" and layout == "dense"
         yield {
-            **speeds,
-            "Share": f"{share:.0%}",
-            "Target": "80%" if device == "cuda" else "",
-            "passed": share >= 0.8 or device == "cpu",
+            "Kernel, GB/s": f"{speed / 1e9:,.0f}",
+            "Copy, GB/s": f"{best / 1e9:,.0f}",
+            "Share": f"{speed / best:.0%}",
+            "Target": "80%" if has_target else "",
+            "passed": speed >= 0.8 * best or not has_target,
         }
 
 
-def _overhead(device: str, training: Any, steps: int, targets: dict[str, float]) -> Iterator[Row]:
+def _overhead(device: str, training: Any, steps: int, targets: Mapping[str, float | None]) -> Iterator[Row]:
     """Time one model with each config in turn, and without a monitor before and after each."""
     _seconds(device, training.step, 10)
     before = _seconds(device, training.step, steps // 2)
     for name, target in targets.items():
         is_auto = name == "auto"
-        with TrainerMon(SCOPES.get(name, name)).set_monitor(training.model, training.optimizer) as monitor:
+        os.chdir(tempfile.mkdtemp(dir="."))  # A monitor would otherwise take up the run of the one before.
+        with TrainerMon(CONFIGS[name]).set_monitor(training.model, training.optimizer) as monitor:
             _seconds(device, training.step, SETTLING_STEPS if is_auto else 10)
             monitored = _seconds(device, training.step, 4 * steps if is_auto else steps)
             incidents = [one.rule for one in monitor.incidents if one.severity != "info"]
@@ -154,8 +152,8 @@ def _overhead(device: str, training: Any, steps: int, targets: dict[str, float])
             "Added wall time": f"{added:+.1%}",
             "Its own estimate": f"{analyse('monitor_output').standing.cost:.1%}",
             "Warnings": ", ".join(incidents) or "none",
-            "Target": f"under {target:.0%}" if device == "cuda" else "",
-            "passed": added < target or device == "cpu",
+            "Target": f"under {target:.0%}" if target and device == "cuda" else "",
+            "passed": not target or added < target or device == "cpu",
         }
         if is_auto:
             depths = load("monitor_output", kinds="scalars", names="full_step").value[SETTLING_STEPS:]
@@ -173,13 +171,22 @@ def billion(device: str, *configs: str) -> Iterator[Row]:
 
 def deep(device: str, *configs: str) -> Iterator[Row]:
     training = Training(DEEP._replace(device=device, layers=DEEP.layers if device == "cuda" else 2))
-    return _overhead(device, training, 128, dict.fromkeys(configs, budget.TARGET))
+    return _overhead(device, training, 128, dict.fromkeys(configs, TARGET))
+
+
+def stock(device: str, *models: str) -> Iterator[Row]:
+    """Give two rows for each model, that of `auto` and that of the default config."""
+    from gpu_check.stock import Stock
+
+    for name in models:
+        yield from _overhead(device, Stock(name, device), 16, {"auto": TARGET, "default": None})
+        gc.collect()
 
 
 if __name__ == "__main__":
     # Whatever a library prints goes to the log, so that the answers have their channel to themselves.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    parts: dict[str, Any] = {one.__name__: one for one in (machine, setup, kernel, billion, deep)}
+    parts: dict[str, Any] = {one.__name__: one for one in (machine, setup, kernel, billion, deep, stock)}
     for row in parts[sys.argv[2]](sys.argv[1], *sys.argv[3:]):
         print(json.dumps(row), file=answers, flush=True)

@@ -31,9 +31,9 @@ def test_data_parallel(two, engine):
     jobs.assert_local_rows(reference, covers)
 
 
-@pytest.mark.parametrize("build", [engines.tensor_parallel, PIPELINE])
-def test_a_model_that_is_split(two, build):
-    jobs.assert_harmless_and_quiet(two, build, least_collectives=0)
+@pytest.mark.parametrize(("build", "least_collectives"), [(engines.tensor_parallel, 1), (PIPELINE, 0)])
+def test_a_model_that_is_split(two, build, least_collectives):
+    jobs.assert_harmless_and_quiet(two, build, least_collectives=least_collectives)
     jobs.assert_merges(jobs.single_process(replicas=1, clip=jobs.halve_gradients))
 
 
