@@ -167,6 +167,24 @@ def test_any_tensor(dtype, shape, exponent, offset, specials, hop, seed):
     check(tensor)
 
 
+@given(
+    dtype=st.sampled_from(FLOATS),
+    length=st.sampled_from([8, 24, 1000, 1001, 4096, 4104, 20_000]),
+    gap=st.sampled_from([0, 0, 4, 8, 64]),
+    start=st.integers(0, 8),
+    special=st.sampled_from([0.0, 0.0, NAN, -INF, 1e4]),
+    seed=st.integers(0, 2**16),
+)
+@settings(max_examples=25)
+def test_lines_at_any_alignment_and_nothing_between_them(dtype, length, gap, start, special, seed):
+    torch.manual_seed(seed)
+    lines = 1 + 15_000 // length
+    memory = torch.full((start + lines * (length + gap) + 8,), 6e4, dtype=dtype)
+    tensor = memory.as_strided((lines, length), (length + gap, 1), start).normal_()
+    tensor[seed % lines, seed % length] = special
+    check(tensor)
+
+
 @pytest.mark.parametrize(
     "dtype", [*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn], ids=str
 )

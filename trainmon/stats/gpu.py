@@ -25,8 +25,8 @@ SHORTEST_SPAN, LONGEST_SPAN = 1 << 12, 1 << 17
 SPARE_LINES = 256
 # A launch of this many waves is always timed.
 LONG_WAVES = 4
-# A steady step has its tensors at the same addresses, so this many tables of jobs stay on the device.
-KEPT_TABLES = 256
+# A steady step has its tensors at the same addresses, so tables of jobs stay on the device: 7 MiB at most.
+KEPT_TABLES, MOST_KEPT_JOBS = 256, 512
 # An error may pass, such as a lack of memory, so loading is tried again after each of these pauses.
 RETRY_SECONDS = (10.0, 60.0, 600.0)
 
@@ -160,7 +160,8 @@ class GpuKernel(Kernel):
 
     def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
         table = np.column_stack([jobs, first_programs])
-        return _on_device(table.tobytes(), self._device, streams.current(self._device))
+        upload = _on_device if len(jobs) <= MOST_KEPT_JOBS else _on_device.__wrapped__
+        return upload(table.tobytes(), self._device, streams.current(self._device))
 
 
 @lru_cache(maxsize=KEPT_TABLES)
