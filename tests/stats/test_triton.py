@@ -84,17 +84,6 @@ def test_rows_outgrow_their_buffer_and_the_workspace_its_size(monkeypatch):
     assert_rows(table, tensors)
 
 
-def test_a_list_at_the_same_addresses_sends_its_jobs_once_and_is_read_anew():
-    tensors, table = [torch.randn(9), torch.randn(70)], StatTable(1e-8)
-    gpu._on_device.cache_clear()
-    table.read_many(tensors)
-    before = [one.clone() for one in tensors]
-    table.read_many([one.mul_(3) for one in tensors])
-    table.read_many(tensors[::-1])
-    assert gpu._on_device.cache_info()[:2] == (1, 2)
-    assert_rows(table, before + tensors + tensors[::-1])
-
-
 def test_the_same_tensor_gives_the_same_bits():
     tensor, table = torch.randn(5 * gpu.SHORTEST_SPAN + 3), StatTable(1e-8)
     for _ in range(4):

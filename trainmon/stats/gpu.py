@@ -25,8 +25,6 @@ SHORTEST_SPAN, LONGEST_SPAN = 1 << 12, 1 << 17
 SPARE_LINES = 256
 # A launch of this many waves is always timed.
 LONG_WAVES = 4
-# A steady step has its tensors at the same addresses, so tables of jobs stay on the device: 7 MiB at most.
-KEPT_TABLES, MOST_KEPT_JOBS = 256, 512
 # An error may pass, such as a lack of memory, so loading is tried again after each of these pauses.
 RETRY_SECONDS = (10.0, 60.0, 600.0)
 
@@ -159,19 +157,12 @@ class GpuKernel(Kernel):
             return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
-        table = np.column_stack([jobs, first_programs])
-        upload = _on_device if len(jobs) <= MOST_KEPT_JOBS else _on_device.__wrapped__
-        return upload(table.tobytes(), self._device, streams.current(self._device))
-
-
-@lru_cache(maxsize=KEPT_TABLES)
-def _on_device(table: bytes, device: torch.device, stream: torch.Stream | None) -> torch.Tensor:
-    """Copy a table of jobs to the device from pinned memory, since a copy from pageable memory may synchronize."""
-    with unintercepted():
-        on_host = torch.from_numpy(np.frombuffer(table, np.int64).copy())
-        if stream is None:  # Triton's interpreter runs on the CPU.
-            return on_host
-        return on_host.pin_memory().to(device, non_blocking=True)
+        """Copy the job table to the device from pinned memory, since a copy from pageable memory may synchronize."""
+        with unintercepted():
+            table = torch.from_numpy(np.column_stack([jobs, first_programs]))
+            if streams.current(self._device) is None:  # Triton's interpreter runs on the CPU.
+                return table
+            return table.pin_memory().to(self._device, non_blocking=True)
 
 
 @lru_cache(maxsize=8)

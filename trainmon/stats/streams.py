@@ -16,7 +16,6 @@ POLL_SECONDS = 0.001
 # A flush or a close waits this long for a device, whose stream may be stuck behind a collective that never completes.
 DEVICE_SECONDS = 30.0
 _deadlines: list[float] = []
-_NOTHING = contextlib.nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -32,7 +31,7 @@ def refuse_capture(device: torch.device) -> None:
 def current(device: torch.device) -> torch.Stream | None:
     """Return the device's current stream, or None for the CPU. Raise `Unobservable` during CUDA graph capture."""
     refuse_capture(device)
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -40,8 +39,7 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
     Triton launches on the thread's current device, and any CUDA call may create a CUDA context there.
     """
-    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if is_other else _NOTHING
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def keep_for_current(tensors: list[torch.Tensor]) -> None:
