@@ -32,7 +32,6 @@ RETRY_SECONDS = (10.0, 60.0, 600.0)
 class _Workspace(NamedTuple):
     """A `_Workspace` holds the scratch memory of one stream, whose launches run in turn and so can share it."""
 
-    programs: int
     scratch: torch.Tensor
     arrivals: torch.Tensor
 
@@ -132,24 +131,23 @@ class GpuKernel(Kernel):
 
     def _output(self, rows: ResultRows, owners: Sequence[int], stream: torch.Stream | None) -> int:
         """Reserve one output line for each of `owners` in memory that belongs to `stream`, and return the address."""
-        filled, address, lines = rows.unfilled.get((self, stream)) or ([], 0, 0)
-        if len(filled) + len(owners) > lines:
-            values = self._empty((lines := len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
-            filled, address = [], values.data_ptr()
-            rows.on_device.append(Partials(values, filled, stream))
-            rows.unfilled[self, stream] = filled, address, lines
-        address += 8 * len(PARTIAL_COLUMNS) * len(filled)
-        filled.extend(owners)
-        return address
+        partials = rows.unfilled.get((self, stream))
+        if partials is None or len(partials.owners) + len(owners) > len(partials.values):
+            values = self._empty((len(owners) + SPARE_LINES, len(PARTIAL_COLUMNS)), torch.float64)
+            partials = rows.unfilled[self, stream] = Partials(values, [], stream)
+            rows.on_device.append(partials)
+        filled = len(partials.owners)
+        partials.owners.extend(owners)
+        return partials.values.data_ptr() + 8 * len(PARTIAL_COLUMNS) * filled
 
     def _workspace(self, stream: torch.Stream | None, programs: int) -> _Workspace:
         space = self._workspaces.get(stream)
-        if space is None or space.programs < programs:
+        if space is None or len(space.arrivals) < programs:
             size = 2 * max(programs, self._wave)
             with unintercepted():
                 arrivals = torch.zeros(size, dtype=torch.int32, device=self._device)
             scratch = self._empty((size, self._compiled.SCRATCH_WIDTH.value), torch.float64)
-            space = self._workspaces[stream] = _Workspace(size, scratch, arrivals)
+            space = self._workspaces[stream] = _Workspace(scratch, arrivals)
         return space
 
     def _empty(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:

@@ -39,8 +39,8 @@ class ResultRows:
         self.size = 0
         self.host = np.zeros((64, records.MEASURED))
         self.on_device: list[Partials] = []
-        # These buffers have spare lines, which a kernel fills one launch at a time. Each is (owners, address, lines).
-        self.unfilled: dict[object, tuple[list[int], int, int]] = {}
+        # These buffers have spare lines, which a kernel fills one launch at a time.
+        self.unfilled: dict[object, Partials] = {}
         # Each entry is (row, repeats, implicit zeros) for a tensor that stores fewer elements than it has.
         self.unstored: list[tuple[int, int, int]] = []
         self.unobservable: dict[int, str] = {}
