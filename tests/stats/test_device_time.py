@@ -63,6 +63,16 @@ def test_only_a_device_that_lags_behind_is_held_up(host, queued, waits, keeps_up
     assert (seconds / (launches * KERNEL), host_share) == pytest.approx((0, 1) if keeps_up else (1, 0), abs=0.02)
 
 
+def test_only_a_launch_on_a_busy_device_counts_as_its_time(monkeypatch):
+    monkeypatch.setattr(streams, "Stopwatch", lambda device: Mock(seconds=lambda spans: 0.25))
+    table = StatTable(1e-8)
+    for weight, is_idle in ((13, False), (1, False), (26, True)):
+        table.timings.append(timing := device_time.Timing(Mock(query=Mock(return_value=is_idle)), weight))
+        timing.end()
+    (transfer := Transfer([table])).wait()
+    assert transfer.device_time == (14 * 0.25, 26 / 40)
+
+
 @pytest.mark.cuda
 @pytest.mark.triton
 @pytest.mark.parametrize("is_busy", [False, True])
