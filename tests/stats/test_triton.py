@@ -240,8 +240,34 @@ def _spoil_results(monkeypatch):
     monkeypatch.setattr(gpu, "_rounded_up", lambda eps: 2 * eps)
 
 
+def _spoil_aligned_slices(monkeypatch):
+    read = gpu.GpuKernel.read_strided
+
+    def without_gaps(self, rows, row, elements, *rest):
+        length = elements.sizes[-1]
+        return read(self, rows, row, elements if length % 8 else elements._replace(strides=(length, 1)), *rest)
+
+    monkeypatch.setattr(gpu.GpuKernel, "read_strided", without_gaps)
+
+
+def _spoil_long_spans(monkeypatch):
+    measure = gpu.GpuKernel._measure
+
+    def scaled(self, rows, owners, programs, what, scale, checksum):
+        is_long = what[-1] > gpu.SHORTEST_SPAN and scale is not None
+        measure(self, rows, owners, programs, what, 2 * scale if is_long else scale, checksum)
+
+    monkeypatch.setattr(gpu.GpuKernel, "_measure", scaled)
+
+
 @pytest.mark.parametrize(
-    ("spoil", "reason"), [(_break_launches, "ZeroDivisionError"), (_spoil_results, "zeros of case")]
+    ("spoil", "reason"),
+    [
+        (_break_launches, "ZeroDivisionError"),
+        (_spoil_results, "zeros of case"),
+        (_spoil_aligned_slices, "of case 10"),
+        (_spoil_long_spans, "of case 0"),
+    ],
 )
 def test_a_kernel_that_fails_or_disagrees_gives_way_to_torch_ops(spoil, reason, unloaded, monkeypatch, caplog):
     spoil(monkeypatch)

@@ -34,7 +34,7 @@ driver = types.SimpleNamespace(
     ),
 )
 triton.runtime.driver.set_active(driver)
-kernel = gpu.GpuKernel(torch.device("cpu"))
+kernel = gpu.GpuKernel(torch.device("cpu"), 1)
 launch_plan.LOADERS["cpu"] = lambda device: kernel
 table, tensors = StatTable(1e-8), [torch.ones(16), torch.ones(4, 7, dtype=torch.bfloat16)]
 table.read(tensors[0], torch.tensor(2.0))

@@ -41,14 +41,13 @@ class GpuKernel(Kernel):
 
     prefers_batches = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, processors: int) -> None:
         from trainmon.stats import gpu_kernel as compiled
 
         self._compiled: Any = compiled
         self._device = device
         self._built: dict[tuple[str, bool], Any] = {}
         self._timer = LaunchTimer()
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._wave = PROGRAMS_PER_PROCESSOR * processors
         self._workspaces: dict[torch.Stream | None, _Workspace] = {}
         self.codes = {
@@ -183,10 +182,11 @@ def load_kernel(device: torch.device) -> Kernel | None:
         return _kernels.get(device)
     streams.refuse_capture(device)
     try:
-        kernel = GpuKernel(device)
+        # On one processor, the small cases get spans of several tiles, as only large tensors do on the whole device.
         with unintercepted():
-            self_check.compare_with_torch_ops(kernel, device)
-        _kernels[device] = kernel
+            self_check.compare_with_torch_ops(GpuKernel(device, processors=1), device)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+        _kernels[device] = GpuKernel(device, processors)
     except Exception as error:
         is_final = isinstance(error, ImportError | ArithmeticError) or failures == len(RETRY_SECONDS)
         _failures[device] = failures + 1, math.inf if is_final else time.monotonic() + RETRY_SECONDS[failures]

@@ -40,13 +40,16 @@ def compare_with_torch_ops(kernel: Kernel, device: torch.device) -> None:
     tensors, scale = _cases(device), torch.full((), 4.0, dtype=torch.float32, device=device)
     lines = [(tensor.data_ptr(), len(tensor), kernel.codes[tensor.dtype]) for tensor in tensors]
     jobs = np.array([(*line, index, *sample_plan(line[1])) for index, line in enumerate(lines)], np.int64)
-    wave, columns = tensors[0], tensors[0].view(100, -1)[:, :50]
+    wave = tensors[0]
+    # Only the second slice has aligned lines, which the GPU's kernel reads in its fast loop.
+    slices = wave.view(100, -1)[:, :50], wave.view(-1, 200)[:, :128]
     found, expected = ResultRows(EPS), ResultRows(EPS)
 
     kernel.read_many(found, found.reserve(len(jobs)), jobs, scale, True)
-    strided = Strided(columns.data_ptr(), kernel.codes[columns.dtype], columns.shape, columns.stride())
-    kernel.read_strided(found, found.reserve(1), strided, scale, True)
-    results = [_by_torch_ops(tensor, scale, True) for tensor in (*tensors, columns)]
+    for columns in slices:
+        strided = Strided(columns.data_ptr(), kernel.codes[columns.dtype], columns.shape, columns.stride())
+        kernel.read_strided(found, found.reserve(1), strided, scale, True)
+    results = [_by_torch_ops(tensor, scale, True) for tensor in (*tensors, *slices)]
     with_checksum = len(results)
 
     kernel.read(found, found.reserve(1), *lines[0], None)
