@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import OUTPUT
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.models import Faulty, Spoil, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step, with_nan
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
@@ -116,6 +117,57 @@ def test_a_spike_is_found_although_clipping_hides_it_from_the_optimizer():
     incident = the_incident(monitor)
     assert (incident.rule, incident.step, incident.kind, incident.last_step) == ("spike", 30, "scalars", 30)
     assert {link["kind"] for link in incident.chain} == {"scalars", "grad_unreduced"}
+
+
+@pytest.mark.parametrize("config", [None, {"collect": ["micro_gradients"]}, SPARSE], ids=["full", "micro", "sentinel"])
+def test_a_norm_that_jumps_with_no_single_gradient_is_put_down_to_the_backward(config):
+    model = nn.ParameterList([torch.ones(()) for _ in range(3)])
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with full_steps_at({0}), TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(50):
+            # The weights take turns to have the large gradient, so only their total is steady.
+            sizes = torch.tensor([1, 1e-2, 1e-4]).roll(step) * (20 if step == 40 else 1)
+            optimizer.zero_grad()
+            for _ in range(2):
+                (
+                    sum(size * (weight - weight.detach()) for size, weight in zip(sizes, model, strict=True)) + 1
+                ).backward()
+            optimizer.step()
+    (incident,) = [one for one in monitor.incidents if one.rule == "spike"]
+    assert (incident.step, incident.name) == (40, "grad_norm")
+    assert "backward made it. The largest gradient is that of 1, with a norm of 40." in incident.message
+    assert "clip" in incident.advice
+
+
+@pytest.mark.parametrize(
+    ("late", "place"), [(1, "This rank's backward made it"), (1000, "between this rank's backward")]
+)
+def test_a_reduced_gradient_that_jumps_alone_is_put_after_the_backward_only_if_it_has_changed_since(late, place):
+    model = nn.ParameterList([torch.ones(())])
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    config = {**SPARSE, "alert": {"rules": ["spike"]}}
+    with full_steps_at(range(0, 62, 2)), TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(62):
+            # Large gradients are usual in the sentinel steps, which have no reduced ones.
+            optimizer.zero_grad()
+            ((model[0] - model[0].detach()) * (1000 // late if step % 2 or step == 60 else 1) + 1).backward()
+            model[0].grad *= late if step == 60 else 1
+            optimizer.step()
+    (incident,) = monitor.incidents
+    assert (incident.step, incident.kind) == (60, "grad_reduced")
+    assert place in incident.message
+
+
+def test_a_nan_in_the_gradient_of_a_weight_that_is_no_target_is_not_put_after_the_backward():
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon({"targets": ["fc2"]}).set_monitor(model, optimizer) as monitor:
+        train_step(model, optimizer)
+        model.fc1.weight.register_hook(with_nan)
+        train_step(model, optimizer)
+    incident = the_incident(monitor)
+    assert (incident.step, incident.name) == (1, "grad_norm")
+    assert "from a weight that is no target" in incident.message
+    assert "without `targets`" in incident.advice
 
 
 def test_the_console_and_callbacks_get_one_message_per_incident(caplog):

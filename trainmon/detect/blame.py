@@ -1,5 +1,6 @@
 """This module finds the origin among a step's flagged rows: the tensor, and the module that made it bad."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,11 +36,16 @@ _CAUSES = {
     Phase.LOSS: "loss",
     Phase.WEIGHT_GRADIENT: "backward",
     Phase.REDUCTION: "reduction",
-    Phase.GRADIENT_NORM: "reduction",
     Phase.OPTIMIZER: "optimizer",
     Phase.LOGGED: "logged",
 }
 _AFTER_THE_WEIGHTS = "beyond the last layer that is trained: the loss, frozen layers or the next pipeline stage"
+_NOT_RECORDED = (
+    "No gradient that this rank recorded stands out, so it may have come by the reduction, or from a weight that "
+    "is no target."
+)
+# Two norms that are this close are the same, allowing for the digits that files keep.
+_SAME_NORM = 1e-3
 # A phase is blamed only if the kind of tensor that feeds it was observed and was clean.
 _FED_BY = {
     Phase.LOSS: kinds.ACTV,
@@ -105,12 +111,34 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     if phase == Phase.WEIGHT_GRADIENT and record.is_sentinel:
         return _block_backward(record, flagged)
     is_unobserved = phase in _FED_BY and _FED_BY[phase] not in record.layout.rows_by_kind
+    if phase in (Phase.REDUCTION, Phase.GRADIENT_NORM) and not is_unobserved:
+        if (own := _own_backward(record, first)) is not None:
+            return own
+        if phase == Phase.GRADIENT_NORM:
+            return Blame(first, "unrecorded", source=_NOT_RECORDED)
     cause = "unobserved" if is_unobserved else _CAUSES[phase]
     if phase in (Phase.LOSS, Phase.WEIGHT_GRADIENT):
         return Blame(first, cause, None if is_unobserved else module_of(series[first]), inherited=is_unobserved)
     # In these phases the tensors of a kind are read in no causal order, so each flagged one is a candidate.
     alike = tuple(series[row].name for row in flagged if series[row].kind == series[first].kind)
     return Blame(first, cause, inherited=phase == Phase.REDUCTION, candidates=alike if len(alike) > 1 else ())
+
+
+def _own_backward(record: StepRecord, row: int) -> Blame | None:
+    """Blame the backward for a reduced gradient, or the norm of all, that is as large as the backward left it.
+
+    Each series is judged by its own history, so such a row may be flagged although no local gradient is.
+    """
+    layout, is_total = record.layout, record.layout.series[row].kind == kinds.SCALARS
+    rows = [one for key, one in layout.rows_by_key(kinds.GRAD_UNREDUCED).items() if is_total or key == layout.keys[row]]
+    norms, size = record.values[rows, records.NORM], record.values[row, records.MEAN if is_total else records.NORM]
+    if not (size > 0 and math.isclose(records.total_norm(norms.tolist()), size, rel_tol=_SAME_NORM)):
+        return None
+    source = "This rank's backward made it."
+    if is_total:
+        name = layout.series[rows[norms.argmax()]].name
+        source += f" The largest gradient is that of {name}, with a norm of {norms.max():.4g}."
+    return Blame(row, "gradients", source=source)
 
 
 def with_unseen(record: StepRecord, blame: Blame) -> Blame:

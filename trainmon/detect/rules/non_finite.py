@@ -36,6 +36,8 @@ class NonFinite(StepRule):
         "beyond": "Check the targets and the loss function: a log of zero, a root at zero, or a mean over nothing.",
         "reduction": "With several ranks it has most likely come from another, which `trainmon anomaly-analyse` "
         "names if it is monitored. Else check what touches gradients before the optimizer: clipping, unscaling.",
+        "unrecorded": "With several ranks it has most likely come from another, which `trainmon anomaly-analyse` "
+        "names if it is monitored. Else run this step again without `targets` or `exclude`.",
         "unobserved": "Run this step again with the default `collect`, which names the module; or with alert.action "
         "`capture`, and trainmon.replay names the operator.",
         "unseen": "Look in each of these places for a division by zero, or a log or root of a negative. Run this step "

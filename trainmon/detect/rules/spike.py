@@ -66,8 +66,11 @@ class Spike(StepRule):
         "a lower learning rate or a normalisation there may help.",
         "loss": "Look at this step's batch and labels. If the loss does not recover, resume from before this step "
         "with a lower learning rate.",
-        "backward": "Look at this step's batch, and clip gradients if you do not yet. If spikes return, lower the "
-        "learning rate or lengthen the warm-up.",
+        **dict.fromkeys(
+            ("backward", "gradients"),
+            "Look at this step's batch, and clip gradients if you do not yet. If spikes return, lower the learning "
+            "rate or lengthen the warm-up.",
+        ),
         "": "Look at this step's batch and labels, and check the clipping and the loss scaling. With several ranks, "
         "compare their grad_unreduced.",
     }
