@@ -26,9 +26,10 @@ def grade(case: Case, has_mistake: bool, outcome: Outcome) -> str:
 
 
 def score(case: Case, has_mistake: bool, seed: int, arguments: argparse.Namespace) -> str:
-    outcome = run_variant(case, has_mistake, seed, not arguments.plain, arguments.keep)
+    config = None if arguments.plain else {"budget": arguments.budget}
+    outcome = run_variant(case, has_mistake, seed, config, arguments.keep)
     result = "error" if outcome.error else "ran" if arguments.plain else grade(case, has_mistake, outcome)
-    if arguments.bits and not outcome.error and run_variant(case, has_mistake, seed, False).bits != outcome.bits:
+    if arguments.bits and not outcome.error and run_variant(case, has_mistake, seed, None).bits != outcome.bits:
         result = "other bits"
     figures = ", ".join(f"{name} {value:.4g}" for name, value in outcome.figures.items())
     print(f"  {'mistake' if has_mistake else 'twin'}, seed {seed}: {result} ({outcome.seconds:.0f} s) {figures}")
@@ -44,6 +45,7 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", help="by default all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[100])
     parser.add_argument("--only", choices=["mistake", "twin"])
+    parser.add_argument("--budget", type=float, help="monitor under this budget, such as the 0.02 of `auto`")
     parser.add_argument("--plain", action="store_true", help="train without the monitor")
     parser.add_argument("--bits", action="store_true", help="train without the monitor too, and compare the weights")
     parser.add_argument("--keep", type=Path, help="keep the monitor's output in this folder")

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,12 +71,17 @@ def _run_rank(case: Case, has_mistake: bool, run: Run) -> None:
     Path(f"outcome{run.rank}").write_bytes(pickle.dumps(outcome))
 
 
-def run_variant(case: Case, has_mistake: bool, seed: int, is_monitored: bool, kept_in: Path | None = None) -> Outcome:
-    """Train in forked processes, which inherit the imports. `kept_in` is a folder for the monitor's output."""
+def run_variant(
+    case: Case, has_mistake: bool, seed: int, config: dict[str, Any] | None, kept_in: Path | None = None
+) -> Outcome:
+    """Train in forked processes, which inherit the imports, and without a monitor if `config` is None.
+
+    `kept_in` is a folder for the monitor's output.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder, began = Path(scratch), time.monotonic()
         output = (kept_in or folder).absolute() / f"{case.name}-{'mistake' if has_mistake else 'twin'}-{seed}"
-        config = {"output_dir": str(output), "format": "csv"} if is_monitored else None
+        config = None if config is None else {**config, "output_dir": str(output), "format": "csv"}
         ranks = [
             multiprocessing.get_context("fork").Process(
                 target=_run_rank, args=(case, has_mistake, Run(config, folder, seed, rank))
@@ -91,6 +97,6 @@ def run_variant(case: Case, has_mistake: bool, seed: int, is_monitored: bool, ke
         outcomes: list[Outcome] = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("outcome*"))]
         outcome = next((one for one in outcomes if one.error), outcomes[0])
         outcome.seconds = time.monotonic() - began
-        if is_monitored and not outcome.error:
+        if config and not outcome.error:
             outcome.incidents = analyse(output).incidents
         return outcome

@@ -30,7 +30,7 @@ def print_faults(trials: list[Trial]) -> None:
     print_row(f"Of {len(trials)}", *[""] * 5, sum(trial.is_right for trial in trials), *counts)
 
 
-def print_healthy(trials: list[Trial]) -> None:
+def print_healthy(trials: list[Trial], steps: int) -> None:
     print_head("Healthy run", "Seed", "Critical", "Warnings", *(f"{peer}: steps with an alarm" for peer in PEERS))
     counts = [
         [
@@ -41,7 +41,7 @@ def print_healthy(trials: list[Trial]) -> None:
     ]
     for trial, row in zip(trials, counts, strict=True):
         print_row(f"{trial.name}: {HEALTHY[trial.name].__doc__}", trial.seed, *row)
-    print_row(f"In {STEPS * len(trials):,} steps", "", *map(sum, zip(*counts, strict=True)))
+    print_row(f"In {steps * len(trials):,} steps", "", *map(sum, zip(*counts, strict=True)))
     for trial in trials:
         for incident in trial.incidents:
             print(f"\n{trial.name}, seed {trial.seed}: {incident}")
@@ -52,16 +52,18 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", help=f"by default all: {', '.join([*FAULTS, *HEALTHY])}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[100], help="the rules were tuned on seeds under 100")
     parser.add_argument("--budget", type=float, help="monitor under this budget, such as the 0.02 of `auto`")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the length of each healthy run")
     arguments = parser.parse_args()
     if unknown := set(arguments.runs) - {*FAULTS, *HEALTHY}:
         parser.error(f"no run {unknown.pop()!r}")
-    jobs = [(name, seed) for name in arguments.runs or [*HEALTHY, *FAULTS] for seed in arguments.seeds]
+    names = arguments.runs or [*HEALTHY, *FAULTS]
+    jobs = [(name, seed, arguments.steps if name in HEALTHY else None) for name in names for seed in arguments.seeds]
     with process_pool() as pool:
         trials = list(pool.map(partial(run_trial, budget=arguments.budget), *zip(*jobs, strict=True)))
     if faulty := [trial for trial in trials if trial.name in FAULTS]:
         print_faults(faulty)
     if healthy := [trial for trial in trials if trial.name in HEALTHY]:
-        print_healthy(healthy)
+        print_healthy(healthy, arguments.steps)
     differing = [f"{trial.name} (seed {trial.seed})" for trial in trials if not trial.is_same_in_rescan]
     print(f"\nA rescan gave other incidents in: {', '.join(differing) or 'no run'}")
 
