@@ -1,8 +1,10 @@
 """The rules name the same faults, and leave the same runs alone, if most steps are sentinel steps."""
 
 import copy
+from functools import partial
 
 import pytest
+import torch
 from scoring.trials import run_trial
 from torch import nn
 
@@ -14,6 +16,7 @@ from tests.support.loops import Apply, Loop, adam, at, batch, classifier, plain_
 from trainmon.analysis.report import analyse
 from trainmon.collect import depth
 from trainmon.demo.faults import LATER
+from trainmon.detect.rules import not_learning
 
 
 def run(loop):
@@ -35,6 +38,37 @@ def test_each_mistake_is_named_and_its_twin_is_quiet(name, monkeypatch):
     twin.config = {**twin.config, "output_dir": "twin"}
     run(twin)
     assert verdict("twin") == []
+
+
+def weak_signal(loop):
+    x = torch.randn(32, 2)
+    return x, 0.2 * x[:, :1] + torch.randn(32, 1)
+
+
+@pytest.mark.slow
+def test_a_model_that_has_learnt_all_of_a_weak_signal_is_left_alone():
+    run(Loop(1200, partial(nn.Linear, 2, 1), data=weak_signal, loss=nn.functional.mse_loss))
+    assert verdict() == []
+
+
+def test_the_steps_that_a_plateau_brings_on_all_sample_the_predictions(monkeypatch):
+    counts, has_skill = [], not_learning.has_skill
+    monkeypatch.setattr(
+        not_learning, "has_skill", lambda blocks: counts.append(len(blocks[-1].skills)) or has_skill(blocks)
+    )
+    run(Loop(100, data=lambda loop: (batch()[0], batch()[1])))
+    assert verdict() == [("not_learning", "warning", 99)]
+    assert counts[-1] >= 9
+
+
+def test_what_a_model_had_learnt_does_not_excuse_a_later_plateau():
+    def data(loop):
+        x, y = batch()
+        return x, y if loop.step < 400 else y.roll(1)
+
+    run(Loop(560, data=data))
+    origins = [(link["rule"], link["step"]) for one in analyse(OUTPUT).incidents for link in one.chain]
+    assert [step for rule, step in origins if rule == "not_learning"] == [519]
 
 
 def detaching(loop):

@@ -149,8 +149,8 @@ class StepTracker:
     @property
     def is_sampled(self) -> bool:
         """Return whether the open step gets the checks that are too dear for every step."""
-        count = self._num_observed
-        return self.is_early or (self._observing and count % (4 if count < 1024 and self._is_full else 16) == 0)
+        interval = 1 if self._is_suspected else 4 if self._num_observed < 1024 and self._is_full else 16
+        return self.is_early or (self._observing and self._num_observed % interval == 0)
 
     @property
     def has_work(self) -> bool:
@@ -196,6 +196,7 @@ class StepTracker:
         self._is_kept = self._is_scheduled(step)
         self._observing = self._is_kept or (self._looks_ahead and self._is_scheduled(step + 1))
         self._is_full = self._wants_full(step) or (self._looks_ahead and self._wants_full(step + 1))
+        self._is_suspected = self._is_full and step <= self._depths.full_until
         self._stepped: set[int] = set()
         self._owes_begin = self._is_update_replayed = False
         # `_split` cuts the buffer at this length and these micro steps, noted after the latest optimizer step.

@@ -19,6 +19,8 @@ from trainmon.schema.validation import Positive, Settings
 NIL_STEPS, NIL_SHARE = 10, 1e-5
 # A loss is flat if it falls by less than this share over the window. It has learnt once it falls by the second.
 FLAT, LEARNT = 0.03, 0.15
+# Once the loss has risen by this factor, what the model could do before no longer counts.
+JUMP = 1.5
 # Healthy updates are about 1e-3 of their weights.
 SMALL_UPDATE, LARGE_UPDATE = 1e-4, 0.3
 # Weights have decayed once their norm is under this share of its start.
@@ -77,6 +79,8 @@ class NotLearning(DiagnosisRule):
         """The memory holds the latest blocks, the extremes so far, and the findings that may yet pass."""
 
         blocks: list[Block] = Field(default_factory=list)
+        # This block has only skills. They are from before the window, and from after the loss last jumped.
+        earlier: Block = Field(default_factory=Block)
         first_loss: float | None = None
         last_loss: float = math.nan
         has_learnt: bool = False
@@ -108,7 +112,10 @@ class NotLearning(DiagnosisRule):
         blocks = self.memory.blocks
         is_due = len(blocks) == BLOCKS and len(blocks[-1].losses) == len(blocks[0].losses) // 2
         is_flat = is_due and self.memory.plateau is None and blocks[-2].loss > (1 - FLAT) * blocks[1].loss
-        return is_flat and not has_skill(blocks)
+        return is_flat and not self._has_skill(blocks)
+
+    def _has_skill(self, blocks: list[Block]) -> bool | None:
+        return has_skill([self.memory.earlier, *blocks]) or has_skill(blocks)
 
     def _cannot_learn(self, record: StepRecord, evidence: Evidence) -> Diagnosis | None:
         step, memory = record.step, self.memory
@@ -188,9 +195,12 @@ class NotLearning(DiagnosisRule):
 
     def _judge_window(self, record: StepRecord, rate: float) -> Diagnosis | None:
         memory = self.memory
-        blocks, skill, spread = memory.blocks, has_skill(memory.blocks[1:]), mean_of(memory.blocks[1:], "spreads")
+        blocks, steps = memory.blocks, self.args.steps
         earlier, level = mean_of(blocks[1:3], "losses") or 0, mean_of(blocks[3:], "losses") or 0
-        steps = self.args.steps
+        memory.earlier.take_skills(blocks[0])
+        if level > JUMP * blocks[0].loss:
+            memory.earlier = Block()
+        skill, spread = self._has_skill(blocks[1:]), mean_of(blocks[1:], "spreads")
         if memory.plateau is not None:
             cause, stuck_at, since = memory.plateau
             if blocks[-1].loss < (1 - (FLAT if skill else LEARNT)) * stuck_at and skill is not False:

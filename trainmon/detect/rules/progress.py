@@ -14,6 +14,8 @@ from trainmon.schema.records import Layout, StepRecord
 BLOCKS = 5
 # The predictions say nothing if they are under LEAST_SKILL better than mismatched ones, or within the noise of that.
 LEAST_SKILL, CLEAR_SKILL = 0.01, 0.05
+# This many skills are remembered from before the blocks, whose own may be too few to show a slight one.
+EARLIER_SKILLS = 32
 
 
 class Block(RuleMemory):
@@ -40,6 +42,10 @@ class Block(RuleMemory):
         if evidence.output_spread is not None and math.isfinite(evidence.output_spread):
             self.spreads.append(evidence.output_spread)
             self.updates += [] if (update := median_update(record)) is None else [update]
+
+    def take_skills(self, later: "Block") -> None:
+        self.skills = [*self.skills, *later.skills][-EARLIER_SKILLS:]
+        self.mismatched = [*self.mismatched, *later.mismatched][-EARLIER_SKILLS:]
 
 
 def median_update(record: StepRecord) -> float | None:
