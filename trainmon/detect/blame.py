@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -230,8 +231,9 @@ def _first_bad_gradient(record: StepRecord, flagged: list[int]) -> tuple[int, bo
     A compiled backward gives all its gradients at once. That shows if they do not come against the blocks' order.
     """
     series, first = record.layout.series, flagged[0]
-    alike = record.layout.rows_by_kind[series[first].kind]
-    alike = alike[record.seq[alike].argsort()].tolist()
+    # A step with several optimizers has several backward passes, between which lie rows of other kinds.
+    runs = groupby(record.seq.argsort().tolist(), lambda row: series[row].kind)
+    alike = next(rows for rows in (list(run) for _, run in runs) if first in rows)
     outputs = sorted(record.layout.rows_by_kind.get(kinds.ACTV, ()), key=record.seq.__getitem__)
     slots = (split_slot(series[row].name) for row in outputs if series[row].vpp_stage == series[first].vpp_stage)
     blocks = list(dict.fromkeys(module for module, side in slots if module and side == "output"))
