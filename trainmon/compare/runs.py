@@ -57,8 +57,14 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
     extent = "A has steps {} to {}, and B {} to {}".format(*spans[0], *spans[1])
     if not tally.kinds - {kinds.SCALARS}:
         raise InputError(f"the runs have no statistic of a tensor in common; {extent}; check collect, ops and --map")
-    if spans[0] != spans[1] or tally.lacks_steps:
+    if spans[0] != spans[1]:
         notes.append(f"{extent}; only the steps that both recorded are compared")
+    elif tally.lacks_steps:
+        notes.append("the runs wrote the tensors of different steps; only the steps that both recorded are compared")
+    if tally.first and tally.last_with_tensors not in (None, step := tally.first["step"]):
+        notes.append(
+            f"step {step} has only scalars to compare; tensors were last alike at step {tally.last_with_tensors}"
+        )
     if left_out := sorted(tally.seen - tally.kinds):
         notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
     if not all(lead.metadata.setup for lead in leads):
@@ -132,6 +138,8 @@ class _Tally:
         self.seen: set[str] = set()
         self.kinds: set[str] = set()
         self.lacks_steps = False
+        # This is the last step, up to the first that parts, in which tensors were compared.
+        self.last_with_tensors: int | None = None
 
     def add(self, first: pd.DataFrame, second: pd.DataFrame) -> None:
         shared = set(first.kind) & set(second.kind) & set(_OF_WEIGHTS)
@@ -158,6 +166,8 @@ class _Tally:
             worst, parted = rows.loc[rows.gap.idxmax()], rows.gap > self._rtol
             counts = {"step": int(step), "rows": len(rows), "parted": int(parted.sum())}
             self.steps.append({**counts, "gap": float(worst.gap), "kind": worst.kind, "name": worst["name"]})
+            if self.first is None and (rows.kind != kinds.SCALARS).any():
+                self.last_with_tensors = int(step)
             if self.first is None and parted.any():
                 self.first = _described(_earliest(rows, parted))
 
