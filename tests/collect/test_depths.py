@@ -270,3 +270,27 @@ def test_an_evaluation_runs_without_the_inner_hooks_and_training_gets_them_back(
         train_step(model, optimizer)
     assert seen == [1, 0, 1, 1]
     assert list(trainmon.load(OUTPUT, kinds="actv", names="body.blocks.1.0.output").step) == [0, 1, 2]
+
+
+def test_the_blocks_after_one_that_is_removed_have_their_new_names_at_once():
+    model, optimizer = with_adamw(Stack)()
+    with full_steps_at({0}), TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
+        for _ in range(10):
+            train_step(model, optimizer)
+        del model.body.blocks[0]
+        train_step(model, optimizer)
+        rows = monitor.latest().set_index(["kind", "name"]).norm
+    assert [name for name in rows["actv"].index if "blocks" in name] == BLOCKS[1:4]
+    expected = model.body.blocks[1][0].weight.grad.norm().item()
+    assert rows["grad_unreduced", "body.blocks.1.0.weight"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("full", [{0}, {0, 1}], ids=["sentinel", "full"])
+def test_a_gradient_that_the_loop_drops_before_the_step_is_no_part_of_the_norm(full):
+    model, optimizer = with_adamw(Stack)()
+    optimizer.register_step_pre_hook(lambda *_: setattr(model.head.weight, "grad", None))
+    with full_steps_at(full), TrainerMon(SPARSE).set_monitor(model, optimizer):
+        for _ in range(2):
+            train_step(model, optimizer)
+    kept = torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
+    assert scalar(trainmon.load(OUTPUT), "grad_norm")[1] == pytest.approx(kept.norm().item(), rel=1e-5)

@@ -76,7 +76,7 @@ class GradientCollector(Collector):
 
     def begin_step(self) -> None:
         params = self._index.params
-        # A run of sentinel steps reads alike, since only a full step looks for changes to the model.
+        # A run of sentinel steps reads alike for as long as the model has the same parameters.
         if self._steps.is_full or self._was_full or params is not self._hooks.followed:
             self._choose_when_to_read(params)
         self._was_full = self._steps.is_full
@@ -237,6 +237,8 @@ class GradientCollector(Collector):
         # A sentinel step reads each gradient once, and prefers it as the backward left it.
         if not (self._steps.is_full or in_backward()) and self._unreduced:
             most = max(self._unreduced, self._for_norm, key=len)
+            # A loop may have dropped some gradients since. Asking an engine for each would be too dear.
+            held = list(shards.with_gradient(held)) if self._index.is_plain else held
             self._consumed[key] = self._finalize(most.among(held))
             self._steps.buffer.row_buffers += self._consumed[key]
             return
