@@ -130,3 +130,36 @@ def test_a_rescan_of_thinned_records_names_the_block_of_a_spike():
     for rescan in (False, True):
         (incident,) = analyse(OUTPUT, rescan=rescan).incidents
         assert (incident.rule, incident.step, incident.module) == ("spike", 505, "1")
+
+
+@pytest.mark.parametrize("faulty", ["critic", "actor"])
+def test_each_optimizer_s_backward_is_followed_by_itself(faulty):
+    models = {"actor": blocks(), "critic": nn.Sequential(nn.Linear(2, 4), *blocks())}
+    optimizers = {name: torch.optim.SGD(models[name].parameters(), 0.01) for name in ("critic", "actor")}
+    trap = models[faulty][-3][1]
+    with full_steps_at({0}), trainmon.TrainerMon(SPARSE).set_monitor(models, [*optimizers.values()]):
+        for step in range(3):
+            for name, optimizer in optimizers.items():
+                trap.fault = "backward" if (step, name) == (2, faulty) else None
+                actions = models["actor"](torch.randn(5, 4)) if name == "actor" else torch.randn(5, 2)
+                optimizer.zero_grad()
+                models["critic"](actions).sum().backward()
+                optimizer.step()
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.step, incident.module) == (2, {"critic": "critic.3", "actor": "actor.2"}[faulty])
+
+
+@pytest.mark.parametrize("interval", [1, 16])
+def test_a_rescan_says_so_if_too_few_steps_were_written_to_show_a_spike(interval):
+    def make_model():
+        gain = Apply(lambda module, x: x * module.gain, gain=1)
+        return nn.Sequential(nn.Sequential(nn.Linear(16, 16), gain), nn.Sequential(nn.LayerNorm(16), classifier()))
+
+    def spike(loop):
+        loop.model[0][1].gain = 1000 if loop.step == 60 else 1
+
+    Loop(62, make_model, before=spike, config={**SPARSE, "record_interval": interval}).run()
+    assert [(one.rule, one.step) for one in analyse(OUTPUT).incidents] == [("spike", 60)]
+    report = analyse(OUTPUT, rescan=True)
+    notes = [note for note in report.notes if "the live run found spike at step 60, which this rescan does not" in note]
+    assert (len(report.incidents), len(notes)) == ((1, 0) if interval == 1 else (0, 1))

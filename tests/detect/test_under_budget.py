@@ -202,7 +202,7 @@ def test_a_lasting_fault_is_one_incident_across_the_gaps():
     with full_steps_at({*range(8), 60, 120}):
         run(Loop(125, make_model, lambda weights: adam(list(weights)[:-2]), update=use_spare))
     (incident,) = analyse(OUTPUT).incidents
-    assert (incident.rule, incident.step, incident.last_step) == ("not_in_optimizer", 0, 120)
+    assert (incident.rule, incident.step, incident.last_step) == ("not_in_optimizer", 0, 124)
 
 
 def test_what_grows_slowly_between_full_steps_is_no_spike_and_no_growth():
@@ -297,3 +297,41 @@ def test_a_block_that_diverges_is_found_although_the_output_is_noisy():
 def test_a_late_warm_up_that_begins_with_a_rise_is_no_jump():
     run(Loop(140, before=rate(lambda step: 3e-4 + 2e-2 * min(1, max(0, step - 100) / 30))))
     assert verdict() == []
+
+
+def with_a_branch(is_live):
+    """The branch is beside the main path, and its ReLU gives only zeros in each step that is not live."""
+
+    def make_model():
+        branch = nn.Sequential(nn.Linear(16, 32), Apply(lambda unit, x: (x - unit.threshold).relu()), nn.Linear(32, 4))
+        return Apply(lambda net, x: net.body(x) + net.branch(x), body=classifier(), branch=branch)
+
+    def before(loop):
+        loop.model.branch[1].threshold = 0 if is_live(loop.step) else 100
+
+    return {"make_model": make_model, "before": before}
+
+
+@pytest.mark.parametrize("budget", [1e-9, None], ids=["full", "written"])
+def test_units_that_rest_in_every_other_step_are_not_dead_if_only_those_steps_are_seen(budget):
+    loop = Loop(120, **with_a_branch(lambda step: step % 2))
+    loop.config |= {"budget": budget, "record_interval": 1 if budget else 4}
+    with full_steps_at({*range(32), *range(32, 120, 8)}):
+        loop.run()
+    assert "dead_units" not in {
+        one.rule for rescan in (False, True) for one in analyse(OUTPUT, rescan=rescan).incidents
+    }
+
+
+def test_dead_units_beside_the_main_path_are_found_at_once_and_last_through_the_sentinel_steps():
+    run(Loop(150, **with_a_branch(lambda step: step < 60)))
+    (incident,) = analyse(OUTPUT, steps=[range(140, 150)]).incidents
+    assert (incident.rule, incident.step, incident.last_step) == ("dead_units", 62, 149)
+    assert max(full_steps(trainmon.load(OUTPUT))) < 100
+
+
+def test_a_fault_that_the_last_full_step_lacked_does_not_go_on():
+    with full_steps_at(range(70)):
+        run(Loop(100, **with_a_branch(lambda step: not 50 <= step < 66)))
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.rule, incident.step, incident.last_step) == ("dead_units", 50, 65)

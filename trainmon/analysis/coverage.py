@@ -1,7 +1,7 @@
 """This module says what a verdict does not cover: the rules that could not run, and the steps that were not seen."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from trainmon.config.alerts import AlertConfig
 from trainmon.detect.cross_rank.rule import CrossRankRule
@@ -9,6 +9,7 @@ from trainmon.detect.lifecycle.rule import LifecycleRule
 from trainmon.detect.registry import RULES
 from trainmon.detect.rule import Rule
 from trainmon.schema import kinds, records
+from trainmon.schema.findings import Episode
 from trainmon.schema.status import RankState
 from trainmon.store.reader import Selection, read_file
 from trainmon.store.runs import RankFolder, Run
@@ -70,6 +71,18 @@ def _lacks_loss(folders: list[RankFolder]) -> bool:
         names = (name for rows in tables if rows for name in rows.texts["name"].words)
         return any(tables) and not any(re.fullmatch(rf"{records.LOSS}(_\d+)?", name) for name in names)
     return False
+
+
+def lost_in_rescan(stored: Iterable[Episode], found: Collection[Episode]) -> Iterator[str]:
+    """Yield a note on the first of the live run's warnings in whose steps a rescan has found nothing as severe."""
+    spans = [(one.origin.step, one.last_step) for one in found if one.severity != "info"]
+    for episode in (one for one in stored if one.severity != "info"):
+        if not any(first <= episode.last_step and episode.origin.step <= last for first, last in spans):
+            yield (
+                f"the live run found {episode.origin.rule} at step {episode.origin.step}, which this rescan does not; "
+                "it has only the rows that were written, and the config that was last in force"
+            )
+            return
 
 
 def losses_on_disk(folder: RankFolder, state: RankState) -> Iterator[str]:

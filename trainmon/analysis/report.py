@@ -266,15 +266,14 @@ def _alerts_of(folder: RankFolder, notes: list[str]) -> AlertConfig:
     return alert.model_copy(update={"rules": offline, "args": args})
 
 
-def _stored_journal(folder: RankFolder, stop: float, rescan: bool, notes: list[str]) -> Journal:
-    """Read the folder's journal. For a rescan, keep only the findings that the CSV files cannot reproduce."""
-    journal = read_journal(folder.path / names.JOURNAL_FILE, notes)
-    if rescan and folder.csv_files:
+def _for_rescan(journal: Journal, folder: RankFolder, stop: float, notes: list[str]) -> Journal:
+    """Keep only the findings that the folder's CSV files cannot reproduce."""
+    if folder.csv_files:
         kept = journal.of_rules(lambda name: name not in RULES or RULES[name].needs_live != "never")
         # Abandoned steps are not judged again.
         kept.numbered.update((number, one) for number, one in journal.numbered.items() if one.origin.step >= stop)
         return kept
-    if rescan and journal.judged:
+    if journal.judged:
         notes.append(f"{folder.path}: has no CSV files to rescan, so its stored findings are used")
     return journal
 
@@ -288,7 +287,8 @@ def _from_folder(
     is_live: bool,
     report: Report,
 ) -> list[Episode]:
-    journal = _stored_journal(folder, stop, rescan, report.notes)
+    stored = read_journal(folder.path / names.JOURNAL_FILE, report.notes)
+    journal = _for_rescan(stored, folder, stop, report.notes) if rescan else stored
     for first, last in journal.judged.values():
         report.cover(first, min(last, stop - 1))
     runner.rules = [rule for rule in runner.rules if rule.needs_live == "never" or rule.name not in journal.judged]
@@ -312,6 +312,7 @@ def _from_folder(
     episodes = {(episode.origin.rule, episode.origin.step): episode for episode in both}
     for episode in current_episodes(episodes.values(), stop):
         report.cover(episode.origin.step, episode.last_step)
+    report.notes += coverage.lost_in_rescan(stored.numbered.values(), episodes.values()) if rescan else ()
     return list(episodes.values())
 
 

@@ -32,11 +32,16 @@ class EpisodeTracker:
         episode, until = self._open.get(subject, (None, -1))
         return episode if self.now <= until else None
 
-    def wait_for(self, is_out_of_sight: Callable[[Episode], bool]) -> None:
-        """Do not count the current step as a quiet one for the open episodes that it cannot show."""
+    def wait_for(self, is_out_of_sight: Callable[[Episode], bool], earlier_step: int | None, step: int) -> None:
+        """Do not count `step` as a quiet one for the open episodes that it cannot show.
+
+        A fault that was there at `earlier_step`, the observed step before, is taken to go on.
+        """
         for subject, (episode, until) in self._open.items():
             if self.now <= until < WHOLE_RUN and is_out_of_sight(episode):
                 self._open[subject] = episode, until + 1
+                if episode.last_step == earlier_step and episode.count:
+                    episode.last_step, episode.open_until = step, episode.open_until + step - episode.last_step
 
     def extend(self, episode: Episode, step: int, count: int, subject: tuple[Any, ...], quiet_steps: float) -> None:
         """Add `count` findings to `episode`, and keep it open under `subject` through `quiet_steps` quiet steps."""

@@ -67,7 +67,7 @@ def _shared_series(layout: Layout) -> Sequence[Series]:
     return list(map(_shared, layout.series)) if count_micro_steps(layout) > MICRO_STEP_BASELINES else layout.series
 
 
-def _has_tensors(layout: Layout) -> bool:
+def has_tensors(layout: Layout) -> bool:
     return bool(layout.where(lambda kind: not kind.is_value).any())
 
 
@@ -105,7 +105,7 @@ class Baselines:
         slots = self.slots(record.layout)
         gaps = self.gaps[slots]
         # A step whose tensors were not written leaves out only the series that sentinel steps are known to lack.
-        self.gaps += record.is_sentinel and (record.layout.derive(_has_tensors) or self.gaps > 0)
+        self.gaps += record.is_sentinel and (record.layout.derive(has_tensors) or self.gaps > 0)
         self.gaps[slots] = 0
         return gaps
 

@@ -11,7 +11,7 @@ import numpy as np
 from trainmon.detect.episodes import StepFindings
 from trainmon.detect.folding import EpisodeTracker
 from trainmon.detect.mutes import Mutes
-from trainmon.detect.rule import Rule, StepRule, usable_rows
+from trainmon.detect.rule import Rule, StepRule, has_tensors, usable_rows
 from trainmon.schema.errors import STATE_ERRORS
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.findings import Episode
@@ -32,6 +32,7 @@ class RuleRunner:
         self.episodes = self._tracker.episodes
         self._step: int | None = None
         self._unobserved = range(0)
+        self._depth: int | None = None
         # These rules and severities have begun an episode in the last record, or made one worse.
         self._news: list[object] = []
 
@@ -48,13 +49,16 @@ class RuleRunner:
 
         The rules named in `learn_only` update their state, but their findings are discarded.
         """
+        earlier_step = self._step
         if record.is_observed and record.step != self._step:
             self._tracker.now += 1
             self._unobserved = range(0) if self._step is None else range(self._step + 1, record.step)
             self._step = record.step
+            earlier, self._depth = self._depth, _depth_of(record)
+            record.follows_gap = earlier is not None and earlier < self._depth
         if not record.is_sentinel:
             return self._run(lambda rule: rule.subject(record), record, learn_only)
-        self._tracker.wait_for(partial(self._is_out_of_sight, record))
+        self._tracker.wait_for(partial(self._is_out_of_sight, record), earlier_step, record.step)
         return self._run(lambda rule: None if rule.skips_sentinel_steps() else rule.subject(record), record, learn_only)
 
     def _is_out_of_sight(self, record: StepRecord, episode: Episode) -> bool:
@@ -132,6 +136,11 @@ class RuleRunner:
                 self._tracker.load_state_dict(state["episodes"])
                 self._step = min(state["episodes"]["step"], state.get("step", math.inf) - 1)
         return unfit
+
+
+def _depth_of(record: StepRecord) -> int:
+    """Return 0 for a record of scalars alone, 1 for a sentinel step and 2 for a full one."""
+    return 2 - record.is_sentinel if record.layout.derive(has_tensors) else 0
 
 
 def _names(layout: Layout) -> set[tuple[str, str]]:

@@ -22,20 +22,25 @@ def _line(content: dict[str, Any]) -> bytes:
     return (json.dumps(strict_json(content), allow_nan=False) + "\n").encode()
 
 
+def _extent(episode: Episode) -> tuple[int, int]:
+    return episode.count, episode.last_step
+
+
 class JournalWriter:
     """A `JournalWriter` encodes what has changed since its previous call as lines to append to the journal."""
 
     def __init__(self) -> None:
-        self._counts: list[int] = []
+        # Each episode was last written with this count and this last step.
+        self._extents: list[tuple[int, int]] = []
         self._severities: list[str] = []
         self._judged: dict[str, Any] = {}
 
     def started(self, episodes: list[Episode]) -> bytes:
         """Return a line for each episode that has none yet."""
         lines = []
-        for episode in episodes[len(self._counts) :]:
-            lines.append(_line({"type": "episode", "number": len(self._counts), **dataclasses.asdict(episode)}))
-            self._counts.append(episode.count)
+        for episode in episodes[len(self._extents) :]:
+            lines.append(_line({"type": "episode", "number": len(self._extents), **dataclasses.asdict(episode)}))
+            self._extents.append(_extent(episode))
             self._severities.append(episode.severity)
         return b"".join(lines)
 
@@ -44,7 +49,7 @@ class JournalWriter:
 
         Both share one line, so that a truncated file never claims steps whose findings it lacks.
         """
-        grown = [number for number, count in enumerate(self._counts) if episodes[number].count != count]
+        grown = [number for number, extent in enumerate(self._extents) if _extent(episodes[number]) != extent]
         if not grown and spans == self._judged:
             return b""
         earlier, self._judged = self._judged, {rule: list(span) for rule, span in spans.items()}
@@ -56,7 +61,7 @@ class JournalWriter:
 
     def _growth(self, number: int, episode: Episode) -> dict[str, Any]:
         keys = _GROWING + (_REVISED if episode.severity != self._severities[number] else ())
-        self._counts[number], self._severities[number] = episode.count, episode.severity
+        self._extents[number], self._severities[number] = _extent(episode), episode.severity
         return {"number": number, **{key: getattr(episode, key) for key in keys}}
 
 

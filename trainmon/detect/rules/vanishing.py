@@ -58,7 +58,8 @@ class Vanishing(StepRule):
         # These follow the sentinel steps that have only reduced gradients, which clipping may have scaled.
         reduced_top: float = 0.0
         reduced_highest: float = 0.0
-        # No sentinel step has hinted at more small gradients than this. One that does raises a doubt.
+        # No sentinel step has had more gradients than this that are small, or zero as behind dead units. One that does
+        # raises a doubt.
         most_hints: int = 0
         has_doubt: bool = False
 
@@ -90,7 +91,7 @@ class Vanishing(StepRule):
         if is_deep.any():  # Reduced gradients are read in the model's order, against which a backward mostly runs.
             is_deep &= _is_cut_off(size, record.seq[rows] * (-1 if lacks_local else 1), self.args.ratio * top)
         if record.is_sentinel and not was_converged:
-            hints = int((((size > 0) & (size < UNDER_EPS * eps)) | (is_deep & lacks_local)).sum())
+            hints = int(((size <= UNDER_EPS * eps) | (is_deep & lacks_local)).sum())
             self.memory.has_doubt = hints > self.memory.most_hints
             self.memory.most_hints = max(hints, self.memory.most_hints)
         if lacks_local:
@@ -104,7 +105,7 @@ class Vanishing(StepRule):
         is_new = state[:, streaks.LENGTH] == 0
         holds = (is_deep | is_under_eps) & np.where(is_new, not was_converged, size <= WAKING * state[:, LEAST])
         state[is_new, LEAST] = size[is_new]
-        streaks.extend(state, holds, record.step, record.values[np.where(is_deep, rows, consumed), records.RMS])
+        streaks.extend(state, holds, record, record.values[np.where(is_deep, rows, consumed), records.RMS])
         self.baselines.table[slots] = state
         self.memory.is_under_eps = bool((holds & ~is_deep).any())
         flagged = state[:, streaks.LENGTH] >= self.args.steps
