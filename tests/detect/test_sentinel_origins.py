@@ -163,3 +163,23 @@ def test_a_rescan_says_so_if_too_few_steps_were_written_to_show_a_spike(interval
     report = analyse(OUTPUT, rescan=True)
     notes = [note for note in report.notes if "the live run found spike at step 60, which this rescan does not" in note]
     assert (len(report.incidents), len(notes)) == ((1, 0) if interval == 1 else (0, 1))
+
+
+def test_experts_that_only_an_earlier_micro_step_used_do_not_move_a_nan_into_the_blocks():
+    def block():
+        experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+        return Apply(lambda own, x: own.experts[own.chosen](x), experts=experts)
+
+    stack = nn.Sequential(block(), block())
+    model = Apply(lambda net, x: net.head(net.norm(net.stack(x))), stack=stack, norm=nn.LayerNorm(8), head=Faulty(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with full_steps_at({0}), trainmon.TrainerMon(SPARSE).set_monitor(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            for chosen in range(2):
+                stack[0].chosen = stack[1].chosen = chosen
+                model.head.fault = "backward" if (step, chosen) == (2, 1) else None
+                model(torch.randn(5, 8)).sum().backward()
+            optimizer.step()
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.step, incident.module) == (2, "norm")

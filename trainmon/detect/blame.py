@@ -242,9 +242,15 @@ def _first_bad_gradient(record: StepRecord, flagged: list[int]) -> tuple[int, bo
     owners = ((row, _parent([series[row].name], innermost)) for row in alike)
     places = {row: blocks.index(block) for row, block in owners if block is not None}
     order, bad = list(places.values()), set(flagged)
-    if order == sorted(order, reverse=True) or bad.isdisjoint(places):
+    if _runs_backward(order) or bad.isdisjoint(places):
         return first, first == alike[0]
     return max((row for row in places if row in bad), key=places.__getitem__), bad.issuperset(alike)
+
+
+def _runs_backward(order: list[int]) -> bool:
+    """Return whether `order` descends from its top. Gradients from earlier micro steps may follow, ascending."""
+    turn = next((index for index in range(1, len(order)) if order[index] > order[index - 1]), len(order))
+    return order[:1] == sorted(order)[-1:] and order[turn:] == sorted(order[turn:])
 
 
 def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
