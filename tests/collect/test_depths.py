@@ -19,6 +19,7 @@ from tests.support.models import mlp, mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
 from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import DepthSchedule
+from trainmon.detect.runner import Suspicion
 from trainmon.runtime.budget import Budget, CostMeter, StepCost
 from trainmon.stats.device_time import DeviceTime
 
@@ -202,10 +203,22 @@ def test_a_suspicion_that_never_ends_gets_few_full_steps():
     budget = Budget(depths)
     for step in range(1000, 11_000):
         full += [step] * (step <= depths.full_until)
-        budget.look_closer(step, 1, ["one", *["another"] * (step == 2000)])
+        budget.look_closer(step, 1, [Suspicion("one"), *[Suspicion("another")] * (step == 2000)])
     assert full[:50] == list(range(1001, 1051))
     assert 2005 in full
     assert len(full) < 130
+
+
+@pytest.mark.parametrize(
+    ("findings", "least", "most"), [((), 50, 70), ((1100,), 110, 140), (range(1100, 3000, 100), 200, 500)]
+)
+def test_a_doubt_that_leads_to_a_finding_gets_its_full_steps_back_a_few_times(findings, least, most):
+    depths, full = DepthSchedule(), 0
+    budget = Budget(depths)
+    for step in range(1000, 3000):
+        full += step <= depths.full_until
+        budget.look_closer(step, 1, [*[Suspicion("one", "warning")] * (step in findings), Suspicion("one")])
+    assert least <= full <= most
 
 
 def test_the_cost_counts_the_hooks_and_the_worker_and_is_in_the_verdict(cli, monkeypatch, caplog):

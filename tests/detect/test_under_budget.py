@@ -61,14 +61,16 @@ def test_the_steps_that_a_plateau_brings_on_all_sample_the_predictions(monkeypat
     assert counts[-1] >= 9
 
 
-def test_what_a_model_had_learnt_does_not_excuse_a_later_plateau():
+@pytest.mark.parametrize(("noise", "found"), [(0, 519), (32, 459)])
+def test_what_a_model_had_learnt_does_not_excuse_a_later_plateau(noise, found):
     def data(loop):
         x, y = batch()
-        return x, y if loop.step < 400 else y.roll(1)
+        wrong = noise if loop.step < 400 else len(y)
+        return x, torch.cat([torch.randint(4, (wrong,)), y[wrong:]])
 
     run(Loop(560, data=data))
     origins = [(link["rule"], link["step"]) for one in analyse(OUTPUT).incidents for link in one.chain]
-    assert [step for rule, step in origins if rule == "not_learning"] == [519]
+    assert [step for rule, step in origins if rule == "not_learning"] == [found]
 
 
 def detaching(loop):
@@ -335,3 +337,10 @@ def test_a_fault_that_the_last_full_step_lacked_does_not_go_on():
         run(Loop(100, **with_a_branch(lambda step: not 50 <= step < 66)))
     (incident,) = analyse(OUTPUT).incidents
     assert (incident.rule, incident.step, incident.last_step) == ("dead_units", 50, 65)
+
+
+def test_a_fault_that_comes_after_one_was_cured_is_an_incident_of_its_own():
+    run(Loop(330, **with_a_branch(lambda step: not (60 <= step < 100 or step >= 300))))
+    first, second = analyse(OUTPUT).incidents
+    assert (first.rule, first.step, first.last_step) == ("dead_units", 62, 255)
+    assert (second.rule, second.step, second.last_step) == ("dead_units", 302, 329)

@@ -33,15 +33,17 @@ class EpisodeTracker:
         return episode if self.now <= until else None
 
     def wait_for(self, is_out_of_sight: Callable[[Episode], bool], earlier_step: int | None, step: int) -> None:
-        """Do not count `step` as a quiet one for the open episodes that it cannot show.
+        """Take each fault to go on that was there at `earlier_step`, the last observed, if `step` cannot show it.
 
-        A fault that was there at `earlier_step`, the observed step before, is taken to go on.
+        Its patience runs out meanwhile, so the first step that lacks it after a long gap ends its episode.
         """
+        going_on = []
         for subject, (episode, until) in self._open.items():
-            if self.now <= until < WHOLE_RUN and is_out_of_sight(episode):
-                self._open[subject] = episode, until + 1
-                if episode.last_step == earlier_step and episode.count:
-                    episode.last_step, episode.open_until = step, episode.open_until + step - episode.last_step
+            if self.now <= until < WHOLE_RUN and episode.last_step == earlier_step and is_out_of_sight(episode):
+                self._open[subject] = episode, max(until, self.now + 1)
+                going_on.append(episode)
+        for episode in going_on:
+            episode.last_step, episode.open_until = step, max(episode.open_until, step)
 
     def extend(self, episode: Episode, step: int, count: int, subject: tuple[Any, ...], quiet_steps: float) -> None:
         """Add `count` findings to `episode`, and keep it open under `subject` through `quiet_steps` quiet steps."""

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,15 @@ from trainmon.detect.mutes import Mutes
 from trainmon.detect.rule import Rule, StepRule, has_tensors, usable_rows
 from trainmon.schema.errors import STATE_ERRORS
 from trainmon.schema.evidence import Evidence
-from trainmon.schema.findings import Episode
+from trainmon.schema.findings import Episode, Severity
 from trainmon.schema.records import Layout, StepRecord
+
+
+class Suspicion(NamedTuple):
+    """A `Suspicion` is a rule's reason to look closer: a doubt, or a new finding of `severity`."""
+
+    rule: str
+    severity: Severity | None = None
 
 
 class RuleRunner:
@@ -34,7 +41,7 @@ class RuleRunner:
         self._unobserved = range(0)
         self._depth: int | None = None
         # These rules and severities have begun an episode in the last record, or made one worse.
-        self._news: list[object] = []
+        self._news: list[Suspicion] = []
 
     def configure(self, rules: Iterable[Rule], mutes: Mutes) -> None:
         """Set the rules and mutes. A rule that was already in use keeps its state."""
@@ -69,14 +76,14 @@ class RuleRunner:
             return rule is not None
         return (rule.is_lasting or rule.is_gradual) and (origin.kind, origin.name) not in record.layout.derive(_names)
 
-    def suspicions(self, record: StepRecord) -> list[object]:
-        """Return a subject for each reason to look closer after `record`, which was judged last.
+    def suspicions(self, record: StepRecord) -> list[Suspicion]:
+        """Return each reason to look closer after `record`, which was judged last.
 
         A fault that merely goes on is no reason, since further findings would only join its episode.
         """
-        suspicious = (rule.name for rule in self.rules if rule.is_suspicious(record))
-        found = self._news + [name for name in suspicious if self._tracker.find((name,)) is None]
-        return [one for one in found if one not in self._mutes.silenced_rules]
+        doubting = (rule.name for rule in self.rules if rule.is_suspicious(record))
+        episodes = ((name, self._tracker.find((name,))) for name in doubting if name not in self._mutes.silenced_rules)
+        return self._news + [Suspicion(name) for name, one in episodes if one is None or one.last_step < record.step]
 
     def note_checkpoint(self, record: StepRecord) -> None:
         for rule in self.rules:
@@ -100,7 +107,7 @@ class RuleRunner:
                     if findings and rule.name not in learn_only:
                         found.append(findings)
                         if self._tracker.add(findings.record.step, findings):
-                            self._news.append((rule.name, findings.severity))
+                            self._news.append(Suspicion(rule.name, findings.severity))
                 except Exception as error:
                     if self._on_error is None:
                         raise

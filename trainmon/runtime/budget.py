@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trainmon.collect.buffers import TimeSpent
 from trainmon.collect.depth import LONGEST_INTERVAL, DepthSchedule
 from trainmon.config import FIRST_FULL_STEPS
+from trainmon.detect.runner import Suspicion
 from trainmon.schema.errors import log
 from trainmon.stats.device_time import DeviceTime
 from trainmon.utils.threads import BackgroundClock
@@ -21,7 +22,7 @@ WINDOW, REFRESH = 2 * LONGEST_INTERVAL, 4
 FULL_STEPS_KEPT = 16
 # Without a budget, a cost over this share is pointed out.
 DEAR = 0.1
-# Each suspicion makes this many steps full. Its subject has an allowance of such steps, which grows back slowly.
+# Each suspicion makes this many steps full. It has an allowance of such steps, which grows back slowly.
 BURST, ALLOWANCE, REGROWTH = 10, 64, 1 / LONGEST_INTERVAL
 # The host gets this share of a step, and at most so many seconds, to fill its device's queue.
 LEAD_SHARE, LONGEST_LEAD = 0.2, 0.1
@@ -73,8 +74,8 @@ class Budget:
         self._window: deque[StepCost] = deque(maxlen=WINDOW)
         self._full: deque[float] = deque(maxlen=FULL_STEPS_KEPT)
         self._sentinel: float | None = None
-        # Each subject of suspicion maps to the full steps that it has left, and to the step at which it had them.
-        self._allowances: dict[object, tuple[float, int]] = {}
+        # Each suspicion maps to the full steps that it has left, and to the step at which it had them.
+        self._allowances: dict[Suspicion, tuple[float, int]] = {}
 
     def add(self, cost: StepCost) -> None:
         self._num_steps += 1
@@ -115,13 +116,15 @@ class Budget:
             self._has_spoken = True
             log(logging.WARNING, message)
 
-    def look_closer(self, step: int, step_interval: int, subjects: Iterable[object]) -> None:
-        """Make the steps after `step` full, unless each of the suspicious `subjects` has used up its allowance."""
-        for subject in subjects:
+    def look_closer(self, step: int, step_interval: int, suspicions: Iterable[Suspicion]) -> None:
+        """Make the steps after `step` full, unless each of the `suspicions` has used up its allowance."""
+        for subject in suspicions:
             left, since = self._allowances.get(subject, (ALLOWANCE, step))
             left = min(ALLOWANCE, left + REGROWTH * (step - since) / step_interval)
             until = step + (1 + BURST) * step_interval
             if left >= BURST and until > self._depths.full_until:
                 left -= (until - max(step + step_interval, self._depths.full_until)) / step_interval
                 self._depths.full_until = until
+            if left >= BURST and subject.severity is not None:  # The rule's doubt was right, so it is paid back.
+                self._allowances.pop(Suspicion(subject.rule), None)
             self._allowances[subject] = left, step

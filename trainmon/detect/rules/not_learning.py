@@ -19,8 +19,8 @@ from trainmon.schema.validation import Positive, Settings
 NIL_STEPS, NIL_SHARE = 10, 1e-5
 # A loss is flat if it falls by less than this share over the window. It has learnt once it falls by the second.
 FLAT, LEARNT = 0.03, 0.15
-# Once the loss has risen by this factor, what the model could do before no longer counts.
-JUMP = 1.5
+# Once the loss has risen by this many of its standard deviations, what the model could do before no longer counts.
+JUMP = 1.2
 # Healthy updates are about 1e-3 of their weights.
 SMALL_UPDATE, LARGE_UPDATE = 1e-4, 0.3
 # Weights have decayed once their norm is under this share of its start.
@@ -198,7 +198,7 @@ class NotLearning(DiagnosisRule):
         blocks, steps = memory.blocks, self.args.steps
         earlier, level = mean_of(blocks[1:3], "losses") or 0, mean_of(blocks[3:], "losses") or 0
         memory.earlier.take_skills(blocks[0])
-        if level > JUMP * blocks[0].loss:
+        if level > blocks[0].loss + JUMP * np.std(blocks[0].losses):
             memory.earlier = Block()
         skill, spread = self._has_skill(blocks[1:]), mean_of(blocks[1:], "spreads")
         if memory.plateau is not None:

@@ -19,6 +19,8 @@ WAKING = 3
 CONVERGED, TOP_RATE = 1e-3, 0.1
 # Adam moves a weight at under a tenth of its usual pace if the gradient is under this share of `eps`.
 UNDER_EPS = 0.1
+# Hints are forgotten after this many steps without any, so that the next fault raises a doubt again.
+HINT_STEPS = 128
 LEAST = streaks.WIDTH
 
 
@@ -58,9 +60,10 @@ class Vanishing(StepRule):
         # These follow the sentinel steps that have only reduced gradients, which clipping may have scaled.
         reduced_top: float = 0.0
         reduced_highest: float = 0.0
-        # No sentinel step has had more gradients than this that are small, or zero as behind dead units. One that does
-        # raises a doubt.
+        # No recent sentinel step has had more gradients than this that are small, or zero as behind dead units. One
+        # that does raises a doubt.
         most_hints: int = 0
+        last_hint: int = 0
         has_doubt: bool = False
 
     def skips_sentinel_steps(self) -> bool:
@@ -92,8 +95,7 @@ class Vanishing(StepRule):
             is_deep &= _is_cut_off(size, record.seq[rows] * (-1 if lacks_local else 1), self.args.ratio * top)
         if record.is_sentinel and not was_converged:
             hints = int(((size <= UNDER_EPS * eps) | (is_deep & lacks_local)).sum())
-            self.memory.has_doubt = hints > self.memory.most_hints
-            self.memory.most_hints = max(hints, self.memory.most_hints)
+            self._follow_hints(hints, record.step)
         if lacks_local:
             return NOTHING
         slots = self.baselines.slots(record.layout)[rows]
@@ -112,6 +114,12 @@ class Vanishing(StepRule):
         if (flagged & is_deep).any():
             return streaks.flags_of(rows, state, flagged & is_deep, records.RMS, top, "depth")
         return streaks.flags_of(rows, state, flagged, records.RMS, eps, "eps")
+
+    def _follow_hints(self, hints: int, step: int) -> None:
+        memory = self.memory
+        most = memory.most_hints if step - memory.last_hint <= HINT_STEPS else 0
+        memory.has_doubt, memory.most_hints = hints > most, max(hints, most)
+        memory.last_hint = step if hints else memory.last_hint
 
     def _follow_top(self, top: float, is_reduced: bool) -> bool:
         """Update the smoothed largest gradient, and return whether the run had converged before this step."""
