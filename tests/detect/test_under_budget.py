@@ -344,3 +344,33 @@ def test_a_fault_that_comes_after_one_was_cured_is_an_incident_of_its_own():
     first, second = analyse(OUTPUT).incidents
     assert (first.rule, first.step, first.last_step) == ("dead_units", 62, 255)
     assert (second.rule, second.step, second.last_step) == ("dead_units", 302, 329)
+
+
+@pytest.mark.parametrize(("skips", "found"), [(3, []), (4, [("loss_scale", 21)])])
+def test_skipped_steps_count_at_either_depth(skips, found):
+    scaler = torch.amp.GradScaler("cpu")
+
+    def update(loop, loss):
+        loop.optimizer.zero_grad()
+        scaler.scale(loss * (1e38 if 21 <= loop.step < 21 + skips else 1)).backward()
+        scaler.step(loop.optimizer)
+        scaler.update()
+
+    with full_steps_at(range(0, 60, 2)):
+        Loop(30, update=update, config=SPARSE).run()
+    for rescan in (False, True):
+        assert [(one.rule, one.step) for one in analyse(OUTPUT, rescan=rescan).incidents] == found
+
+
+@pytest.mark.parametrize(("length", "found"), [(19, []), (20, [("vanishing", 21)])])
+def test_gradients_that_die_out_count_at_either_depth(length, found):
+    def make_model():
+        gate = Apply(lambda module, x: x.detach() + module.share * (x - x.detach()), share=1)
+        return nn.Sequential(classifier(outputs=16), gate, nn.Linear(16, 4))
+
+    def before(loop):
+        loop.model[1].share = 1e-6 if 21 <= loop.step < 21 + length else 1
+
+    with full_steps_at(range(0, 60, 2)):
+        Loop(42, make_model, partial(torch.optim.SGD, lr=0.1), before=before, config=SPARSE).run()
+    assert [(one.rule, one.step) for one in analyse(OUTPUT).incidents if one.rule != "spike"] == found

@@ -71,7 +71,7 @@ class DeadUnits(StepRule):
             holds &= np.where(was_never_alive, ~is_by_design, alive * FALL <= state[:, BEST])
             doubtful = np.flatnonzero(holds & (was_never_alive | is_input))
             holds[doubtful] = _was_killed(record, rows[doubtful], sources[doubtful], self.args.share)
-        streaks.extend(state, holds, record, np.where(is_zero, zeros, peak))
+        streaks.extend(state, holds, record.step, np.where(is_zero, zeros, peak), record.follows_gap)
         state[:, BEST] = np.maximum(state[:, BEST], alive)
         self.baselines.table[slots] = state
 

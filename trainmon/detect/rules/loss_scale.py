@@ -51,7 +51,7 @@ class LossScale(StepRule):
             return NOTHING
         rows, slot = np.array([row]), self.baselines.slots(record.layout)[row]
         state, scale = self.baselines.table[slot : slot + 1], record.values[row, records.MEAN]
-        streaks.extend(state, np.array([bool(skipped)]), record, np.array([scale]))
+        streaks.extend(state, np.array([bool(skipped)]), record.step, np.array([scale]), follows_gap=False)
         state[0, RAN] += not skipped
         is_settled = state[0, RAN] >= SETTLED
         if is_settled and not skipped:

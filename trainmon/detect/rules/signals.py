@@ -47,7 +47,7 @@ class SignalRule(StepRule):
         state[:, SEEN] += 1
         state[:, START] = np.maximum(state[:, START], values * (state[:, SEEN] <= WARM_UP))
         holds, limits = self.beyond(values, state[:, START])
-        streaks.extend(state, holds, record, values)
+        streaks.extend(state, holds, record.step, values, record.follows_gap)
         self.baselines.table[slots] = state
         return streaks.flags_of(rows, state, state[:, streaks.LENGTH] >= self.args.steps, column, limits, "")
 

@@ -7,20 +7,20 @@ at which it began and the value at that step.
 import numpy as np
 
 from trainmon.detect.rule import Baselines, Flags
-from trainmon.schema.records import StepRecord
 
 # A streak takes the first columns of a rule's baseline. The rule's own columns begin at WIDTH.
 LENGTH, SINCE, FIRST, WIDTH = range(4)
 
 
-def extend(state: np.ndarray, holds: np.ndarray, record: StepRecord, values: np.ndarray) -> None:
+def extend(state: np.ndarray, holds: np.ndarray, step: int, values: np.ndarray, follows_gap: bool) -> None:
     """Lengthen the streaks of the rows where `holds` is true, and end the others. `state` is changed in place.
 
-    A streak only waits over a gap. Steps at a fixed interval may all be of one sort, in a loop that takes turns.
+    `follows_gap` says that the step before could not show the condition. A streak then only waits, since steps at a
+    fixed interval may all be of one sort, in a loop that takes turns.
     """
     begins = holds & (state[:, LENGTH] == 0)
-    state[begins, SINCE], state[begins, FIRST] = record.step, values[begins]
-    state[:, LENGTH] = (state[:, LENGTH] + (begins | (not record.follows_gap))) * holds
+    state[begins, SINCE], state[begins, FIRST] = step, values[begins]
+    state[:, LENGTH] = (state[:, LENGTH] + (begins | (not follows_gap))) * holds
 
 
 def flags_of(

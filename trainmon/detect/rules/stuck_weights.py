@@ -88,7 +88,7 @@ class StuckWeights(StepRule):
         is_idle = ~is_narrow & (expected > RESOLVED * weight) & (weight > 0)
         holds &= is_still & ((is_rounded & ~is_rising[group]) | is_whole | is_idle)
         state = self.baselines.table[slots]
-        streaks.extend(state, holds, record, values[rows, records.NORM])
+        streaks.extend(state, holds, record.step, values[rows, records.NORM], record.follows_gap)
         self.baselines.table[slots] = state
         flagged = is_rounded & (state[:, streaks.LENGTH] >= self.args.steps)
         if flagged.any():

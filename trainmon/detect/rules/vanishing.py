@@ -57,6 +57,8 @@ class Vanishing(StepRule):
         highest: float = 0.0
         # A streak rests on the gradients that the optimizer got, which a sentinel step does not read.
         is_under_eps: bool = False
+        # The last step had no local gradients, so it could not extend a streak.
+        lacked_rows: bool = False
         # These follow the sentinel steps that have only reduced gradients, which clipping may have scaled.
         reduced_top: float = 0.0
         reduced_highest: float = 0.0
@@ -74,6 +76,8 @@ class Vanishing(StepRule):
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, consumed = record.layout.derive(_watched)
+        follows_gap = record.follows_gap and (self.memory.is_under_eps or self.memory.lacked_rows)
+        self.memory.lacked_rows = not len(rows)
         if lacks_local := record.is_sentinel and not len(rows):
             rows = consumed = record.layout.derive(_reduced)
         self.memory.is_under_eps = self.memory.has_doubt = False
@@ -107,7 +111,8 @@ class Vanishing(StepRule):
         is_new = state[:, streaks.LENGTH] == 0
         holds = (is_deep | is_under_eps) & np.where(is_new, not was_converged, size <= WAKING * state[:, LEAST])
         state[is_new, LEAST] = size[is_new]
-        streaks.extend(state, holds, record, record.values[np.where(is_deep, rows, consumed), records.RMS])
+        values = record.values[np.where(is_deep, rows, consumed), records.RMS]
+        streaks.extend(state, holds, record.step, values, follows_gap)
         self.baselines.table[slots] = state
         self.memory.is_under_eps = bool((holds & ~is_deep).any())
         flagged = state[:, streaks.LENGTH] >= self.args.steps
