@@ -299,8 +299,8 @@ def _from_folder(
     if not unjudged or (not is_live and next(read(folder, Selection(unjudged, stop)), None) is not None):
         for record in read(folder, Selection(max(0, unjudged - _RUN_UP), stop)):
             records.derive_stats(record.values, record.present)
-            has_tensors = record.layout.rows_by_kind.keys() != {kinds.SCALARS}
-            record.is_observed = has_tensors or folder.metadata.is_observed(record.step)
+            has_only_scalars = record.layout.rows_by_kind.keys() == {kinds.SCALARS}
+            record.is_observed = not has_only_scalars or folder.metadata.is_observed(record.step)
             judged = [rule for rule, (first, last) in journal.judged.items() if first <= record.step <= last]
             runner.judge(record, learn_only=judged)
             report.cover(record.step, record.step)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -76,6 +76,20 @@ class _Held(NamedTuple):
     params: list[ParamInfo]
 
 
+class _Contents:
+    """A `_Contents` notices whether what some live dicts hold has changed since it was made."""
+
+    def __init__(self, tables: Iterable[dict[str, Any]]) -> None:
+        self._views = [table.values() for table in tables]
+        self._ids = self._list_ids()
+
+    def _list_ids(self) -> list[int]:
+        return list(map(id, chain.from_iterable(self._views)))
+
+    def has_changed(self) -> bool:
+        return self._ids != self._list_ids()
+
+
 class ModelIndex:
     """A `ModelIndex` lists the modules and parameters of a training setup, and marks the config's targets."""
 
@@ -86,7 +100,8 @@ class ModelIndex:
         self.modules: list[ModuleInfo] = []
         self.params: list[ParamInfo] = []
         self._by_id: dict[int, ParamInfo] = {}
-        self._contents: list[int] = []
+        self._contents = self._watched = _Contents(())
+        self._optimized: list[int] = []
         self._latest_held: _Held
         self._build()
 
@@ -103,10 +118,17 @@ class ModelIndex:
 
         A thorough look also finds a `main_grad` that a plain parameter has been given.
         """
-        if self._contents != self._list_contents():
+        if self._contents.has_changed() or self._optimized != self._list_optimized():
             self._build()
         elif is_thorough:
             self.is_plain = all(param.accessor.is_plain for param in self.params)
+
+    def watch(self, modules: Iterable[nn.Module]) -> None:
+        """Choose the modules whose children `has_watched_changed` looks at, which is far cheaper than `refresh`."""
+        self._watched = _Contents(table for module in modules for table in child_dicts(module, False))
+
+    def has_watched_changed(self) -> bool:
+        return self._watched.has_changed()
 
     def series_of(self, params: list[ParamInfo], kind: str) -> list[Series]:
         """Return the series of `kind` for each of `params`. The list is shared, so do not change it."""
@@ -156,9 +178,8 @@ class ModelIndex:
             if not any(pattern.matches(name, stage) for stage, name in self._names)
         ]
 
-    def _list_contents(self) -> list[int]:
-        groups = [group for optimizer in self.setup.optimizers for group in groups_of(optimizer)]
-        return list(map(id, chain(chain.from_iterable(self._views), *groups)))
+    def _list_optimized(self) -> list[int]:
+        return list(map(id, chain(*(group for optimizer in self.setup.optimizers for group in groups_of(optimizer)))))
 
     def _build(self) -> None:
         visited: set[nn.Module] = set()
@@ -214,8 +235,7 @@ class ModelIndex:
         self._names = [(info.stage, info.name) for info in self.modules]
         self._names += [name for _, names in aliases.values() for name in names]
         tables = (child_dicts(m.module, self.setup.has_steady_parameters(m.module)) for m in self.modules)
-        self._views = [table.values() for own in tables for table in own]
-        self._contents = self._list_contents()
+        self._contents, self._optimized = _Contents(chain.from_iterable(tables)), self._list_optimized()
 
     def _selects(self, names: list[tuple[int, str]], regardless: bool = False) -> bool:
         wanted = regardless or not self._targets or any(self._targets.matches(name, stage) for stage, name in names)

@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from trainmon.collect.signals.common import ForwardSignal
 from trainmon.collect.slots import Slots, input_tensors, output_tensors
 from trainmon.collect.step_tracker import StepState
 from trainmon.engines import compiler
-from trainmon.engines.module_hooks import ModuleHooks, child_dicts
+from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.schema.records import is_inside
 from trainmon.utils.patterns import Patterns
 
@@ -46,9 +45,6 @@ class ModuleCollector(Collector):
         # These hooks lie within each module that has been evaluated, and these are lifted while one is.
         self._inner: dict[ModuleInfo, list[_Entry]] = {}
         self._lifted: list[_Entry] = []
-        # These are live views of the children of each module around a block, and what they held when last indexed.
-        self._children_around_blocks: list[Iterable[nn.Module]] = []
-        self._around_blocks: list[nn.Module] = []
         # All modules share these two guards: an object per hook would be out of the CPU's cache at every call.
         self._enter, self._leave = (self._errors.hook(self.component, one) for one in (self._on_enter, self._on_leave))
         self.begin_step()
@@ -63,9 +59,7 @@ class ModuleCollector(Collector):
 
     def begin_step(self) -> None:
         self._put_back()
-        # A block that is added or removed renames those after it, so a sentinel step must notice that much at once.
-        are_blocks_alike = self._around_blocks == list(chain.from_iterable(self._children_around_blocks))
-        if self._steps.is_full or self._steps.is_sampled or not (self._modules and are_blocks_alike):
+        if self._steps.is_full or self._steps.is_sampled or not self._modules or self._index.has_watched_changed():
             self._index.refresh(self._steps.is_sampled)
         if self._modules is not self._index.modules:
             self._modules = self._index.modules
@@ -132,9 +126,8 @@ class ModuleCollector(Collector):
         for module, hooked in self._hooked.items():
             hooked.is_block, hooked.is_first_block = module in blocks, module in firsts
         holders = {key for block in blocks for key in ancestors_of(current[block])}
-        tables = (child_dicts(info.module, False) for info in self._modules if (info.stage, info.name) in holders)
-        self._children_around_blocks = [table.values() for own in tables for table in own]
-        self._around_blocks = list(chain.from_iterable(self._children_around_blocks))
+        # A block that is added or removed renames those after it, so a sentinel step must notice that much at once.
+        self._index.watch(info.module for info in self._modules if (info.stage, info.name) in holders)
         self._rest_hooks()
 
     def _on_enter(self, hooked: HookedModule, args: Any, kwargs: Any) -> None:
