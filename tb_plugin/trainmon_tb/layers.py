@@ -9,7 +9,7 @@ import numpy as np
 from trainmon.reading import Cubes
 from trainmon_tb.series import worst
 
-# Each panel shows the first of its kinds, and of its statistics, that the run has.
+# Each panel shows the first of its kinds that has the step, and the first of its statistics that the kind has.
 PANELS = {
     "activations": (("actv",), ("rms", "norm")),
     "gradients": (("grad_unreduced", "grad_reduced"), ("rms", "norm")),
@@ -19,19 +19,35 @@ _NUMBERED = re.compile(r"((?:\d+:)?(?:[^.]*\.)*?\d+)\.(.+)")
 _INPUT = re.compile(r"\.input[^.]*$")
 
 
-def profiles(cubes: Cubes, ops: dict[str, list[str]], wanted: int | None, rank: int | None) -> dict[str, Any]:
-    """Return the panels at the last step up to `wanted` that has all layers, and the range of such steps."""
+def profiles(
+    cubes: Cubes, ops: dict[str, list[str]], wanted: int | None, rank: int | None, onsets: list[int]
+) -> dict[str, Any]:
+    """Return the panels at the last step worth showing up to `wanted`, and the range of such steps.
+
+    `onsets` lists the steps at which incidents began.
+    """
     full, panels, ends = cubes.full_steps((0, math.inf)), dict[str, Any](), []
     for panel, (kinds, statistics) in PANELS.items():
-        kind, op = next(((kind, op) for kind in kinds for op in statistics if op in ops.get(kind, ())), ("", ""))
-        steps = cubes.steps(kind)
-        if full is not None and np.isin(steps, full).any():
-            steps = steps[np.isin(steps, full)]
-        if len(steps):
-            step = int(steps[-1 if wanted is None else max(0, int(np.searchsorted(steps, wanted, "right")) - 1)])
-            panels[panel] = {"kind": kind, "op": op, "step": step, **_profile(cubes, kind, op, step, rank)}
-            ends += [int(steps[0]), int(steps[-1])]
+        choices = []
+        for kind in kinds:
+            op = next((op for op in statistics if op in ops.get(kind, ())), None)
+            if op and len(steps := _worth_showing(cubes.steps(kind), full, onsets)):
+                place = -1 if wanted is None else max(0, int(np.searchsorted(steps, wanted, "right")) - 1)
+                choices.append((kind, op, int(steps[place])))
+                ends += [int(steps[0]), int(steps[-1])]
+        if choices:
+            kind, op, step = max(choices, key=lambda choice: choice[2])
+            about = {"kind": kind, "op": op, "step": step, "is_sentinel": full is not None and step not in full}
+            panels[panel] = {**about, **_profile(cubes, kind, op, step, rank)}
     return {"first": min(ends, default=0), "last": max(ends, default=0), "panels": panels}
+
+
+def _worth_showing(steps: np.ndarray, full: np.ndarray | None, onsets: list[int]) -> np.ndarray:
+    """Keep the full steps, which have all layers, and the steps at which an incident has made the last one stale."""
+    if full is None or not (is_full := np.isin(steps, full)).any():
+        return steps
+    incidents = np.searchsorted(sorted(onsets), steps, "right")
+    return steps[is_full | (incidents > np.maximum.accumulate(incidents * is_full))]
 
 
 def _profile(cubes: Cubes, kind: str, op: str, step: int, rank: int | None) -> dict[str, Any]:

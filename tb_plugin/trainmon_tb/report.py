@@ -18,8 +18,6 @@ from trainmon_tb.run_state import RunState
 MOST_INCIDENTS = 200
 # The answers take about this much at most, so that the page can be attached to a message.
 MOST_BYTES = 4_000_000
-# The view of an incident shows this many steps before and after it, and more in a long run.
-STEPS_BEFORE, STEPS_AFTER, STEPS_PER_REACH = 100, 40, 2000
 _IMPORT = re.compile(r'(?<=from ")\.[^"]+')
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -77,13 +75,10 @@ def _answers(state: RunState) -> Iterator[_Answer]:
     later = []
     for incident in state.report().incidents[:MOST_INCIDENTS]:
         yield "chain", {"incident": incident.id}, (links := state.chain(incident, state.report()))
-        reach = 1 + incident.step // STEPS_PER_REACH
         for link in (link for link in links if link.get("line")):
-            last = max(incident.step, link.get("step", 0)) + reach * STEPS_AFTER
-            around = max(0, incident.step - reach * STEPS_BEFORE), last
             if link["state"] == "origin":
-                yield _series(state, link, around)
-            later.append((link, (0, math.inf) if link["state"] == "origin" else around))
+                yield _series(state, link, link["around"])
+            later.append((link, (0, math.inf) if link["state"] == "origin" else link["around"]))
     yield from (_series(state, link, span) for link, span in later)
 
 

@@ -112,7 +112,8 @@ class Routes:
 
     def layers(self, request: Request) -> Any:
         state = self._state(request)
-        return layers.profiles(state.cubes, state.index.ops(), _number(request, "step", None), _rank(request))
+        onsets = [one.step for one in state.report().incidents if not one.abandoned]
+        return layers.profiles(state.cubes, state.index.ops(), _number(request, "step", None), _rank(request), onsets)
 
     def ranks(self, request: Request) -> Any:
         return rank_table(self._state(request).report())

@@ -10,6 +10,7 @@ from typing import Any
 from trainmon.reading import Incident, Report, Run, RunReader, analyse, checks_of
 from trainmon_tb.jobs import Job
 from trainmon_tb.logdirs import leads_out, name_in_tensorboard
+from trainmon_tb.series import span_around
 
 MOST_INCIDENTS = 2000
 
@@ -61,10 +62,12 @@ class RunState(RunReader):
         self._report, self._is_judged = analyse(self.folder, self.run.id), True
 
     def chain(self, incident: Incident, report: Report) -> list[dict[str, Any]]:
-        """Return the incident's links. Several views ask for them in turn, so the latest are kept."""
+        """Return the incident's links, each with its chart's steps. The latest are kept, since several views ask."""
         key, (known, links) = (incident, self.index.version), self._latest_chain
         if key != known:
-            self._latest_chain = _, links = key, super().chain(incident, report)
+            links = super().chain(incident, report)
+            links = [{**link, "around": span_around(self.cubes, incident.step, link)} for link in links]
+            self._latest_chain = key, links
         return links
 
     def listing(self) -> dict[str, Any]:

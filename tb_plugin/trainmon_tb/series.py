@@ -10,6 +10,10 @@ from trainmon_tb import deviations
 STRETCHES = 500
 # When there are more other ranks than this, a chart shows only their minimum, median and maximum.
 MOST_OTHERS = 7
+# The view of an incident shows this many steps before and after it, and more in a long run.
+STEPS_BEFORE, STEPS_AFTER, STEPS_PER_REACH = 100, 40, 2000
+# However seldom a series is recorded, that view has this many of its points from before the incident.
+POINTS_BEFORE = 3
 
 
 def series(cubes: Cubes, kind: str, op: str, label: str, rank: int | None, span: Span) -> dict[str, Any]:
@@ -45,6 +49,17 @@ def timeline(cubes: Cubes, span: Span) -> dict[str, Any]:
     if made_from:
         found["grad_norm"]["made_from"] = made_from
     return {**found, "full_steps": _full_steps(cubes, span)}
+
+
+def span_around(cubes: Cubes, step: int, link: dict[str, Any]) -> tuple[int, int]:
+    """Return the first and last step of the chart of `link`, in an incident that began at `step`."""
+    reach, own_step = 1 + step // STEPS_PER_REACH, link.get("step", step)
+    recorded = cubes.steps(link["kind"])
+    # A tensor that a full step has shown may be one that sentinel steps lack.
+    if link["kind"] != "scalars" and (full := cubes.full_steps((0, own_step))) is not None and own_step in full:
+        recorded = np.intersect1d(recorded, full)
+    first = recorded[recorded < step][-POINTS_BEFORE:].min(initial=max(0, step - reach * STEPS_BEFORE))
+    return int(first), max(step, own_step) + reach * STEPS_AFTER
 
 
 def _full_steps(cubes: Cubes, span: Span) -> list[int] | None:

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import trainmon
 from tests.support import OUTPUT, jobs
 from tests.support import torch_engines as engines
-from tests.support.models import mlp_and_adamw, monitored_run, train_step
+from tests.support.depths import SPARSE, full_steps_at
+from tests.support.loops import Loop, at, classifier
+from tests.support.models import Faulty, fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step
 from tests.support.ranks import fresh_process
 from tests.support.tab import Tab, many_ranks, write_rows
 from trainmon import TrainerMon
@@ -190,3 +193,44 @@ def test_a_read_only_log_folder_as_a_user_who_is_not_root():
     rule, error, notes, refusal, panels, steps = json.loads(Path("answer.json").read_text())
     assert (rule, error, notes, panels, steps) == ("non_finite", None, [], 3, 4)
     assert "Permission denied" in refusal
+
+
+def test_layers_show_the_sentinel_step_in_which_a_run_broke():
+    with full_steps_at({0, 1}):
+        monitored_run(SPARSE, 6, fault_at(5, "last", "forward"), mixer_net)
+    tab = settled()
+    panels, earlier = tab.get("layers")["panels"], tab.get("layers", step=4)["panels"]
+    shown = {name: (one["step"], one["is_sentinel"]) for name, one in panels.items()}
+    assert shown == {"activations": (5, True), "gradients": (5, True), "updates": (1, False)}
+    assert {one["step"] for one in earlier.values()} == {1}
+
+
+def test_an_incident_s_chart_reaches_back_to_the_full_steps_before_it():
+    def kill(loop):
+        loop.model[0][0].bias.data.fill_(-100)
+
+    def make_model():
+        return nn.Sequential(classifier(outputs=16), classifier())
+
+    with full_steps_at({*range(32), 60, 90, *range(200, 210)}):
+        Loop(210, make_model, before=at(200, kill), config=SPARSE).run()
+    tab = settled()
+    links = tab.get("chain", incident=tab.get("report")["incidents"][0]["id"])
+    origin = next(link for link in links if link["state"] == "origin")
+    assert (origin["name"], origin["around"]) == ("0.1.output", [31, 240])
+
+
+def test_a_norm_does_not_dip_where_micro_steps_are_written_apart():
+    model = nn.Sequential(nn.Linear(4, 4), Faulty(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with trainmon.TrainerMon(SPARSE).set_monitor(model, optimizer):
+        for step in range(20):
+            model[1].fault = "backward" if step == 17 else None
+            for _ in range(4):
+                model(torch.ones(4, 4)).sum().backward()
+            optimizer.zero_grad() if step == 17 else None
+            optimizer.step()
+            optimizer.zero_grad()
+    assert set(trainmon.load(OUTPUT, kinds="actv").groupby("step").micro_step.max()) == {0, 3}
+    line = settled().get("series", kind="actv", op="norm", name=".input")
+    assert line["values"] == [8] * 20

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
+from trainmon.schema.tables import as_float32
 from trainmon.store.index import Index
 from trainmon.store.runs import RankFolder
 from trainmon.store.segments import Segment
@@ -17,6 +18,8 @@ from trainmon.store.sharding import part_of
 # A cube with more cells than this has its steps pooled.
 MOST_CELLS = 8_000_000
 _BACKWARD_KINDS = {kinds.ACTV_GRAD: kinds.ACTV, kinds.GRAD_UNREDUCED: kinds.GRAD_REDUCED}
+# These statistics grow with a tensor's size: those of its parts add up, once raised to these powers.
+_ADDED_POWERS = {"norm": 2, "numel": 1, "nans": 1, "infs": 1}
 
 # A layer is a name, its virtual stage and its pipeline stage.
 Layer = tuple[str, int, int]
@@ -176,7 +179,8 @@ class Cubes:
         values, present = np.zeros(shape, np.float32), np.zeros(shape, bool)
         rows = {layer: row for row, layer in enumerate(layers)}
         for folder, stop, segment in found:
-            for codes, at, numbers in _points(segment, op):
+            is_merged = kinds.spec(kind).is_per_call and folder.metadata.config.get("budget") is not None
+            for codes, at, numbers in _points(segment, op, is_merged):
                 stage = self._stage(kind, folder.pp_stage)
                 row = np.array([rows.get((*name, stage), -1) for name in segment.names])[codes]
                 kept = (row >= 0) & (at < stop) & (span[0] <= at) & (at <= span[1])
@@ -204,15 +208,24 @@ def _total_norms(values: np.ndarray, axis: int) -> np.ndarray:
     return np.apply_along_axis(lambda norms: [records.total_norm(norms.tolist())], axis, values)
 
 
-def _points(segment: Segment, op: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield the name codes, steps and values of `op`, if the segment has that statistic."""
+def _points(segment: Segment, op: str, is_merged: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield the name codes, steps and values of `op`, if the segment has that statistic.
+
+    `is_merged` says that most steps were written with their micro steps merged. The others are then merged alike.
+    """
     wanted = [op] if op in segment.columns else ["norm", "numel"] if op == "rms" else [op]
     if set(wanted) <= set(segment.columns):
-        table = segment.read(["code", "step", *wanted])
+        adds_up = is_merged and op in _ADDED_POWERS and "call" in segment.columns
+        keys = ["code", "step", "call"] if adds_up else ["code", "step"]
+        table = segment.read([*keys, *wanted])
         table = table.drop_null() if any(table[name].null_count for name in wanted) else table
         numbers = table[wanted[0]].to_numpy()
         if len(wanted) > 1:
             numbers = numbers / np.sqrt(np.maximum(table["numel"].to_numpy(), 1))
+        if adds_up:
+            powers = table.select(keys).append_column(op, [numbers.astype(float) ** _ADDED_POWERS[op]])
+            table = powers.group_by(keys, use_threads=False).aggregate([(op, "sum")])
+            numbers = as_float32(table[f"{op}_sum"].to_numpy() ** (1 / _ADDED_POWERS[op]))
         yield table["code"].to_numpy(), table["step"].to_numpy(), numbers
 
 

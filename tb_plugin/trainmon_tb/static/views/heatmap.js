@@ -126,5 +126,8 @@ export function HeatMap({ page }) {
 function absenceOf(page, kind, cells) {
   if (page.isIndexing) return "Indexing…";
   if (!kind) return "This run has no CSV rows.";
-  return cells ? "No layer was recorded under that name in these steps." : "Loading…";
+  if (!cells) return "Loading…";
+  return cells.axes.layer.length
+    ? "These steps have no rows of this kind, as not every step is written. Zoom out to see those that are."
+    : "No layer was recorded under that name.";
 }

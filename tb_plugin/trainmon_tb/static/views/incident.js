@@ -8,8 +8,6 @@ import { Severity } from "../widgets/controls.js";
 import { ownLabel, SeriesChart, spanOf } from "../widgets/lines.js";
 import { Resume, Stack } from "./evidence.js";
 
-const STEPS_BEFORE = 100;
-const STEPS_AFTER = 40;
 const LOSS = { kind: "scalars", op: "value", name: "loss" };
 const STATES = { good: "good", origin: "origin", bad: "followed" };
 
@@ -19,13 +17,8 @@ export function useFocus({ run, incident, view, version }) {
   const { data, isCurrent, error } = useAnswer(url, `${version} ${incident?.count}`);
   const links = (isCurrent && data) || [];
   const link = links[Number(view.link)] ?? links.find(({ state }) => state === "origin");
-  // Long enough for a run that is observed seldom.
-  const reach = 1 + Math.floor((incident?.step ?? 0) / 2000);
-  const around = incident && {
-    first: Math.max(0, incident.step - reach * STEPS_BEFORE),
-    last: Math.max(incident.step, link?.step ?? 0) + reach * STEPS_AFTER,
-  };
-  const span = "first" in view || "last" in view ? spanOf(view) : (around ?? {});
+  const [first, last] = link?.around ?? [];
+  const span = spanOf("first" in view || "last" in view ? view : { first, last });
   return { links, link, span, error, isReady: !incident || isCurrent };
 }
 

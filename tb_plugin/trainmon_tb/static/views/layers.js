@@ -71,7 +71,7 @@ function Panel({ page, id, title, source, answers }) {
   return html`
     <section class="card" aria-label=${title}>
       <${Chart} page=${page} id=${id} lines=${lines} places=${own?.blocks.map(tensorName)} height=${chartHeight(0.24)}
-        title=${own ? `${title}: ${own.kind} ${own.op} at step ${whole(own.step)}` : title}
+        title=${own ? `${title}: ${own.kind} ${own.op} at ${own.is_sentinel ? "sentinel " : ""}step ${whole(own.step)}` : title}
         absence=${isWaiting ? "Indexing…" : (answers[0].error ?? absence)} />
       <p class="quiet">
         ${odd.length > 0 && html`<b class="severity warning">Furthest from their role:</b> `}
@@ -85,11 +85,12 @@ function Panel({ page, id, title, source, answers }) {
 
 export function Layers({ page }) {
   const { run, other, view, change, report } = page;
-  // Without a chosen step, an overlay is shown at this run's last one.
   const url = (id, step) => address("layers", { run: id, step, rank: view.rank });
   const { data: own } = useAnswer([url(run, view.step)], page.version);
   const { first = 0, last = 0 } = own?.[0] ?? {};
-  const { data: theirs = [] } = useAnswer(other && own && [url(other.id, view.step ?? last)], page.version);
+  // An overlay is asked for the step that this run shows, which may be before the chosen one.
+  const shown = Math.max(0, ...Object.values(own?.[0].panels ?? {}).map(({ step }) => step));
+  const { data: theirs = [] } = useAnswer(other && own && [url(other.id, shown)], page.version);
   const answers = own ? [...own, ...theirs] : [];
   return html`
     <div class="controls">

@@ -7,7 +7,7 @@ const FONT = "11px system-ui, sans-serif";
 const LINE = 13;
 const LONGEST_LABEL = 44;
 const LEAST_GLYPH = 8;
-export const FADED = 0.55;
+export const FADED = 0.8;
 
 export const rampOf = (scale, theme) => (isDeviation(scale) ? theme : "rising");
 
