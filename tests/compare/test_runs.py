@@ -215,3 +215,11 @@ def test_runs_that_part_in_a_step_without_tensors_say_so(cli):
         "the runs wrote the tensors of different steps; only the steps that both recorded are compared",
         "step 5 has only scalars to compare; tensors were last alike at step 4",
     ]
+
+
+def test_the_gap_is_followed_over_the_steps_that_have_tensors(cli):
+    for output in "ab":
+        config = {"output_dir": output, "record_interval": 7}
+        monitored_run(config, 30, lambda step, _, output=output: 2 if (output, step) == ("b", 5) else 1)
+    result = json.loads(cli("compare", "a", "b", "--json")[1])
+    assert [line["step"] for line in result["growth"]] == [5, 7, 14, 21, 28]

@@ -61,10 +61,8 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         notes.append(f"{extent}; only the steps that both recorded are compared")
     elif tally.lacks_steps:
         notes.append("the runs wrote the tensors of different steps; only the steps that both recorded are compared")
-    if tally.first and tally.last_with_tensors not in (None, step := tally.first["step"]):
-        notes.append(
-            f"step {step} has only scalars to compare; tensors were last alike at step {tally.last_with_tensors}"
-        )
+    if tally.first and (alike := tally.last_with_tensors(step := tally.first["step"])) not in (None, step):
+        notes.append(f"step {step} has only scalars to compare; tensors were last alike at step {alike}")
     if left_out := sorted(tally.seen - tally.kinds):
         notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
     if not all(lead.metadata.setup for lead in leads):
@@ -86,7 +84,7 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         "only_in_a": only[0],
         "only_in_b": only[1],
         "first": tally.first,
-        "growth": _thinned([step for step in tally.steps if tally.first and step["step"] >= tally.first["step"]]),
+        "growth": _thinned(tally.since_first()),
         "notes": list(dict.fromkeys(notes)),
     }
 
@@ -138,8 +136,7 @@ class _Tally:
         self.seen: set[str] = set()
         self.kinds: set[str] = set()
         self.lacks_steps = False
-        # This is the last step, up to the first that parts, in which tensors were compared.
-        self.last_with_tensors: int | None = None
+        self._with_tensors: set[int] = set()
 
     def add(self, first: pd.DataFrame, second: pd.DataFrame) -> None:
         shared = set(first.kind) & set(second.kind) & set(_OF_WEIGHTS)
@@ -166,10 +163,18 @@ class _Tally:
             worst, parted = rows.loc[rows.gap.idxmax()], rows.gap > self._rtol
             counts = {"step": int(step), "rows": len(rows), "parted": int(parted.sum())}
             self.steps.append({**counts, "gap": float(worst.gap), "kind": worst.kind, "name": worst["name"]})
-            if self.first is None and (rows.kind != kinds.SCALARS).any():
-                self.last_with_tensors = int(step)
+            if (rows.kind != kinds.SCALARS).any():
+                self._with_tensors.add(int(step))
             if self.first is None and parted.any():
                 self.first = _described(_earliest(rows, parted))
+
+    def last_with_tensors(self, step: int) -> int | None:
+        return max((one for one in self._with_tensors if one <= step), default=None)
+
+    def since_first(self) -> list[dict[str, Any]]:
+        """Return the step that parts first and the later ones, of which those with tensors are preferred."""
+        steps = [step for step in self.steps if self.first and step["step"] >= self.first["step"]]
+        return steps[:1] + ([step for step in steps[1:] if step["step"] in self._with_tensors] or steps[1:])
 
     def _gap(self, pairs: pd.DataFrame, op: str) -> np.ndarray:
         """Return max(|a - b| - atol, 0) / scale for the statistic `op` of each pair of rows.
