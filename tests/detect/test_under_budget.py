@@ -154,6 +154,7 @@ def test_a_jump_of_the_rate_is_dated_from_its_sentinel_step(lag, factor, found):
     with full_steps_at({*range(32), *range(100 + lag, 112)}):
         run(Loop(115, before=rate(lambda step: 1e-3 * (factor if step >= 100 else 1))))
     assert verdict() == found
+    assert all(f"read at step {100 + lag}" in one.message for one in analyse(OUTPUT).incidents)
 
 
 def two_heads():

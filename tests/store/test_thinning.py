@@ -1,16 +1,19 @@
 """How a long run writes ever less: thinning, longer files, merged micro steps, and `max_gb`."""
 
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 import trainmon
 from tests.support import OUTPUT, rank_folder, rank_folders
 from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import assert_harmless, keep, rows_by_key, simple_loop
+from tests.support.loops import Apply, Loop
 from tests.support.models import fault_at, mixer_net, mlp_and_adamw, monitored_run, train_step
 from tests.support.reference import assert_statistics
 from trainmon import MonitorConfig, TrainerMon
@@ -152,3 +155,32 @@ def test_max_gb_that_holds_no_step_still_keeps_the_findings():
     monitored_run({"max_gb": 1e-9}, 5, fault_at(3, "last", "forward"), mixer_net)
     assert size_of_rows() == 0
     assert [(one.rule, one.step) for one in analyse(OUTPUT).incidents] == [("non_finite", 3)]
+
+
+def rescan_of(gain, steps, rule):
+    """Gives the rescan of a run whose activations follow `gain`, and which writes each 32nd step after the first 30."""
+
+    def make_model():
+        return nn.Sequential(nn.Linear(16, 16), Apply(lambda own, x: x * own.gain, gain=1.0), nn.LayerNorm(16))
+
+    def before(loop):
+        loop.monitor.reconfigure(record_interval=32) if loop.step == 30 else None
+        loop.model[1].gain = gain(loop.step)
+
+    Loop(steps, make_model, partial(torch.optim.SGD, lr=0), before=before).run()
+    return [(one.step, one.severity) for one in analyse(OUTPUT, rescan=True).incidents if one.rule == rule]
+
+
+@pytest.mark.parametrize(("power", "count"), [(1, 0), (2, 1)])
+def test_a_rescan_counts_the_steps_that_were_not_written_towards_what_may_grow(power, count):
+    assert len(rescan_of(lambda step: (1 + step / 20) ** power, 700, "growth")) == count
+
+
+def test_a_fault_that_goes_on_over_thinned_steps_is_one_incident_in_a_rescan():
+    assert rescan_of(lambda step: 1000 if step >= 40 else 1, 130, "spike") == [(40, "warning")]
+
+
+def test_a_step_that_was_not_written_is_named_as_a_reason_for_no_rows(caplog):
+    monitored_run({"record_interval": 2})
+    assert trainmon.load(OUTPUT, kinds="actv", steps=1).empty
+    assert "not every step's tensors are written" in caplog.text

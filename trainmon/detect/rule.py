@@ -67,10 +67,6 @@ def _shared_series(layout: Layout) -> Sequence[Series]:
     return list(map(_shared, layout.series)) if count_micro_steps(layout) > MICRO_STEP_BASELINES else layout.series
 
 
-def has_tensors(layout: Layout) -> bool:
-    return bool(layout.where(lambda kind: not kind.is_value).any())
-
-
 def count_micro_steps(layout: Layout) -> int:
     return 1 + max(filter(None, layout.fields.micro_steps), default=0)
 
@@ -86,7 +82,7 @@ class Baselines:
         kept = [slot for slot, key in enumerate(keys) if key == _shared(key)]
         self.slot_of = {keys[earlier]: slot for slot, earlier in enumerate(kept)}
         self.table = np.array(table, float).reshape(len(keys), width)[kept]
-        # Each series has been left out of this many sentinel steps since it was last seen.
+        # Each series has been left out of this many sentinel or thinned steps since it was last seen.
         self.gaps = np.array(gaps, int)[kept] if len(gaps) else np.zeros(len(kept), int)
         self.slots = lru_cache(maxsize=16)(self._find_slots)
 
@@ -100,12 +96,14 @@ class Baselines:
             self.gaps = np.pad(self.gaps, (0, len(self.slot_of) - len(self.gaps)))
         return slots
 
-    def close_gaps(self, record: StepRecord) -> np.ndarray:
-        """Return for each row of `record` how many sentinel steps have just left it out, and count `record` in."""
+    def close_gaps(self, record: StepRecord, counts_thinned: bool) -> np.ndarray:
+        """Return for each row of `record` how many steps have just left it out, and count `record` in.
+
+        Without `counts_thinned`, a thinned step leaves out only the series that sentinel steps are known to lack.
+        """
         slots = self.slots(record.layout)
         gaps = self.gaps[slots]
-        # A step whose tensors were not written leaves out only the series that sentinel steps are known to lack.
-        self.gaps += record.is_sentinel and (record.layout.derive(has_tensors) or self.gaps > 0)
+        self.gaps += (counts_thinned or self.gaps > 0) if record.is_thinned else record.is_sentinel
         self.gaps[slots] = 0
         return gaps
 

@@ -11,7 +11,7 @@ import numpy as np
 from trainmon.detect.episodes import StepFindings
 from trainmon.detect.folding import EpisodeTracker
 from trainmon.detect.mutes import Mutes
-from trainmon.detect.rule import Rule, StepRule, has_tensors, usable_rows
+from trainmon.detect.rule import Rule, StepRule, usable_rows
 from trainmon.schema.errors import STATE_ERRORS
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.findings import Episode, Severity
@@ -63,18 +63,20 @@ class RuleRunner:
             self._step = record.step
             earlier, self._depth = self._depth, _depth_of(record)
             record.follows_gap = earlier is not None and earlier < self._depth
+        if record.is_sentinel or record.is_thinned:
+            self._tracker.wait_for(partial(self._is_out_of_sight, record), earlier_step, record.step)
         if not record.is_sentinel:
             return self._run(lambda rule: rule.subject(record), record, learn_only)
-        self._tracker.wait_for(partial(self._is_out_of_sight, record), earlier_step, record.step)
         return self._run(lambda rule: None if rule.skips_sentinel_steps() else rule.subject(record), record, learn_only)
 
     def _is_out_of_sight(self, record: StepRecord, episode: Episode) -> bool:
-        """Return whether a sentinel step could not show that the episode's fault goes on."""
+        """Return whether a sentinel or thinned step could not show that the episode's fault goes on."""
         origin = episode.origin
         rule = next((rule for rule in self.rules if rule.name == origin.rule), None)
         if rule is None or rule.skips_sentinel_steps():
             return rule is not None
-        return (rule.is_lasting or rule.is_gradual) and (origin.kind, origin.name) not in record.layout.derive(_names)
+        may_go_on = rule.is_lasting or rule.is_gradual or record.is_thinned
+        return may_go_on and (origin.kind, origin.name) not in record.layout.derive(_names)
 
     def suspicions(self, record: StepRecord) -> list[Suspicion]:
         """Return each reason to look closer after `record`, which was judged last.
@@ -146,8 +148,8 @@ class RuleRunner:
 
 
 def _depth_of(record: StepRecord) -> int:
-    """Return 0 for a record of scalars alone, 1 for a sentinel step and 2 for a full one."""
-    return 2 - record.is_sentinel if record.layout.derive(has_tensors) else 0
+    """Return 0 for a thinned step, 1 for a sentinel step and 2 for a full one."""
+    return 0 if record.is_thinned else 2 - record.is_sentinel
 
 
 def _names(layout: Layout) -> set[tuple[str, str]]:

@@ -187,6 +187,8 @@ class StepRecord:
     # A step that `step_interval` leaves out has a record only for its logged values.
     is_observed: bool = True
     evidence: Evidence | None = None
+    # The step was observed, but its files hold no more than the scalars and the timing.
+    is_thinned: bool = False
     # The observed step before this one lacked rows that this one has: it was a sentinel step, or was thinned out.
     follows_gap: bool = False
 

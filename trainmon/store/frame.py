@@ -53,7 +53,8 @@ def load(
         raise InputError(f"names: {error}") from None
     if notes and frame.empty:
         raise InputError(notes[0])
-    if frame.empty and (given := [key for key, one in (("ranks", ranks), ("names", names)) if one is not None]):
+    filters = {"ranks": ranks, "names": names, "steps, as not every step's tensors are written": steps}
+    if frame.empty and (given := [key for key, one in filters.items() if one is not None]):
         notes.append(f"load found no row; check {' and '.join(given)}")
     for note in dict.fromkeys(notes):
         logger.warning("trainmon: %s", note)

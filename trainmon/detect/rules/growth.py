@@ -64,7 +64,7 @@ class Growth(StepRule):
         slots = self.baselines.slots(record.layout)[rows]
         state = self.baselines.table[slots]
         is_noisy = is_error | (stats == records.MEAN)
-        steps = 1 + self.baselines.close_gaps(record)[rows]
+        steps = 1 + self.baselines.close_gaps(record, counts_thinned=True)[rows]
         _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
         excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
         self.memory.has_no_floor |= (record.scalar(records.LOSS) or 0) < 0

@@ -93,7 +93,7 @@ class Spike(StepRule):
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, roles, leeway, stats = record.layout.derive(_watched)
-        if (is_stale := self.baselines.close_gaps(record) > LONGEST_GAP).any():
+        if (is_stale := self.baselines.close_gaps(record, counts_thinned=False) > LONGEST_GAP).any():
             self.baselines.table[self.baselines.slots(record.layout)[is_stale], :WINDOW] = 0
         # Files without element counts have no RMS, so the norm stands in for it.
         if not (is_present := record.present[rows, stats]).all():

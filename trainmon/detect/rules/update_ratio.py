@@ -103,7 +103,8 @@ class UpdateRatio(StepRule):
         (last_step, last_error), self.memory.last = self.memory.last, (record.step, next(errors, np.nan))
         if jumped.any():
             began = np.full(jumped.sum(), unseen[0] if unseen else record.step)
-            return Flags(rows[jumped], np.full(len(began), records.NORM), peak[jumped], "jump", began)
+            remark = f" That was read at step {record.step}; the rate jumped at step {unseen[0]}." if unseen else ""
+            return Flags(rows[jumped], np.full(len(began), records.NORM), peak[jumped], "jump", began, remark=remark)
         was_harmful = (held > 0) & (rows >= 0) & (not self.memory.last[1] < last_error)
         chosen = was_harmful | (large & is_adams)
         if not (count := chosen.sum()):
