@@ -183,3 +183,19 @@ def test_experts_that_only_an_earlier_micro_step_used_do_not_move_a_nan_into_the
             optimizer.step()
     (incident,) = analyse(OUTPUT).incidents
     assert (incident.step, incident.module) == (2, "norm")
+
+
+def test_merged_micro_steps_are_not_taken_for_a_larger_batch_in_a_rescan():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with trainmon.TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
+        for step in range(46):
+            for _ in range(16):
+                model(torch.randn(4, 4)).sum().backward()
+            monitor.log(loss=3.0 if step >= 40 else 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    for rescan in (False, True):
+        spikes = [one for one in analyse(OUTPUT, rescan=rescan).incidents if one.rule == "spike"]
+        assert [(one.step, one.severity) for one in spikes] == [(40, "warning")]

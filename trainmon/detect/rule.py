@@ -64,11 +64,8 @@ def _shared(series: Series) -> Series:
 
 
 def _shared_series(layout: Layout) -> Sequence[Series]:
-    return list(map(_shared, layout.series)) if count_micro_steps(layout) > MICRO_STEP_BASELINES else layout.series
-
-
-def count_micro_steps(layout: Layout) -> int:
-    return 1 + max(filter(None, layout.fields.micro_steps), default=0)
+    has_more = max(filter(None, layout.fields.micro_steps), default=0) >= MICRO_STEP_BASELINES
+    return list(map(_shared, layout.series)) if has_more else layout.series
 
 
 class Baselines:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.rule import NOTHING, Flags, StepRule, count_micro_steps, floating_rows
+from trainmon.detect.rule import NOTHING, Flags, StepRule, floating_rows
 from trainmon.detect.rules.overflow import MASK_SHARE
 from trainmon.schema import kinds, records
 from trainmon.schema.findings import Severity
@@ -141,7 +141,7 @@ class Spike(StepRule):
         counts = record.values[:, records.NUMEL]
         rows = rows[(record.present[:, records.NUMEL] & (counts > 0))[rows]]
         slots = self.baselines.slots(record.layout)[rows]
-        size = np.log(counts[rows] * record.layout.derive(count_micro_steps))
+        size = np.log(counts[rows] * record.layout.derive(_micro_steps_apart))
         usual = self.baselines.table[:, SIZE][slots]
         if (usual == size).all():
             return 0.0
@@ -226,6 +226,11 @@ def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.
 
 def _activation_rows(layout: Layout) -> np.ndarray:
     return np.flatnonzero(layout.mask(kinds.ACTV, kinds.ACTV_GRAD))
+
+
+def _micro_steps_apart(layout: Layout) -> int:
+    """Count the activations' micro steps. Where those are merged, the batch's rows still have their own."""
+    return 1 + max((layout.series[row].micro_step or 0 for row in layout.derive(_activation_rows).tolist()), default=0)
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
