@@ -157,8 +157,9 @@ def test_a_schedule_that_splits_the_backward(two):
     jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
 
 
-def test_a_pipeline_of_ddp_stages(four):
-    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule="Schedule1F1B", data_parallel="ddp"))
+@pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleaved1F1B"])
+def test_a_pipeline_of_ddp_stages(four, schedule):
+    jobs.assert_harmless_and_quiet(four, partial(engines.pipeline, schedule=schedule, data_parallel="ddp"))
     jobs.assert_merges(jobs.single_process(clip=jobs.halve_gradients))
 
 

@@ -341,6 +341,7 @@ def assert_traced_to_the_block(ranks, build, fault, block):
         (incident,) = analyse("budget", rescan=rescan).incidents
         assert (incident.rule, incident.step, incident.module) == ("non_finite", 2, block)
         assert f"the {fault.fault} of {block}" in incident.message
+        assert incident.micro_step is None or incident.kind != "grad_unclipped"
         assert ("Any rank may have made it" in incident.message) == (incident.kind == "grad_unclipped")
         assert incident.rank == fault.rank or incident.kind == "grad_unclipped" or "ranks at once" in incident.message
 

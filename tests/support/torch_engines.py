@@ -135,7 +135,7 @@ def fsdp2_and_tensor_parallel(rank):
     return _job(model, torch.optim.AdamW(groups_of(model), **ADAM), rank // 2, 2, _halving(model))
 
 
-def pipeline(rank, schedule, data_parallel=None, renames=False):
+def pipeline(rank, schedule, data_parallel=None, renames=False, scales=False):
     mesh = mesh_of(pp=2, dp=dist.get_world_size() // 2)
     (place, replica), replicas = mesh.get_coordinate(), mesh["dp"].size()
     count = 4 if "Interleaved" in schedule else 2
@@ -153,7 +153,10 @@ def pipeline(rank, schedule, data_parallel=None, renames=False):
         pipelining.PipelineStage(module, place + 2 * index, count, device, group=mesh.get_group("pp"))
         for index, module in enumerate(modules)
     ]
-    runner = getattr(pipelining, schedule)(stages if count > 2 else stages[0], MICRO_STEPS, loss_of)
+    scaler = torch.amp.GradScaler("cpu", 256.0, enabled=scales)
+    runner = getattr(pipelining, schedule)(
+        stages if count > 2 else stages[0], MICRO_STEPS, lambda *pair: scaler.scale(loss_of(*pair))
+    )
     everything = nn.ModuleList(modules)
     optimizer = torch.optim.AdamW(groups_of(everything), **ADAM)
 
@@ -161,9 +164,11 @@ def pipeline(rank, schedule, data_parallel=None, renames=False):
         optimizer.zero_grad()
         x, target = map(torch.cat, zip(*batches(step, replica, replicas), strict=True))
         losses = []
+        scaler.scale(torch.ones(()))  # A stage without a loss must still make its scaler's scale.
         runner.step(x) if place == 0 else runner.step(target=target, losses=losses)
         halve_gradients(everything.parameters())
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         return losses
 
     return Job(modules if count > 2 else modules[0], optimizer, train)

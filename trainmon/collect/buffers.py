@@ -131,6 +131,7 @@ class StepBuffer:
     is_observed: bool = True
     spent: TimeSpent | None = None
     evidence: Evidence = field(default_factory=Evidence)
+    dropped: tuple[str, ...] = ()
 
     def keep_scalars_only(self) -> None:
         """Reduce the buffer to what a step that is not observed records."""
@@ -138,7 +139,8 @@ class StepBuffer:
         self.row_buffers, self.loop, self.resources, self.is_observed = list(own), None, None, False
 
     def drop(self, *unwanted: str) -> None:
-        """Remove every entry of the `unwanted` kinds."""
+        """Remove every entry of the `unwanted` kinds, and note these in `dropped`."""
+        self.dropped += unwanted
         for rows in self.row_buffers:
             rows.keep([series.kind not in unwanted for series in rows.series])
 

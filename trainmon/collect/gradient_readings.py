@@ -26,9 +26,9 @@ class ListReading(NamedTuple):
         rows, shapes, dtypes = self.readings
         return dict(zip(self.params, zip(repeat(self.table), rows, self.seqs, shapes, dtypes, self.specs), strict=True))
 
-    def rows_in_order(self, index: ModelIndex, kind: str, seq_of: Mapping[ParamInfo, int]) -> RowBuffer:
-        """Return a row for each target in `seq_of`, empty if this rank has no shard, so that ranks number alike."""
-        params, rows = index.targets_among(list(seq_of)), RowBuffer(self.table)
+    def rows_in_order(self, index: ModelIndex, kind: str, seq_of: Mapping[ParamInfo, int], stage: int) -> RowBuffer:
+        """Return a row for each target of `stage` in `seq_of`, even without a shard, so that ranks number alike."""
+        params, rows = [param for param in seq_of if param.stage == stage and param.is_target], RowBuffer(self.table)
         row_of, empty = dict(zip(self.params, self.readings.rows, strict=True)), self.table.reserve(1)
         readings = Readings(list(map(row_of.get, params, repeat(empty))), [None] * len(params), [""] * len(params))
         rows.add_many(index.series_of(params, kind), readings, map(seq_of.__getitem__, params))

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
+from operator import attrgetter
 from types import MethodType
 
 import torch
@@ -62,15 +63,15 @@ class GradientCollector(Collector):
 
         `_touched` maps the parameters that the running backward has reached to their `seq`, and `_touched_earlier`
         does so for the step's finished backwards. `_unreduced` holds each gradient's latest reading before reduction,
-        and `_for_norm` the readings from which `grad_norm` is computed. `_unclipped` is the latest of those, if a
-        sentinel step has no other reading from before the clipping.
+        and `_for_norm` the readings from which `grad_norm` is computed. `_unclipped` holds the latest of those for
+        each virtual stage, if a sentinel step has no other reading from before the clipping.
         """
         self._micro_step_of: dict[ParamInfo, int] = {}
         self._seen_before_reduce: set[ParamInfo] = set()
         self._touched: dict[ParamInfo, int] = {}
         self._touched_earlier: dict[ParamInfo, int] = {}
         self._unreduced, self._for_norm = GradientReadings(), GradientReadings()
-        self._unclipped: ListReading | None = None
+        self._unclipped: dict[int, ListReading] = {}
         self._micro_steps_reduced: list[bool] = []
         self._last_reduced: list[RowBuffer] = []
 
@@ -170,6 +171,9 @@ class GradientCollector(Collector):
         waiting = self._read_after_backward
         if self._finalized:
             waiting = [param for param in waiting if param not in self._finalized or param in touched]
+        # A schedule scales one stage's gradients while the next still runs.
+        if self._waited_for and self._setup.topology.virtual_stages > 1:
+            waiting = [param for param in waiting if param.stage in backward.stages or param not in self._waited_for]
         self._unreduced.add(self._read(waiting, shards.LOCAL_GRADIENT, touched))
         if self._per_micro_step:
             self._add_sums_so_far(touched)
@@ -216,7 +220,8 @@ class GradientCollector(Collector):
             if self._for_norm is self._unreduced:
                 self._for_norm = GradientReadings(dict(self._unreduced))
             self._for_norm.add(reading := self._read(params, shards.REDUCED_GRADIENT))
-            self._unclipped = None if self._steps.is_full or self._unreduced else reading
+            if not (self._steps.is_full or self._unreduced):
+                self._unclipped |= dict.fromkeys(map(_STAGE, params), reading)
 
     def _read(
         self, params: list[ParamInfo], fetch: shards.Fetch, seq_of: dict[ParamInfo, int] | None = None
@@ -280,12 +285,11 @@ class GradientCollector(Collector):
 
     def _unclipped_rows(self) -> list[RowBuffer]:
         """Return the rows that show where the backward made a NaN, which clipping spreads to all gradients."""
-        reading, self._unclipped = self._unclipped, None
-        if reading is None:
-            return []
-        rows = reading.rows_in_order(self._index, kinds.GRAD_UNCLIPPED, self._touched_earlier)
-        rows.micro_step = max(self._steps.buffer.micro_steps.values(), default=1) - 1
-        return [rows]
+        readings, self._unclipped = self._unclipped, {}
+        return [
+            reading.rows_in_order(self._index, kinds.GRAD_UNCLIPPED, self._touched_earlier, stage)
+            for stage, reading in readings.items()
+        ]
 
     def _unreduced_rows(self, params: list[ParamInfo]) -> list[RowBuffer]:
         self._note(kinds.GRAD_UNREDUCED, self._unreduced, targets := self._index.targets_among(params))
@@ -325,7 +329,7 @@ class GradientCollector(Collector):
             self._forget_readings()
         if self._is_norm_partial:
             buffer.drop(NORM_TERM, SHARDED_NORM_TERM)
-        elif self._has_norm and self._is_norm_shared:
+        elif self._has_norm and self._is_norm_shared and SHARDED_NORM_TERM not in buffer.dropped:
             buffer.new_rows().add_scalar("", 0.0, SHARDED_NORM_TERM)  # The reader needs a part from every rank.
         self._has_norm, self._is_norm_partial = self._has_norm and end is StepEnd.SPLIT, False
         del self._micro_steps_reduced[:-1]
@@ -336,6 +340,7 @@ class GradientCollector(Collector):
         self._hooks.follow([])
 
 
+_STAGE = attrgetter("stage")
 _NO_REDUCTION = "no known engine reduced the gradients, so their sum is unknown"
 _NO_BACKWARD = "no backward filled the gradients"
 _NOT_SHARDS = "some gradients are partial sums or experts', so the ranks' parts do not add up to it"

@@ -47,7 +47,7 @@ class _SeriesByKind(dict[str, Series]):
         self._name, self._stage = name, stage
 
     def __missing__(self, kind: str) -> Series:
-        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kinds.spec(kind).explains else None))
+        return self.setdefault(kind, Series(kind, self._name, self._stage, 0 if kinds.spec(kind).is_per_call else None))
 
 
 class ParamInfo:

@@ -1,7 +1,7 @@
 """This module folds the episodes of all rules and ranks into incidents, ranked by what broke first."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainmon.detect.cross_rank.rule import CrossRankRule
@@ -61,19 +61,13 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
     An episode joins an incident that can explain it, or else begins one. The first episode of a group is the origin.
     """
     rules, episodes = list(RULES), list(episodes)
-    last_micro_steps = dict(sorted(episode.order[:2] for episode in episodes))
-
-    def order_of(episode: Episode) -> tuple[Any, ...]:
-        """Place a finding across ranks, which knows no micro step, after the last if it is of a weight's gradient."""
-        step, micro_step, phase, *rest = episode.order
-        is_late = issubclass(_rule_of(episode), CrossRankRule) and phase >= Phase.WEIGHT_GRADIENT
-        return step, last_micro_steps[step] if is_late else micro_step, phase, *rest
+    order_of = _order_among(episodes)
 
     def precedence(episode: Episode) -> tuple[Any, ...]:
         name, rule = episode.origin.rule, _rule_of(episode)
         # Within a step and severity, the turns are: 0, a mistake in the loop; 1, a lasting fault or a bad batch, either
         # of which explains a spike; 2, any other fault; 3, a mistake that another fault may explain.
-        goes_first = rule.is_lasting or (episode.origin.kind == kinds.ACTV and episode.origin.name.startswith(".input"))
+        goes_first = rule.is_lasting or _is_of_the_batch(episode.origin)
         turn = (3 if rule.follows else 0) if rule.is_mistake else 1 if goes_first and _level(episode) else 2
         number = rules.index(name) if name in rules else len(rules)
         return episode.origin.step, not episode.explains, _level(episode), turn, order_of(episode), number
@@ -117,6 +111,36 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
         else:
             host.add(episode, is_habit)
     return _merge_passed(groups)
+
+
+def _order_among(episodes: list[Episode]) -> Callable[[Episode], tuple[Any, ...]]:
+    """Return a causal sort key that allows for weight gradients, which are sums over unknown micro steps.
+
+    Such a sum is placed after the last micro step if it is held against other ranks or pipeline stages. So is a fault
+    that a backward has brought in from that sum's stage, which may have had a sentinel step and so shows nothing else.
+    """
+    orders = [episode.order for episode in episodes]
+    last_micro_steps = dict(sorted(order[:2] for order in orders))
+    sums = ((order[0], order[3:5]) for order in orders if order[2] == Phase.WEIGHT_GRADIENT)
+    # A later stage has a lower key, so each step keeps its last stage.
+    last_stages = dict(sorted(sums, reverse=True)) if any(one.origin.pp_stage for one in episodes) else {}
+
+    def order_of(episode: Episode) -> tuple[Any, ...]:
+        step, micro_step, phase, *rest = episode.order
+        is_late = phase >= Phase.WEIGHT_GRADIENT and issubclass(_rule_of(episode), CrossRankRule)
+        if step in last_stages:
+            if phase == Phase.BACKWARD and episode.inherited and episode.order[3:5] > last_stages[step]:
+                phase = Phase.WEIGHT_GRADIENT
+            is_late |= phase >= Phase.WEIGHT_GRADIENT
+        return step, last_micro_steps[step] if is_late else micro_step, phase, *rest
+
+    return order_of
+
+
+def _is_of_the_batch(finding: Finding) -> bool:
+    """Return whether `finding` is of the first stage's input. A later stage's is what the stage before has made."""
+    is_first_stage = not (finding.pp_stage or finding.vpp_stage)
+    return is_first_stage and finding.kind == kinds.ACTV and finding.name.startswith(".input")
 
 
 def _merge_passed(groups: list[list[Episode]]) -> list[list[Episode]]:

@@ -137,9 +137,7 @@ class TrainingSetup:
 
     @property
     def spares_local_gradients(self) -> bool:
-        """Return whether no engine changes the local gradients before the step's last backward ends."""
-        if self.topology.virtual_stages > 1:  # A schedule scales one stage's gradients while the next still runs.
-            return False
+        """Return whether no engine changes the local gradients before their stage's last backward ends."""
         reducers = [engine for engine in self._engines if engine.has_reducer]
         return all(engine.reduces_copies for engine in reducers) if reducers else self.needs_no_reduction
 

@@ -123,8 +123,7 @@ GRAD_UNREDUCED_EARLIER = _add(
     "grad_unreduced_earlier", _gradient(Phase.WEIGHT_GRADIENT, is_per_call=True, explains=GRAD_UNREDUCED)
 )
 GRAD_UNCLIPPED = _add(
-    "grad_unclipped",
-    _gradient(Phase.WEIGHT_GRADIENT, subject="the reduced gradient of {name}", is_per_call=True, explains=GRAD_REDUCED),
+    "grad_unclipped", _gradient(Phase.WEIGHT_GRADIENT, subject="the reduced gradient of {name}", explains=GRAD_REDUCED)
 )
 PARAM_ORIGIN = _add("param_origin", _weights(Phase.WEIGHTS, "{name}", has_checksum=True))
 PARAM_UPDATED = _add("param_updated", _weights(subject="{name} after the update", has_checksum=True))
