@@ -13,6 +13,7 @@ from torch.distributed import fsdp
 
 import trainmon
 from tests.support import OUTPUT
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import assert_harmless, simple_loop, with_adamw
 from tests.support.models import fault_at, mixer_net, monitored_run, train_step
 from trainmon import TrainerMon, TrainingAnomaly
@@ -51,6 +52,18 @@ def test_stop_raises_before_the_weights_are_spoilt_and_the_loop_may_go_on(more, 
         train_step(model, optimizer)
         assert monitor.state_dict()["step"] == 3
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("stepped", [0, 1], ids=["in a sentinel step", "before its own optimizer"])
+def test_a_stop_at_a_gradient_that_the_loop_has_spoilt_is_recorded(stepped):
+    model = mixer_net()
+    optimizers = [torch.optim.AdamW(part.parameters()) for part in (model.first, model.last)]
+    config = STOP if stepped else {**STOP, **SPARSE}
+    with full_steps_at(()), TrainerMon(config).set_monitor(model, optimizers), pytest.raises(TrainingAnomaly):
+        model(torch.randn(5, 4)).sum().backward()
+        model.first.bias.grad.fill_(math.nan)
+        optimizers[stepped].step()
+    assert [(one.rule, one.name) for one in analyse(OUTPUT).incidents] == [("non_finite", "first.bias")]
 
 
 def test_stop_works_within_a_closure_and_outside_strict_mode(monkeypatch):

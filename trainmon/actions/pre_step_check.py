@@ -81,7 +81,7 @@ class PreStepCheck:
             guard("the debugger", _open_debugger)(incident)
         if "stop" in self._actions:
             if gradients is not None:
-                self._steps.keep_if_unobserved(gradients)
+                self._steps.keep_with(gradients)
             abandon_step()
             self._flush()
             raise TrainingAnomaly(incident, bundle)

@@ -455,11 +455,12 @@ class StepTracker:
             self._unlogged = None
             self._send(buffer)
 
-    def keep_if_unobserved(self, rows: RowBuffer) -> None:
-        """Add `rows` to the open step and mark it for delivery, if the config would leave that step out."""
-        if not self._is_kept:
-            self._is_kept = True
-            self._buffer.row_buffers.append(rows)
+    def keep_with(self, rows: RowBuffer) -> None:
+        """Add those of `rows` that the open step lacks, and deliver that step even if the config would leave it out."""
+        known = {series for own in self._buffer.row_buffers for series in own.series}
+        rows.keep([series not in known for series in rows.series])
+        self._buffer.row_buffers.append(rows)
+        self._is_kept = True
 
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:
