@@ -4,7 +4,9 @@ import signal
 
 import pytest
 
+import trainmon
 from tests.lifecycle.scripts import ALONE, stall_after
+from tests.support import OUTPUT
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
@@ -29,6 +31,12 @@ def test_a_hang_is_raised_live_with_the_stack(hang, phase, line, start, verdict)
         assert "train.py:" in text.partition("Stack: ")[2]
     process.kill()
     assert (verdict()["status"], verdict()["found"]) == ("killed", [("stalled", "critical"), ("killed", "critical")])
+
+
+def test_the_steps_before_a_hang_are_written_while_it_lasts(start):
+    source = "monitor.reconfigure(record_interval=100); train(20); monitor.flush(); say_and_sleep()"
+    start(ALONE + source, stall_after(1)).wait_for("critical: stalled")
+    wait_for(lambda: {15, 19} <= set(trainmon.load(OUTPUT, kinds="actv").step))
 
 
 def test_a_stall_that_passes_is_info_and_makes_such_pauses_usual(start, verdict):

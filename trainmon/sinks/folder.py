@@ -86,11 +86,10 @@ class FolderSink(Sink):
         is_resumed = self._context.metadata.attempt > 0
         is_whole = is_late or (record.is_observed and schedule.admit(record, is_resumed, sparseness))
         self._csv.steps_per_file = schedule.steps_per_file
-        for earlier in schedule.around_incident() if begins_incident else ():
-            if earlier is record:
-                is_whole = True
-            elif self._quota.has_room_for_context:
-                writes += self._quota.admit(self._rows(earlier, lambda kind: not kinds.spec(kind).is_value), True)
+        if begins_incident:
+            omitted = schedule.around_incident()
+            is_whole |= any(one is record for one in omitted)
+            writes += self._context_writes([one for one in omitted if one is not record])
         is_near = schedule.is_near_incident and (begins_incident or self._quota.has_room_for_context)
         if sparseness > 1:
             self._errors.not_observed(
@@ -103,6 +102,14 @@ class FolderSink(Sink):
         return writes + self._quota.admit(
             self._rows(record, lambda kind: is_whole or kinds.spec(kind).is_value), is_near
         )
+
+    def _context_writes(self, omitted: list[StepRecord]) -> list[Write]:
+        """Return the tensors of the steps that led up to an incident, as far as the quota has room."""
+        writes = []
+        for record in omitted:
+            if self._quota.has_room_for_context:
+                writes += self._quota.admit(self._rows(record, lambda kind: not kinds.spec(kind).is_value), True)
+        return writes
 
     def heartbeat(self, status: Status) -> None:
         earlier, self._status = self._status, status
@@ -143,6 +150,9 @@ class FolderSink(Sink):
         episodes = self._context.episodes
         lines = self._journal.started(episodes) + self._journal.judged(episodes, self._context.judged)
         writes = [Write(self._folder / names.JOURNAL_FILE, lines)] if lines else []
+        # A crash or a stall is an incident too, although no step's rules find it.
+        if (status := self._status) and (status.open_stall or (status.ending and status.ending.is_crash)):
+            writes += self._context_writes(self._schedule.around_incident())
         self._files.submit(writes + self._metadata_write())
         if wait:
             self._files.flush()
