@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 import trainmon
 from tests.support import OUTPUT, jobs
@@ -34,6 +35,26 @@ def test_a_backward_nan_in_a_sentinel_step_is_not_blamed_on_the_stage_before(two
     for rescan in (False, True):
         (incident,) = analyse(OUTPUT, rescan=rescan).incidents
         assert (incident.rank, incident.module, incident.kind) == (fault.rank, "blocks.2", "grad_unreduced")
+
+
+def nan_in_the_second_micro_step(rank, step, job):
+    if (rank, step) == (0, 2):
+        act = job.model[0].blocks["0"].act
+        act.register_forward_hook(lambda *_: setattr(act, "fault", "backward"))
+
+
+def test_a_nan_that_clipping_has_spread_comes_after_every_micro_step(two):
+    build = partial(engines.pipeline, schedule="ScheduleInterleavedZeroBubble", clip=clip_by_the_whole_norm)
+    two(jobs.run_job, build, {"format": "csv"}, nan_in_the_second_micro_step, 3)
+    (incident,) = analyse(OUTPUT).incidents
+    assert (incident.rank, incident.module) == (0, "blocks.0.act")
+
+
+def clip_by_the_whole_norm(parameters):
+    parameters = list(parameters)
+    squares = sum(one.grad.square().sum() for one in parameters)
+    torch.distributed.all_reduce(squares)
+    torch.nn.utils.clip_grads_with_norm_(parameters, jobs.CLIP, squares.sqrt())
 
 
 def test_each_sharded_stage_of_a_rank_shows_its_own_backward(four):

@@ -135,7 +135,7 @@ def fsdp2_and_tensor_parallel(rank):
     return _job(model, torch.optim.AdamW(groups_of(model), **ADAM), rank // 2, 2, _halving(model))
 
 
-def pipeline(rank, schedule, data_parallel=None, renames=False, scales=False):
+def pipeline(rank, schedule, data_parallel=None, renames=False, scales=False, clip=halve_gradients):
     mesh = mesh_of(pp=2, dp=dist.get_world_size() // 2)
     (place, replica), replicas = mesh.get_coordinate(), mesh["dp"].size()
     count = 4 if "Interleaved" in schedule else 2
@@ -166,7 +166,7 @@ def pipeline(rank, schedule, data_parallel=None, renames=False, scales=False):
         losses = []
         scaler.scale(torch.ones(()))  # A stage without a loss must still make its scaler's scale.
         runner.step(x) if place == 0 else runner.step(target=target, losses=losses)
-        halve_gradients(everything.parameters())
+        clip(everything.parameters())
         scaler.step(optimizer)
         scaler.update()
         return losses

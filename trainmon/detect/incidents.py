@@ -119,20 +119,23 @@ def _order_among(episodes: list[Episode]) -> Callable[[Episode], tuple[Any, ...]
     Such a sum is placed after the last micro step if it is held against other ranks or pipeline stages. So is a fault
     that a backward has brought in from that sum's stage, which may have had a sentinel step and so shows nothing else.
     """
-    orders = [episode.order for episode in episodes]
-    last_micro_steps = dict(sorted(order[:2] for order in orders))
-    sums = ((order[0], order[3:5]) for order in orders if order[2] == Phase.WEIGHT_GRADIENT)
-    # A later stage has a lower key, so each step keeps its last stage.
-    last_stages = dict(sorted(sums, reverse=True)) if any(one.origin.pp_stage for one in episodes) else {}
+    is_piped = any(episode.origin.pp_stage for episode in episodes)
+    last_micro_steps: dict[int, int] = {}
+    # These are the stages of each step whose fault shows first in such a sum. A later stage has a lower key.
+    summing: dict[int, set[tuple[int, int]]] = {}
+    for step, micro_step, phase, virtual_stage, stage, *_ in (episode.order for episode in episodes):
+        last_micro_steps[step] = max(micro_step, last_micro_steps.get(step, micro_step))
+        if is_piped and phase == Phase.WEIGHT_GRADIENT:
+            summing.setdefault(step, set()).add((virtual_stage, stage))
 
     def order_of(episode: Episode) -> tuple[Any, ...]:
-        step, micro_step, phase, *rest = episode.order
-        is_late = phase >= Phase.WEIGHT_GRADIENT and issubclass(_rule_of(episode), CrossRankRule)
-        if step in last_stages:
-            if phase == Phase.BACKWARD and episode.inherited and episode.order[3:5] > last_stages[step]:
-                phase = Phase.WEIGHT_GRADIENT
-            is_late |= phase >= Phase.WEIGHT_GRADIENT
-        return step, last_micro_steps[step] if is_late else micro_step, phase, *rest
+        step, micro_step, phase, virtual_stage, stage, *rest = episode.order
+        has_later_sum = any(other < (virtual_stage, stage) for other in summing.get(step, ()))
+        if phase == Phase.BACKWARD and episode.inherited and has_later_sum:
+            phase = Phase.WEIGHT_GRADIENT
+        if phase >= Phase.WEIGHT_GRADIENT and (is_piped or issubclass(_rule_of(episode), CrossRankRule)):
+            micro_step = last_micro_steps[step]
+        return step, micro_step, phase, virtual_stage, stage, *rest
 
     return order_of
 
