@@ -183,4 +183,15 @@ def test_a_fault_that_goes_on_over_thinned_steps_is_one_incident_in_a_rescan():
 def test_a_step_that_was_not_written_is_named_as_a_reason_for_no_rows(caplog):
     monitored_run({"record_interval": 2})
     assert trainmon.load(OUTPUT, kinds="actv", steps=1).empty
-    assert "not every step's tensors are written" in caplog.text
+    assert "check steps. A run may leave out the tensors" in caplog.text
+
+
+@pytest.mark.parametrize(("error", "steps"), [(IndexError, [0, *range(14, 20)]), (KeyboardInterrupt, [0])])
+def test_the_steps_before_a_crash_are_written(error, steps):
+    def fail(step, model):
+        if step == 20:
+            raise error
+
+    with pytest.raises(error):
+        monitored_run({"record_interval": 100}, 21, fail)
+    assert trainmon.load(OUTPUT, kinds="actv", names=".input").step.tolist() == steps

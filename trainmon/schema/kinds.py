@@ -63,6 +63,11 @@ class KindSpec:
         return self.signal or self.collected_by
 
     @property
+    def merges_micro_steps(self) -> bool:
+        """Return whether a budget writes one row for a step's micro steps. A checksum cannot be pooled."""
+        return self.is_per_call and not (self.has_checksum or self.explains)
+
+    @property
     def is_histogram(self) -> bool:
         return BIN_COLUMNS[0] in self.measures
 

@@ -40,9 +40,7 @@ def _stacked(shapes: list[Shape | None]) -> Shape | None:
 def _plan(layout: Layout) -> _Merge | None:
     groups: dict[Series, list[int]] = {}
     for row, series in enumerate(layout.series):
-        entry = kinds.spec(series.kind)
-        # A checksum cannot be pooled, and the ranks' batches are compared by theirs.
-        is_pooled = entry.is_per_call and not (entry.has_checksum or entry.explains)
+        is_pooled = kinds.spec(series.kind).merges_micro_steps
         groups.setdefault(series._replace(micro_step=0) if is_pooled else series, []).append(row)
     if len(groups) == len(layout):
         return None

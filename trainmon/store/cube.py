@@ -71,6 +71,7 @@ class Cubes:
         self._index = index
         self._cached = lru_cache(maxsize=6)(self._build)
         self._cached_layers = lru_cache(maxsize=32)(self._list_layers)
+        self._cached_steps = lru_cache(maxsize=32)(self._list_steps)
         self._lock = threading.Lock()
 
     def get(self, kind: str, op: str, span: Span = EVERY_STEP, label: str | None = None) -> Cube:
@@ -97,7 +98,10 @@ class Cubes:
             raise InputError(f"op: {kind} has no {op!r}{suggest(op, ops[kind])}")
 
     def steps(self, kind: str) -> np.ndarray:
-        """Return the current steps at which any rank has a row of `kind`."""
+        """Return the current steps at which any rank has a row of `kind`. Do not change the array."""
+        return self._cached_steps(kind, self._index.version)
+
+    def _list_steps(self, kind: str, version: int) -> np.ndarray:
         every = (segment.steps[segment.steps < stop] for _, stop, segment in self._index.segments_of(kind))
         return np.unique(np.concatenate([np.empty(0, int), *every]))
 
@@ -179,7 +183,7 @@ class Cubes:
         values, present = np.zeros(shape, np.float32), np.zeros(shape, bool)
         rows = {layer: row for row, layer in enumerate(layers)}
         for folder, stop, segment in found:
-            is_merged = kinds.spec(kind).is_per_call and folder.metadata.config.get("budget") is not None
+            is_merged = kinds.spec(kind).merges_micro_steps and folder.metadata.config.get("budget") is not None
             for codes, at, numbers in _points(segment, op, is_merged):
                 stage = self._stage(kind, folder.pp_stage)
                 row = np.array([rows.get((*name, stage), -1) for name in segment.names])[codes]

@@ -53,9 +53,10 @@ def load(
         raise InputError(f"names: {error}") from None
     if notes and frame.empty:
         raise InputError(notes[0])
-    filters = {"ranks": ranks, "names": names, "steps, as not every step's tensors are written": steps}
+    filters = {"ranks": ranks, "names": names, "steps": steps}
     if frame.empty and (given := [key for key, one in filters.items() if one is not None]):
-        notes.append(f"load found no row; check {' and '.join(given)}")
+        thinning = "" if steps is None else ". A run may leave out the tensors of some steps"
+        notes.append(f"load found no row; check {' and '.join(given)}{thinning}")
     for note in dict.fromkeys(notes):
         logger.warning("trainmon: %s", note)
     return frame
