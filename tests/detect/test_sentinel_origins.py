@@ -199,3 +199,19 @@ def test_merged_micro_steps_are_not_taken_for_a_larger_batch_in_a_rescan():
     for rescan in (False, True):
         spikes = [one for one in analyse(OUTPUT, rescan=rescan).incidents if one.rule == "spike"]
         assert [(one.step, one.severity) for one in spikes] == [(40, "warning")]
+
+
+@pytest.mark.parametrize("way", ["forward", "backward"])
+def test_a_spike_in_a_full_step_after_a_long_gap_is_named_to_its_layer(way):
+    def scale(module, x):
+        return module.gain * x if way == "forward" else x.detach() + module.gain * (x - x.detach())
+
+    def make_model():
+        block = nn.Sequential(nn.Linear(16, 16), Apply(scale, gain=1), nn.Linear(16, 16))
+        return nn.Sequential(classifier(outputs=16), block, nn.Linear(16, 4))
+
+    with full_steps_at({*range(32), 60, 90}):
+        Loop(91, make_model, before=at(90, lambda loop: setattr(loop.model[1][1], "gain", 1e3)), config=SPARSE).run()
+    for rescan in (False, True):
+        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
+        assert (incident.rule, incident.step, incident.module) == ("spike", 90, "1.1")

@@ -221,6 +221,20 @@ def test_what_grows_slowly_between_full_steps_is_no_spike_and_no_growth():
     assert verdict() == []
 
 
+@pytest.mark.parametrize(("steps", "found"), [([256], []), (range(256, 275), ["growth"])], ids=["one batch", "lasting"])
+def test_one_large_value_after_a_gap_is_no_growth_but_brings_on_full_steps(steps, found):
+    def make_model():
+        inner = nn.Sequential(nn.Linear(16, 16), Apply(lambda module, x: x * module.gain, gain=1.0), nn.LayerNorm(16))
+        return nn.Sequential(nn.Sequential(inner), classifier())
+
+    def before(loop):
+        loop.model[0][0][1].gain = 100 if loop.step in steps else 1
+
+    run(Loop(275, make_model, before=before))
+    assert [rule for rule, *_ in verdict()] == found
+    assert 260 in full_steps(trainmon.load(OUTPUT))
+
+
 def test_a_short_last_batch_in_a_full_step_is_no_spike():
     def loss(output, labels):
         """A mean over a batch that is 16 times smaller has four times the noise."""

@@ -100,7 +100,10 @@ class Baselines:
         """
         slots = self.slots(record.layout)
         gaps = self.gaps[slots]
-        self.gaps += (counts_thinned or self.gaps > 0) if record.is_thinned else record.is_sentinel
+        if record.is_thinned and not counts_thinned:
+            self.gaps[self.gaps > 0] += 1
+        elif record.is_thinned or record.is_sentinel:
+            self.gaps += 1
         self.gaps[slots] = 0
         return gaps
 

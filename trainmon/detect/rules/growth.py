@@ -51,6 +51,11 @@ class Growth(StepRule):
         """`has_no_floor` is set by a negative loss, such as a likelihood, which may sink and steepen without end."""
 
         has_no_floor: bool = False
+        # The first value after a gap would be a finding, if further steps were to bear it out.
+        has_doubt: bool = False
+
+    def is_suspicious(self, record: StepRecord) -> bool:
+        return self.memory.has_doubt
 
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, stats, floor, is_output, is_error = record.layout.derive(_watched)
@@ -65,8 +70,9 @@ class Growth(StepRule):
         state = self.baselines.table[slots]
         is_noisy = is_error | (stats == records.MEAN)
         steps = 1 + self.baselines.close_gaps(record, counts_thinned=True)[rows]
-        _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
+        held_back = _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
         excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
+        self.memory.has_doubt = bool(((held_back > 0) & (excess + held_back / math.log(self.args.ratio) > 1)).any())
         self.memory.has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
         if self.memory.has_no_floor:
             excess[is_noisy] = 0
@@ -82,14 +88,19 @@ class Growth(StepRule):
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
 
-def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> None:
-    """Learn each series' new `level`, which has come after its number of `steps`."""
+def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Learn each series' new `level`, which has come after its number of `steps`, and return what was held back.
+
+    One value may be an odd batch's, so beyond what the steps explain it lifts a level no more than without a gap.
+    """
     steps = np.where(state[:, SEEN] < WARM_UP, 1, steps)
     seen = state[:, SEEN] = state[:, SEEN] + steps
     reach = MOST_PULL * np.sqrt(steps)
     pull = np.minimum(np.maximum(level - state[:, LEVEL], -reach), reach)
-    state[:, LEVEL] += (1 - (1 - rate) ** steps) * pull
+    pulled = state[:, LEVEL] + (1 - (1 - rate) ** steps) * pull
     allowed = state[:, CEILING] + np.log1p(steps / (seen + 1 - steps))
+    held_back = np.maximum(pulled - np.maximum(state[:, LEVEL], allowed) - rate * MOST_PULL, 0) * (steps > 1)
+    state[:, LEVEL] = pulled - held_back
     state[:, CEILING] = np.maximum(state[:, CEILING], np.minimum(state[:, LEVEL], allowed))
     if len(young := (seen <= WARM_UP).nonzero()[0]):
         is_new = young[seen[young] == 1]
@@ -97,6 +108,7 @@ def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.nd
         # During the warm-up, tensors rise faster than MOST_PULL lets the level follow.
         state[young, LEVEL] += 0.5 * np.maximum(level[young] - state[young, LEVEL], 0)
         state[young, CEILING] = np.maximum(state[young, LEVEL], floor[young])
+    return held_back
 
 
 def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:

@@ -23,6 +23,8 @@ LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 OVER_PEAK = 0.5
 # A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
+# A series that warms up shares in a spike if it has risen by this share of the spike's logarithm since its last value.
+ALIKE = 0.75
 # A spike does harm if a tensor reaches this many times its level within SUDDEN steps; noise blurs a hundredfold jump.
 HARMFUL_RATIO, SUDDEN = 80, 3
 # A spike also does harm if the loss, or the size of the batch, stays high for this many steps.
@@ -52,6 +54,16 @@ class _High(NamedTuple):
     size: np.ndarray
     usual: np.ndarray
     steps: np.ndarray
+
+
+class _Young(NamedTuple):
+    """A `_Young` describes a step's rows whose series warm up. `last` is the level of each before, or else zero."""
+
+    rows: np.ndarray
+    stats: np.ndarray
+    roles: np.ndarray
+    level: np.ndarray
+    last: np.ndarray
 
 
 class Spike(StepRule):
@@ -94,7 +106,7 @@ class Spike(StepRule):
     def judge(self, record: StepRecord, usable: np.ndarray) -> Flags:
         rows, roles, leeway, stats = record.layout.derive(_watched)
         if (is_stale := self.baselines.close_gaps(record, counts_thinned=False) > LONGEST_GAP).any():
-            self.baselines.table[self.baselines.slots(record.layout)[is_stale], :WINDOW] = 0
+            self.baselines.table[self.baselines.slots(record.layout)[is_stale, None], [SEEN, STREAK, SIZE]] = 0
         # Files without element counts have no RMS, so the norm stands in for it.
         if not (is_present := record.present[rows, stats]).all():
             stats = np.where(is_present | (stats == records.MEAN), stats, records.NORM)
@@ -111,8 +123,9 @@ class Spike(StepRule):
 
         # The rule works column by column, which is fastest if each column is contiguous.
         state = np.asfortranarray(self.baselines.table.take(slots, axis=0)[:, : BEFORE_LAST + 1])
-        armed = state[:, SEEN] >= WARM_UP
+        armed, young = state[:, SEEN] >= WARM_UP, None
         if not armed.all():
+            young = _Young(*(one[~armed] for one in (rows, stats, roles, level, state[:, LEVEL])))
             self._warm_up(slots[~armed], level[~armed])
             rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
         least = self._least[roles]
@@ -133,7 +146,20 @@ class Spike(StepRule):
         is_steep = (level - state[:, LEVEL] >= np.log(HARMFUL_RATIO)) & ~is_minor
         high = _High(rows[flagged], roles[flagged], np.exp(level[flagged]), expected, state[flagged, STREAK])
         severity: Severity | None = None if _harms(record, high, is_steep[flagged]) else "info"
-        return Flags(high.rows, stats[flagged], expected, severity=severity)
+        flags = Flags(high.rows, stats[flagged], expected, severity=severity)
+        return flags if young is None else self._with_young(flags, high, young)
+
+    def _with_young(self, flags: Flags, high: _High, young: _Young) -> Flags:
+        """Add the young series that have jumped with the flagged ones, since the spike may have begun there."""
+        rise, joins = young.level - young.last, np.zeros(len(young.rows), bool)
+        for family in ([ACTIVATION], range(WHOLE_GRADIENT, REDUCED + 1)):
+            if len(jumps := np.log(high.size / high.usual)[np.isin(high.roles, family)]):
+                joins |= np.isin(young.roles, family) & (rise > ALIKE * np.median(jumps))
+        joins &= (young.last != 0) & (rise > self._least[young.roles])
+        added = young.rows[joins], young.stats[joins], np.exp(young.last[joins])
+        rows, stats, expected = map(np.concatenate, zip(flags[:3], added, strict=True))
+        order = rows.argsort()
+        return flags._replace(rows=rows[order], stats=stats[order], expected=expected[order])
 
     def _shrinkage(self, record: StepRecord) -> float:
         """Return `max(0, log(usual batch size / this batch size))`, estimated from the activations' element counts."""
@@ -152,6 +178,7 @@ class Spike(StepRule):
     def _warm_up(self, slots: np.ndarray, level: np.ndarray) -> None:
         table = self.baselines.table
         table[slots, WINDOW + table[slots, SEEN].astype(int)] = level
+        table[slots, LEVEL] = level
         table[slots, SEEN] += 1
         full = slots[table[slots, SEEN] == WARM_UP]
         if len(full):
