@@ -70,9 +70,9 @@ class Growth(StepRule):
         state = self.baselines.table[slots]
         is_noisy = is_error | (stats == records.MEAN)
         steps = 1 + self.baselines.close_gaps(record, counts_thinned=True)[rows]
-        held_back = _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
+        untrusted = _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
         excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
-        self.memory.has_doubt = bool(((held_back > 0) & (excess + held_back / math.log(self.args.ratio) > 1)).any())
+        self.memory.has_doubt = untrusted > math.log(self.args.ratio)
         self.memory.has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
         if self.memory.has_no_floor:
             excess[is_noisy] = 0
@@ -88,19 +88,22 @@ class Growth(StepRule):
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
 
-def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Learn each series' new `level`, which has come after its number of `steps`, and return what was held back.
+def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> float:
+    """Learn each series' new `level`, which has come after its number of `steps`.
 
     One value may be an odd batch's, so beyond what the steps explain it lifts a level no more than without a gap.
+    Return how far over its ceiling such a value would have lifted a level, at most.
     """
     steps = np.where(state[:, SEEN] < WARM_UP, 1, steps)
     seen = state[:, SEEN] = state[:, SEEN] + steps
     reach = MOST_PULL * np.sqrt(steps)
     pull = np.minimum(np.maximum(level - state[:, LEVEL], -reach), reach)
-    pulled = state[:, LEVEL] + (1 - (1 - rate) ** steps) * pull
+    pulled, untrusted = state[:, LEVEL] + (1 - (1 - rate) ** steps) * pull, 0.0
     allowed = state[:, CEILING] + np.log1p(steps / (seen + 1 - steps))
-    held_back = np.maximum(pulled - np.maximum(state[:, LEVEL], allowed) - rate * MOST_PULL, 0) * (steps > 1)
-    state[:, LEVEL] = pulled - held_back
+    if len(late := (steps > 1).nonzero()[0]):
+        untrusted = float((pulled - allowed)[late].max())
+        pulled[late] = np.minimum(pulled, np.maximum(state[:, LEVEL], allowed) + rate * MOST_PULL)[late]
+    state[:, LEVEL] = pulled
     state[:, CEILING] = np.maximum(state[:, CEILING], np.minimum(state[:, LEVEL], allowed))
     if len(young := (seen <= WARM_UP).nonzero()[0]):
         is_new = young[seen[young] == 1]
@@ -108,7 +111,7 @@ def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.nd
         # During the warm-up, tensors rise faster than MOST_PULL lets the level follow.
         state[young, LEVEL] += 0.5 * np.maximum(level[young] - state[young, LEVEL], 0)
         state[young, CEILING] = np.maximum(state[young, LEVEL], floor[young])
-    return held_back
+    return untrusted
 
 
 def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
