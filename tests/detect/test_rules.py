@@ -222,3 +222,33 @@ def test_a_rank_that_made_a_nan_outranks_one_that_received_it():
     received = judged([{Series("actv", "a.input", 0, 0): NAN, OUTPUT: NAN}], rank=0)[1]
     made = judged([{Series("actv", "a.input", 0, 0): 1, OUTPUT: NAN}], rank=1)[1]
     assert rank_incidents(received + made)[0].rank == 1
+
+
+@pytest.mark.parametrize(
+    ("pp_stage", "vpp_stage", "severity"), [(0, 0, "warning"), (1, 0, "info"), (0, 1, "info")], ids=str
+)
+def test_only_the_first_stage_s_input_is_a_batch_that_must_be_steady(pp_stage, vpp_stage, severity):
+    steps = [{Series("actv", ".input", vpp_stage, 0): size} for size in [1.0] * 30 + [10.0] * 4 + [1.0]]
+    assert [episode.severity for episode in judged(steps, pp_stage=pp_stage, rules=["spike"])[1]] == [severity]
+
+
+@pytest.mark.parametrize(("pp_stage", "found"), [(0, [".input"]), (1, [])])
+def test_a_later_stage_s_input_may_grow_towards_large_targets_as_a_batch_may_not(pp_stage, found):
+    def step(size):
+        tensor = {"norm": 8 * size, "numel": 64}
+        error = {"norm": 100.0, "numel": 64, "absmax": 50.0}
+        outputs = {Series("actv", ".output", 0, 0): tensor, Series("actv_grad", ".output", 0, 0): error}
+        return {Series("actv", ".input", 0, 0): tensor, **outputs}
+
+    steps = [step(1.15 ** max(0, number - 30)) for number in range(70)]
+    assert [episode.origin.name for episode in judged(steps, pp_stage=pp_stage, rules=["growth"])[1]] == found
+
+
+@pytest.mark.parametrize(("loss", "has_doubt"), [(1.0, True), (-1.0, False)])
+def test_a_gradient_norm_after_a_gap_raises_no_doubt_where_the_loss_has_no_floor(loss, has_doubt):
+    config, runner = MonitorConfig(alert={"rules": ["growth"]}).alert, RuleRunner(0, 0)
+    runner.configure(config.build_rules(), config.build_mutes())
+    for step in range(301):
+        norm = {Series("scalars", "grad_norm"): 1e4 if step == 300 else 1.0} if step % 300 < 30 else {}
+        runner.judge(last := record(step, {LOSS: loss, Series("scalars", "full_step"): float(bool(norm)), **norm}))
+    assert bool(runner.suspicions(last)) == has_doubt

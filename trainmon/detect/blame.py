@@ -106,7 +106,7 @@ def find_origin(record: StepRecord, flagged: list[int], places: np.ndarray, pp_s
     first = flagged[0]
     series, phase = record.layout.series, Phase(places[first, 1])
     if phase == Phase.FORWARD:
-        return _forward(record, first, is_first_stage=not (pp_stage or series[first].vpp_stage))
+        return _forward(record, first, pp_stage)
     if phase == Phase.BACKWARD:
         return _backward(record, flagged, places)
     if phase == Phase.WEIGHT_GRADIENT and record.is_sentinel:
@@ -170,7 +170,7 @@ def _parent(children: list[str], modules: set[str]) -> str | None:
     return max(holders, key=len, default=None)
 
 
-def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
+def _forward(record: StepRecord, row: int, pp_stage: int) -> Blame:
     if record.layout.series[row].kind != kinds.ACTV:
         return Blame(row, "forward", module_of(record.layout.series[row]))
     module, side = split_slot(record.layout.series[row].name)
@@ -180,7 +180,7 @@ def _forward(record: StepRecord, row: int, is_first_stage: bool) -> Blame:
     parent = _parent([module], modules)
     if parent is not None:
         return Blame(row, "forward", parent, between=True)
-    if not module and is_first_stage:
+    if records.is_batch(record.layout.series[row], pp_stage):
         return Blame(row, "data")
     return Blame(row, "forward", inherited=True)
 

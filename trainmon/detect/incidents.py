@@ -141,9 +141,7 @@ def _order_among(episodes: list[Episode]) -> Callable[[Episode], tuple[Any, ...]
 
 
 def _is_of_the_batch(finding: Finding) -> bool:
-    """Return whether `finding` is of the first stage's input. A later stage's is what the stage before has made."""
-    is_first_stage = not (finding.pp_stage or finding.vpp_stage)
-    return is_first_stage and finding.kind == kinds.ACTV and finding.name.startswith(".input")
+    return records.is_batch(records.Series(finding.kind, finding.name, finding.vpp_stage), finding.pp_stage)
 
 
 def _merge_passed(groups: list[list[Episode]]) -> list[list[Episode]]:

@@ -56,7 +56,7 @@ class RuleRunner:
 
         The rules named in `learn_only` update their state, but their findings are discarded.
         """
-        earlier_step = self._step
+        earlier_step, record.pp_stage = self._step, self.pp_stage
         if record.is_observed and record.step != self._step:
             self._tracker.now += 1
             self._unobserved = range(0) if self._step is None else range(self._step + 1, record.step)

@@ -191,6 +191,8 @@ class StepRecord:
     is_thinned: bool = False
     # The observed step before this one lacked rows that this one has: it was a sentinel step, or was thinned out.
     follows_gap: bool = False
+    # `RuleRunner` sets this to the rank's pipeline stage.
+    pp_stage: int = 0
 
     def scalar(self, name: str) -> float | None:
         row = self.layout.scalar_rows.get(name)
@@ -282,6 +284,11 @@ def split_slot(name: str) -> tuple[str, str]:
     """Split an activation's name into module and side: `blocks.0.input_mask` gives `blocks.0` and `input`."""
     module, _, slot = name.rpartition(".")
     return module, slot.partition("_")[0]
+
+
+def is_batch(series: Series, pp_stage: int) -> bool:
+    """Return whether `series` is the first stage's input. A later stage's is what the stage before has made."""
+    return series.kind == kinds.ACTV and series.name.startswith(".input") and not (pp_stage or series.vpp_stage)
 
 
 def is_inside(module: str, parent: str) -> bool:

@@ -72,12 +72,12 @@ class Growth(StepRule):
         steps = 1 + self.baselines.close_gaps(record, counts_thinned=True)[rows]
         untrusted = _follow(state, np.log(size), floor, np.where(is_noisy, NOISY_RATE, LEVEL_RATE), steps)
         excess = (state[:, LEVEL] - state[:, CEILING]) / math.log(self.args.ratio)
-        self.memory.has_doubt = untrusted > math.log(self.args.ratio)
         self.memory.has_no_floor |= (record.scalar(records.LOSS) or 0) < 0
         if self.memory.has_no_floor:
-            excess[is_noisy] = 0
+            excess[is_noisy] = untrusted[is_noisy] = 0
+        self.memory.has_doubt = bool(untrusted.max(initial=0) > math.log(self.args.ratio))
         if (excess > 1).any() and _is_fitting_a_scale(state, record.values[rows], is_output, is_error):
-            excused = record.layout.derive(_results)[rows]
+            excused = _results(record)[rows]
             state[excused, CEILING] = np.maximum(state[excused, CEILING], state[excused, LEVEL])
             excess[excused] = 0
         self.baselines.table[slots] = state
@@ -88,20 +88,20 @@ class Growth(StepRule):
         return Flags(rows[flagged], stats[flagged], np.exp(state[flagged, CEILING]))
 
 
-def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> float:
+def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Learn each series' new `level`, which has come after its number of `steps`.
 
     One value may be an odd batch's, so beyond what the steps explain it lifts a level no more than without a gap.
-    Return how far over its ceiling such a value would have lifted a level, at most.
+    Return how far over its ceiling such a value would have lifted each level, or zero where there was no gap.
     """
     steps = np.where(state[:, SEEN] < WARM_UP, 1, steps)
     seen = state[:, SEEN] = state[:, SEEN] + steps
     reach = MOST_PULL * np.sqrt(steps)
     pull = np.minimum(np.maximum(level - state[:, LEVEL], -reach), reach)
-    pulled, untrusted = state[:, LEVEL] + (1 - (1 - rate) ** steps) * pull, 0.0
+    pulled, untrusted = state[:, LEVEL] + (1 - (1 - rate) ** steps) * pull, np.zeros(len(state))
     allowed = state[:, CEILING] + np.log1p(steps / (seen + 1 - steps))
     if len(late := (steps > 1).nonzero()[0]):
-        untrusted = float((pulled - allowed)[late].max())
+        untrusted[late] = (pulled - allowed)[late]
         pulled[late] = np.minimum(pulled, np.maximum(state[:, LEVEL], allowed) + rate * MOST_PULL)[late]
     state[:, LEVEL] = pulled
     state[:, CEILING] = np.maximum(state[:, CEILING], np.minimum(state[:, LEVEL], allowed))
@@ -145,7 +145,7 @@ def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
     return rows, stats, floor, is_output[rows], is_error[rows]
 
 
-def _results(layout: Layout) -> np.ndarray:
+def _results(record: StepRecord) -> np.ndarray:
     """Mark all rows but the weights and the batch. Sizes multiply across layers, so these rows may grow faster."""
-    is_batch = np.array([split_slot(series.name) == ("", "input") for series in layout.series], bool)
-    return ~layout.mask(kinds.PARAM_ORIGIN) & ~is_batch
+    is_batch = np.array([records.is_batch(series, record.pp_stage) for series in record.layout.series], bool)
+    return ~record.layout.mask(kinds.PARAM_ORIGIN) & ~is_batch

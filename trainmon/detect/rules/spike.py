@@ -212,7 +212,7 @@ def _harms(record: StepRecord, high: _High, is_steep: np.ndarray) -> bool:
     is_moving = record.evidence is not None and record.evidence.has_moving_targets
     if is_moving or (is_loss & (usual < FITTED) & (size < HARD)).any():
         is_steep &= is_activation & (record.values[rows, records.NUMEL] > 1)
-    is_batch = is_activation & [record.layout.series[row].name.startswith(".input") for row in rows.tolist()]
+    is_batch = np.array([records.is_batch(record.layout.series[row], record.pp_stage) for row in rows.tolist()])
     must_be_steady = is_batch | (is_loss & (not is_moving))
     return bool((is_steep | (must_be_steady & (steps >= HARMFUL_STEPS))).any())
 
