@@ -28,7 +28,7 @@ class ListReading(NamedTuple):
 
     def rows_in_order(self, index: ModelIndex, kind: str, seq_of: Mapping[ParamInfo, int], stage: int) -> RowBuffer:
         """Return a row for each target of `stage` in `seq_of`, even without a shard, so that ranks number alike."""
-        params, rows = [param for param in seq_of if param.stage == stage and param.is_target], RowBuffer(self.table)
+        params, rows = index.targets_among(index.in_stage(list(seq_of), stage)), RowBuffer(self.table)
         row_of, empty = dict(zip(self.params, self.readings.rows, strict=True)), self.table.reserve(1)
         readings = Readings(list(map(row_of.get, params, repeat(empty))), [None] * len(params), [""] * len(params))
         rows.add_many(index.series_of(params, kind), readings, map(seq_of.__getitem__, params))

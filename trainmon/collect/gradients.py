@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
-from operator import attrgetter
 from types import MethodType
 
 import torch
@@ -221,7 +220,7 @@ class GradientCollector(Collector):
                 self._for_norm = GradientReadings(dict(self._unreduced))
             self._for_norm.add(reading := self._read(params, shards.REDUCED_GRADIENT))
             if not (self._steps.is_full or self._unreduced):
-                self._unclipped |= dict.fromkeys(map(_STAGE, params), reading)
+                self._unclipped |= dict.fromkeys(self._index.stages_of(params), reading)
 
     def _read(
         self, params: list[ParamInfo], fetch: shards.Fetch, seq_of: dict[ParamInfo, int] | None = None
@@ -340,7 +339,6 @@ class GradientCollector(Collector):
         self._hooks.follow([])
 
 
-_STAGE = attrgetter("stage")
 _NO_REDUCTION = "no known engine reduced the gradients, so their sum is unknown"
 _NO_BACKWARD = "no backward filled the gradients"
 _NOT_SHARDS = "some gradients are partial sums or experts', so the ranks' parts do not add up to it"

@@ -142,6 +142,12 @@ class ModelIndex:
     def targets_among(self, params: list[ParamInfo]) -> list[ParamInfo]:
         return params if self.targets_all else [param for param in params if param.is_target]
 
+    def in_stage(self, params: list[ParamInfo], stage: int) -> list[ParamInfo]:
+        return params if self.setup.topology.virtual_stages == 1 else [one for one in params if one.stage == stage]
+
+    def stages_of(self, params: list[ParamInfo]) -> Iterable[int]:
+        return (param.stage for param in (params[:1] if self.setup.topology.virtual_stages == 1 else params))
+
     def params_of(self, optimizer: AnyOptimizer) -> list[ParamInfo]:
         """Return the optimizer's parameters in the model's order. The list is shared, so do not change it."""
         # A step asks several times. `refresh` finds a tensor that was replaced within a group.
