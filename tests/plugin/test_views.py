@@ -220,11 +220,14 @@ def test_an_incident_s_chart_reaches_back_to_the_full_steps_before_it():
     assert (origin["name"], origin["around"]) == ("0.1.output", [31, 240])
 
 
-def test_a_norm_does_not_dip_where_micro_steps_are_written_apart():
+@pytest.mark.parametrize("budget_ends", [None, 8])
+def test_a_norm_does_not_dip_where_micro_steps_are_written_apart(budget_ends):
     model = nn.Sequential(nn.Linear(4, 4), Faulty(4, 4))
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
-    with trainmon.TrainerMon(SPARSE).set_monitor(model, optimizer):
+    with trainmon.TrainerMon(SPARSE).set_monitor(model, optimizer) as monitor:
         for step in range(20):
+            if step == budget_ends:
+                monitor.reconfigure(budget=None)
             model[1].fault = "backward" if step == 17 else None
             for _ in range(4):
                 model(torch.ones(4, 4)).sum().backward()

@@ -81,6 +81,11 @@ class RunMetadata:
         is_capped = any(self.config.get(key) is not None for key in ("collect_times", "max_gb"))
         return is_capped or is_left_out or is_dynamic
 
+    @property
+    def has_had_budget(self) -> bool:
+        configs = self.config, *(change.get("before") for change in self.config_changes or ())
+        return any(isinstance(config, dict) and config.get("budget") is not None for config in configs)
+
     def with_config(self, config: dict[str, Any], step: int) -> "RunMetadata":
         """Return the metadata with `config` in force from `step`, and with a record of what that changes."""
         before = {key: value for key, value in self.config.items() if config.get(key) != value}

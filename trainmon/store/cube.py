@@ -173,7 +173,7 @@ class Cubes:
         if label is not None:
             layers = [layer for layer, own in zip(layers, labels, strict=True) if own == label]
             labels = [label] * len(layers)
-        segments = self._index.segments_of(kind)
+        segments = list(self._index.segments_of(kind))
         found = [one for one in segments if one[2].first_step <= span[1] and span[0] <= one[2].last_step]
         ranks = sorted({folder.rank for folder, *_ in found})
         steps = self.steps(kind)
@@ -182,8 +182,8 @@ class Cubes:
         shape = len(ranks), len(layers), len(steps[::pool])
         values, present = np.zeros(shape, np.float32), np.zeros(shape, bool)
         rows = {layer: row for row, layer in enumerate(layers)}
+        is_merged = kinds.spec(kind).merges_micro_steps and any(one.metadata.has_had_budget for one, *_ in segments)
         for folder, stop, segment in found:
-            is_merged = kinds.spec(kind).merges_micro_steps and folder.metadata.config.get("budget") is not None
             for codes, at, numbers in _points(segment, op, is_merged):
                 stage = self._stage(kind, folder.pp_stage)
                 row = np.array([rows.get((*name, stage), -1) for name in segment.names])[codes]
@@ -215,7 +215,7 @@ def _total_norms(values: np.ndarray, axis: int) -> np.ndarray:
 def _points(segment: Segment, op: str, is_merged: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield the name codes, steps and values of `op`, if the segment has that statistic.
 
-    `is_merged` says that most steps were written with their micro steps merged. The others are then merged alike.
+    `is_merged` says that some steps were written with their micro steps merged. The others are then merged alike.
     """
     wanted = [op] if op in segment.columns else ["norm", "numel"] if op == "rms" else [op]
     if set(wanted) <= set(segment.columns):
