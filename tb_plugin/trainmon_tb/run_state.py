@@ -10,7 +10,7 @@ from typing import Any
 from trainmon.reading import Incident, Report, Run, RunReader, analyse, checks_of
 from trainmon_tb.jobs import Job
 from trainmon_tb.logdirs import leads_out, name_in_tensorboard
-from trainmon_tb.series import span_around
+from trainmon_tb.series import with_spans
 
 MOST_INCIDENTS = 2000
 
@@ -65,8 +65,7 @@ class RunState(RunReader):
         """Return the incident's links, each with its chart's steps. The latest are kept, since several views ask."""
         key, (known, links) = (incident, self.index.version), self._latest_chain
         if key != known:
-            links = super().chain(incident, report)
-            links = [{**link, "around": span_around(self.cubes, incident.step, link)} for link in links]
+            links = with_spans(self.cubes, incident.step, super().chain(incident, report))
             self._latest_chain = key, links
         return links
 

@@ -51,12 +51,17 @@ def timeline(cubes: Cubes, span: Span) -> dict[str, Any]:
     return {**found, "full_steps": _full_steps(cubes, span)}
 
 
-def span_around(cubes: Cubes, step: int, link: dict[str, Any]) -> tuple[int, int]:
-    """Return the first and last step of the chart of `link`, in an incident that began at `step`."""
+def with_spans(cubes: Cubes, step: int, links: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Add to each link of an incident that began at `step` the first and last step of its chart, as `around`."""
+    full = cubes.full_steps((0, max(link.get("step", step) for link in links)))
+    return [{**link, "around": _span_around(cubes, step, link, full)} for link in links]
+
+
+def _span_around(cubes: Cubes, step: int, link: dict[str, Any], full: np.ndarray | None) -> tuple[int, int]:
     reach, own_step = 1 + step // STEPS_PER_REACH, link.get("step", step)
     recorded = cubes.steps(link["kind"])
     # A tensor that a full step has shown may be one that sentinel steps lack.
-    if link["kind"] != "scalars" and (full := cubes.full_steps((0, own_step))) is not None and own_step in full:
+    if link["kind"] != "scalars" and full is not None and own_step in full:
         recorded = np.intersect1d(recorded, full)
     first = recorded[recorded < step][-POINTS_BEFORE:].min(initial=max(0, step - reach * STEPS_BEFORE))
     return int(first), max(step, own_step) + reach * STEPS_AFTER

@@ -301,7 +301,7 @@ def _from_folder(
             records.derive_stats(record.values, record.present)
             has_only_scalars = record.layout.rows_by_kind.keys() == {kinds.SCALARS}
             record.is_observed = not has_only_scalars or folder.metadata.is_observed(record.step)
-            record.is_thinned = record.is_observed and not record.layout.derive(_has_tensors)
+            record.is_thinned = record.is_observed and not kinds.has_tensors(record.layout.rows_by_kind)
             judged = [rule for rule, (first, last) in journal.judged.items() if first <= record.step <= last]
             runner.judge(record, learn_only=judged)
             report.cover(record.step, record.step)
@@ -315,10 +315,6 @@ def _from_folder(
         report.cover(episode.origin.step, episode.last_step)
     report.notes += coverage.lost_in_rescan(stored.numbered.values(), episodes.values()) if rescan else ()
     return list(episodes.values())
-
-
-def _has_tensors(layout: records.Layout) -> bool:
-    return bool(layout.where(lambda kind: not kind.is_value).any())
 
 
 def _note_metadata(folder: RankFolder, report: Report) -> None:

@@ -3,7 +3,7 @@
 A kind's entry holds everything that collectors, rules, the merge and the writers need to know about the kind.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -156,3 +156,8 @@ PRECISION_PARAM = _add("precision_param", _precision(Phase.WEIGHTS))
 PRECISION_GRAD = _add("precision_grad", _precision(Phase.REDUCTION, follows_gradients=True))
 
 SIGNALS = tuple(dict.fromkeys(entry.signal for entry in KINDS.values() if entry.signal))
+
+
+def has_tensors(names: Iterable[str]) -> bool:
+    """Return whether any of these kinds describes tensors, unlike the scalars and the timing."""
+    return any(not spec(name).is_value for name in names)

@@ -124,7 +124,7 @@ class FolderSink(Sink):
         writes: list[Write] = []
         if "csv" in self._formats:
             writes += self._errors.guard("CSV output", lambda: list(self._csv.writes(record, kind_names)))() or []
-        has_tensors = any(not kinds.spec(kind).is_value for kind in kind_names)
+        has_tensors = kinds.has_tensors(kind_names)
         # TensorBoard treats a decreasing step as a restart, and drops the later steps.
         is_behind = has_tensors and record.step < self._latest_whole_step
         if "tensorboard" in self._formats and kind_names and not is_behind:
