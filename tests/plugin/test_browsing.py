@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tests.support import OUTPUT
 from tests.support.browser import go_to, in_url, open_tab
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.events import tensorboard
 from tests.support.models import mixer_net, mlp_and_adamw, monitored_run, train_step
 from tests.support.tab import many_ranks, write_rows
@@ -153,7 +154,8 @@ def test_layers_of_two_runs_and_the_label_of_a_row_among_many(page):
         model.blocks[31].q_proj.bias.data[0] = math.nan if step == 11 else 0
 
     monitored_run({"output_dir": "all/exp_lr1e-3/monitor_output"}, 12, spoil, lambda: make(1))
-    monitored_run({"output_dir": "all/exp_lr1e-2/monitor_output", "budget": 1e-9}, 20, None, lambda: make(100))
+    with full_steps_at({*range(4), 16}):
+        monitored_run({"output_dir": "all/exp_lr1e-2/monitor_output", **SPARSE}, 20, None, lambda: make(100))
     page.add_init_script(NOTE_DRAWN_TEXT)
     with tensorboard(["--logdir", "all"]) as server:
         tab = open_tab(page, server)
@@ -164,11 +166,19 @@ def test_layers_of_two_runs_and_the_label_of_a_row_among_many(page):
         panel = tab.get_by_label("Activation size", exact=True)
         expect(panel).to_contain_text("Furthest from their role: blocks.25.v_proj.output")
         tab.get_by_label("Overlay").select_option(index=1)
-        tab.get_by_role("slider").fill("3")
+        tab.get_by_role("slider").fill("9")  # The last full step before it is shown, and the overlay follows.
         expect(panel).to_contain_text(re.compile("rms at step 3.*Dashed: exp_lr1e-3, at step 3", re.S))
         panel.get_by_role("button", name="q_proj.output").click()
         expect(panel.locator(".legend li")).to_have_count(1)
         expect(panel).not_to_contain_text("Furthest")
+
+        go_to(tab, "Heat map")
+        tab.get_by_label("Kind").select_option("param_origin")
+        for label, step in (("From step", "6"), ("To step", "9")):
+            tab.get_by_label(label).fill(step)
+            tab.get_by_label(label).press("Enter")
+        expect(tab.get_by_label("Heat map", exact=True)).to_contain_text("These steps have no rows of this kind")
+        tab.get_by_role("button", name="Zoom out").click()
 
         tab.locator("header").get_by_label("Run", exact=True).select_option(index=1)
         go_to(tab, "Heat map")

@@ -237,3 +237,10 @@ def test_a_norm_does_not_dip_where_micro_steps_are_written_apart(budget_ends):
     assert set(trainmon.load(OUTPUT, kinds="actv").groupby("step").micro_step.max()) == {0, 3}
     line = settled().get("series", kind="actv", op="norm", name=".input")
     assert line["values"] == [8] * 20
+
+
+@pytest.mark.parametrize(("kind", "shown"), [("actv_grad", 5), ("grad_unreduced_earlier", 4)])
+def test_the_sums_that_earlier_reductions_got_are_not_added_up(kind, shown):
+    folder = monitored_run({**SPARSE, "collect": []}).output_path
+    (folder / f"{kind}_0-9.csv").write_text("vpp_stage,name,step,micro_step,call,norm\n0,w,1,0,0,3\n0,w,1,1,0,4\n")
+    assert settled().get("series", kind=kind, op="norm", name="w")["values"] == [shown]
