@@ -488,7 +488,7 @@ def spoilt_buffer_beside_a_mask(bad):
     return Loop(make_model=make_model, before=at(5, lambda loop: bad and loop.model[1].running_var.fill_(math.inf)))
 
 
-@case("non_finite", "critical", 5, "evaluation's data")
+@case("non_finite", "critical", 5, "that call's data")
 def nan_in_evaluation_beside_masked_logits(bad):
     last = Apply(lambda self, x: x if self.training else x.sqrt() if bad else x.masked_fill(x < 0, -math.inf))
     return Loop(make_model=ending_in(last, True), before=at(5, evaluate))

@@ -365,3 +365,33 @@ def test_the_module_is_named_within_a_checkpoint_around_several_modules(module, 
 
     incident = the_incident(monitored_run(None, 3, fault_at(2, module, "backward"), make_model))
     assert (incident.name, incident.module, incident.candidates) == (f"{module}.input", module, [])
+
+
+@pytest.mark.parametrize(("config", "module"), [({}, "mixer.v"), (SPARSE, "mixer")], ids=["full", "sentinel"])
+def test_a_nan_that_an_evaluation_shows_first_is_named_by_the_forward_that_has_it_too(config, module):
+    def before_step(step, model):
+        fault_at(2, "mixer.v", "forward")(step, model)
+        with torch.no_grad():
+            model(torch.randn(16, 4))
+
+    with full_steps_at({0}):
+        incident = the_incident(monitored_run(config, 3, before_step, mixer_net))
+    assert (incident.step, incident.kind, incident.module) == (2, "actv", module)
+
+
+@pytest.mark.parametrize("gives", ["the targets", "the input"])
+def test_a_nan_that_training_takes_from_a_call_without_grad_begins_there(gives):
+    models = {"teacher": Faulty(4, 4), "student": nn.Sequential(nn.Linear(4, 4), nn.Tanh())}
+    optimizer = torch.optim.SGD(models["student"].parameters(), lr=0.01)
+    with TrainerMon().set_monitor(models, optimizer) as monitor:
+        for step in range(3):
+            models["teacher"].fault, batch = "forward" if step == 2 else None, torch.randn(16, 4)
+            with torch.no_grad():
+                result = models["teacher"](batch)
+            x, y = (batch, result) if gives == "the targets" else (result, batch)
+            optimizer.zero_grad()
+            (models["student"](x) - y).square().mean().backward()
+            optimizer.step()
+    incident = the_incident(monitor)
+    assert (incident.step, incident.kind, incident.name) == (2, "evaluation", "teacher.output")
+    assert "a teacher's" in incident.advice

@@ -8,7 +8,7 @@ import trainmon
 from tests.support import OUTPUT
 from tests.support.depths import SPARSE, full_steps, full_steps_at
 from tests.support.loops import Apply, Loop, at, classifier
-from tests.support.models import Faulty, fault_at, monitored_run
+from tests.support.models import Faulty, fault_at, monitored_run, train_step
 from trainmon.analysis.report import analyse
 
 
@@ -35,7 +35,7 @@ def test_a_nan_in_a_sentinel_step_is_named_to_its_block_and_full_steps_follow(fa
         assert (incident.rule, incident.step, incident.module) == ("non_finite", 40, "2")
         assert f"the {fault} of 2" in incident.message
         assert "sentinel step" in incident.message
-        assert ("the last update may have spoilt" in incident.message) == (fault == "forward")
+        assert ("an earlier update may have spoilt" in incident.message) == (fault == "forward")
     assert full_steps(trainmon.load(OUTPUT)) == [*range(32), *range(42, 46)]
 
 
@@ -68,6 +68,24 @@ def late_incident(make_model, module, fault, **config):
     (incident,) = analyse(OUTPUT).incidents
     assert [one.message for one in analyse(OUTPUT, rescan=True).incidents] == [incident.message]
     return incident
+
+
+@pytest.mark.parametrize(
+    ("step", "module", "advice"), [(6, None, "step_interval 1"), (8, "2", "Look there")], ids=["unobserved", "observed"]
+)
+def test_a_sentinel_step_does_not_blame_its_forward_for_the_steps_that_were_left_out(step, module, advice):
+    torch.manual_seed(0)
+    model, spoil = blocks(), fault_at(step, "2.1", "forward")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with full_steps_at({0}), trainmon.TrainerMon({**SPARSE, "step_interval": 4}).set_monitor(model, optimizer):
+        for now in range(9):
+            spoil(now, model)
+            train_step(model, optimizer)
+    for rescan in (False, True):
+        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
+        assert (incident.step, incident.module) == (8, module)
+        assert ("It began after step 4," in incident.message) == (module is None)
+        assert advice in incident.advice
 
 
 @pytest.mark.parametrize(

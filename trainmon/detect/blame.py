@@ -74,6 +74,28 @@ def demote_borrowed_loss(record: StepRecord, flagged: list[int]) -> list[int]:
     return flagged
 
 
+def demote_evaluation(record: StepRecord, flagged: list[int], places: np.ndarray, pp_stage: int) -> list[int]:
+    """Move an evaluation's rows to the end of `flagged` if a module then made the fault anew in training's forward.
+
+    An evaluation shows only its outputs, whereas that forward names the module.
+    """
+    evaluated = [row for row in flagged if places[row, 1] == Phase.EVALUATION]
+    rest = [row for row in flagged if places[row, 1] != Phase.EVALUATION]
+    is_forward = evaluated and rest and places[rest[0], 1] == Phase.FORWARD
+    return rest + evaluated if is_forward and _forward(record, rest[0], pp_stage).module is not None else flagged
+
+
+def points_to_weights(record: StepRecord, blame: Blame) -> bool:
+    """Return whether the weights look to have been spoilt before this step.
+
+    A sentinel step reads no weights. There the sign is a forward that is not finite from its first module on.
+    """
+    if not (record.is_sentinel and blame.cause == "forward" and record.non_finite()[blame.row]):
+        return blame.cause == "weights"
+    earlier = np.flatnonzero(record.layout.mask(kinds.ACTV) & (record.seq < record.seq[blame.row]))
+    return all(split_slot(record.layout.series[row].name)[1] == "input" for row in earlier.tolist())
+
+
 def came_through_collective(record: StepRecord, row: int) -> bool:
     """Return whether a collective just before `row` gave non-finite output although this rank's input was finite."""
     is_call = record.layout.mask(kinds.COLLECTIVES)

@@ -3,7 +3,7 @@
 An episode is what one rule found on one rank over a range of steps. It is the unit that is stored.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from trainmon.utils.text import listed_with_count
 
 _ANY_ADVICE = "Look at how this tensor changed over the steps before."
 _SENTINEL = "This was a sentinel step, which shows no more than the block."
-_UNREAD_WEIGHTS = "Nor does it show the weights, which the last update may have spoilt."
+_UNREAD_WEIGHTS = "Nor does it show the weights, which an earlier update may have spoilt."
 _FROM_TENSORS = records.LOSS, records.GRAD_NORM
 _PLACES = {
     "data": "It came in with the batch.",
@@ -80,6 +80,7 @@ class StepFindings:
             blame = Blame(flagged[0], self.flags.cause, blaming.module_of(self.record.layout.series[flagged[0]]))
         else:
             flagged = blaming.demote_borrowed_loss(self.record, flagged)
+            flagged = blaming.demote_evaluation(self.record, flagged, places, self.pp_stage)
             blame = self._blame(flagged, places)
         origin, step = self._finding(blame.row, places), self.record.step
         advice = self.rule.advice.get(blame.cause) or self.rule.advice.get("", _ANY_ADVICE)
@@ -107,9 +108,9 @@ class StepFindings:
         if self.unmuted is not None and (muted := blaming.muted_source(record, first, self.unmuted)):
             return Blame(first, "muted", inherited=True, source=f"It came from {muted.name}, which is muted.")
         blame = blaming.find_origin(record, flagged, places, self.pp_stage)
-        if blame.cause == "weights" and gap and not self.rule.is_gradual:
+        if gap and not self.rule.is_gradual and blaming.points_to_weights(record, blame):
             source = f"It began after step {gap.start - 1}, the last that was observed."
-            return replace(blame, cause="unobserved steps", source=source)
+            return Blame(blame.row, "unobserved steps", candidates=blame.candidates, source=source)
         return blaming.with_unseen(record, blame)
 
     def _describe(self, origin: Finding, blame: Blame) -> str:

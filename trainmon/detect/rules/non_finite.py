@@ -52,8 +52,9 @@ class NonFinite(StepRule):
         "collective": "Monitor the ranks that this one communicates with: it began on one of them, or on the way.",
         "buffer": "Check what updates this buffer, and the batch that it was updated from. Restore it from a "
         "checkpoint before this step: no skipped step undoes the damage.",
-        "evaluation": "Training's own values were finite, so check the evaluation's data, and what differs in eval "
-        "mode: running statistics, a fast path for attention with a fully masked row, another dtype.",
+        "evaluation": "It began in a call without grad, such as an evaluation or a teacher's. Check that call's data "
+        "and weights, and what differs in eval mode: running statistics, a fast path for attention with a fully masked "
+        "row, another dtype.",
         "logged": "Check how this value is computed.",
     }
 
