@@ -19,6 +19,8 @@ from tests.support.models import monitored_run
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
 
+UNSEEN = "the runs may have parted unseen; these were last compared, and alike: "
+
 
 def train(output, act=nn.GELU, last="last", wrap=lambda model: model, autocast=False, rank=0, ranks=1, rate=1e-2):
     torch.manual_seed(0)
@@ -208,13 +210,34 @@ def test_runs_with_other_full_steps_are_compared_on_what_both_have(scale, cli):
 
 def test_runs_that_part_in_a_step_without_tensors_say_so(cli):
     for output, interval in (("a", 4), ("b", 2)):
-        config = {"output_dir": output, "record_interval": interval}
+        config = {"output_dir": output, "record_interval": interval, "collect": "gradients"}
         monitored_run(config, 8, lambda step, _, output=output: 2 if (output, step) == ("b", 5) else 1)
     result = json.loads(cli("compare", "a", "b", "--json")[1])
     assert result["notes"] == [
         "the runs wrote the tensors of different steps; only the steps that both recorded are compared",
-        "step 5 has only scalars to compare; tensors were last alike at step 4",
+        f"{UNSEEN}grad_reduced, grad_unreduced at step 4",
     ]
+
+
+@pytest.mark.parametrize(
+    ("full", "lapses"),
+    [
+        (range(9), "actv, param_origin, param_updated at step 4"),
+        ({0}, "actv at step 4; param_origin, param_updated at step 0"),
+    ],
+    ids=["thinned", "sentinel"],
+)
+def test_runs_that_part_after_a_gap_say_when_each_kind_was_last_alike(full, lapses, cli):
+    def nudge(step, model):
+        if step == 5:
+            model.fc1.bias.data.add_(1e-3)
+
+    for output, before_step in (("a", None), ("b", nudge)):
+        config = {**SPARSE, "output_dir": output, "record_interval": 4, "collect": ["activations", "parameters"]}
+        with full_steps_at(full):
+            monitored_run(config, 9, before_step)
+    result = json.loads(cli("compare", "a", "b", "--json", "--rtol", "1e-3")[1])
+    assert (result["first"]["step"], result["notes"]) == (8, [UNSEEN + lapses])
 
 
 def test_the_gap_is_followed_over_the_steps_that_have_tensors(cli):

@@ -61,8 +61,8 @@ def compare_runs(paths: list[Path], wanted: list[str | None], rename: Renaming, 
         notes.append(f"{extent}; only the steps that both recorded are compared")
     elif tally.lacks_steps:
         notes.append("the runs wrote the tensors of different steps; only the steps that both recorded are compared")
-    if tally.first and (alike := tally.last_with_tensors(step := tally.first["step"])) not in (None, step):
-        notes.append(f"step {step} has only scalars to compare; tensors were last alike at step {alike}")
+    if lapses := "; ".join(f"{', '.join(names)} at step {step}" for step, names in tally.lapses):
+        notes.append(f"the runs may have parted unseen; these were last compared, and alike: {lapses}")
     if left_out := sorted(tally.seen - tally.kinds):
         notes.append(f"not compared, as the runs do not record them alike: {', '.join(left_out)}")
     if not all(lead.metadata.setup for lead in leads):
@@ -125,7 +125,8 @@ def _rows(run: Run, steps: range, rename: Renaming, by_rank: bool, notes: list[s
 class _Tally:
     """A `_Tally` accumulates the gaps between two runs, one window of steps at a time.
 
-    `seen` holds the kinds that either run has, and `kinds` holds the kinds that were compared.
+    `seen` holds the kinds that either run has, and `kinds` holds the kinds that were compared. `lapses` holds the kinds
+    that could not be compared all the way up to the first difference, under the last step at which they were.
     """
 
     def __init__(self, rtol: float, atol: float) -> None:
@@ -136,6 +137,8 @@ class _Tally:
         self.seen: set[str] = set()
         self.kinds: set[str] = set()
         self.lacks_steps = False
+        self.lapses: list[tuple[int, list[str]]] = []
+        self._last_alike: dict[str, int] = {}
         self._with_tensors: set[int] = set()
 
     def add(self, first: pd.DataFrame, second: pd.DataFrame) -> None:
@@ -167,9 +170,15 @@ class _Tally:
                 self._with_tensors.add(int(step))
             if self.first is None and parted.any():
                 self.first = _described(_earliest(rows, parted))
+                self.lapses = self._lapses_at(int(step), set(rows.kind))
+            self._last_alike.update(dict.fromkeys(rows.kind.unique(), int(step)))
 
-    def last_with_tensors(self, step: int) -> int | None:
-        return max((one for one in self._with_tensors if one <= step), default=None)
+    def _lapses_at(self, step: int, compared: set[str]) -> list[tuple[int, list[str]]]:
+        by_step: dict[int, list[str]] = {}
+        for kind, last in sorted(self._last_alike.items()):
+            if last < step - 1 or kind not in compared:
+                by_step.setdefault(last, []).append(kind)
+        return sorted(by_step.items(), reverse=True)
 
     def since_first(self) -> list[dict[str, Any]]:
         """Return the step that parts first and the later ones, of which those with tensors are preferred."""
