@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 
@@ -40,9 +41,11 @@ class Server:
         points, deadline = [], time.monotonic() + 60
         while time.monotonic() < deadline and not (points and until(points)):
             time.sleep(0.2)
-            if tag in self.get("data/plugin/scalars/tags").get(run, ()):
-                found = self.get("data/plugin/scalars/scalars", run=run, tag=tag)
-                points = [(step, float(value)) for _, step, value in found]
+            # TensorBoard's Python loader lists a tag before it has a value for it, and answers 500 in between.
+            with contextlib.suppress(urllib.error.HTTPError):
+                if tag in self.get("data/plugin/scalars/tags").get(run, ()):
+                    found = self.get("data/plugin/scalars/scalars", run=run, tag=tag)
+                    points = [(step, float(value)) for _, step, value in found]
         return points
 
 
