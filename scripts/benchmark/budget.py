@@ -112,7 +112,7 @@ def auto_wide(rounds: int) -> None:
 
 
 def auto_llama(rounds: int) -> None:
-    _report("Llama", LLAMA, 128 * -(-rounds // 5))
+    _report("Llama", LLAMA, 256 * -(-rounds // 5))
 
 
 if __name__ == "__main__":

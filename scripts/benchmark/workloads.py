@@ -103,7 +103,8 @@ class Training:
         rises = torch.randint(1, 9, (2048, workload.batch, workload.length + 1), device=workload.device)
         self._batches = itertools.cycle((rises.cumsum(2) + torch.randint_like(rises[..., :1], VOCABULARY)) % VOCABULARY)
         self._is_llama = workload.is_llama
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
+        # The Llama learns nothing at the GPT's rate.
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4 if workload.is_llama else 1e-3)
 
     def _loss(self, batch: torch.Tensor) -> torch.Tensor:
         if self._is_llama:
