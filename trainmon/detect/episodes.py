@@ -3,7 +3,7 @@
 An episode is what one rule found on one rank over a range of steps. It is the unit that is stored.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -110,7 +110,7 @@ class StepFindings:
         blame = blaming.find_origin(record, flagged, places, self.pp_stage)
         if gap and not self.rule.is_gradual and blaming.points_to_weights(record, blame):
             source = f"It began after step {gap.start - 1}, the last that was observed."
-            return Blame(blame.row, "unobserved steps", candidates=blame.candidates, source=source)
+            return replace(blame, cause="unobserved steps", module=None, source=source)
         return blaming.with_unseen(record, blame)
 
     def _describe(self, origin: Finding, blame: Blame) -> str:
