@@ -210,12 +210,13 @@ def test_runs_with_other_full_steps_are_compared_on_what_both_have(scale, cli):
 
 def test_runs_that_part_in_a_step_without_tensors_say_so(cli):
     for output, interval in (("a", 4), ("b", 2)):
-        config = {"output_dir": output, "record_interval": interval, "collect": "gradients"}
+        config = {"output_dir": output, "record_interval": interval}
         monitored_run(config, 8, lambda step, _, output=output: 2 if (output, step) == ("b", 5) else 1)
     result = json.loads(cli("compare", "a", "b", "--json")[1])
     assert result["notes"] == [
         "the runs wrote the tensors of different steps; only the steps that both recorded are compared",
-        f"{UNSEEN}grad_reduced, grad_unreduced at step 4",
+        f"{UNSEEN}actv, actv_grad, exp_avg, exp_avg_sq, grad_reduced, grad_unreduced, param_origin, param_updated "
+        "at step 4",
     ]
 
 

@@ -166,12 +166,14 @@ class _Tally:
             worst, parted = rows.loc[rows.gap.idxmax()], rows.gap > self._rtol
             counts = {"step": int(step), "rows": len(rows), "parted": int(parted.sum())}
             self.steps.append({**counts, "gap": float(worst.gap), "kind": worst.kind, "name": worst["name"]})
-            if (rows.kind != kinds.SCALARS).any():
+            compared = set(rows.kind.unique())
+            if compared - {kinds.SCALARS}:
                 self._with_tensors.add(int(step))
-            if self.first is None and parted.any():
+            if not parted.any():
+                self._last_alike.update(dict.fromkeys(compared, int(step)))
+            elif self.first is None:
                 self.first = _described(_earliest(rows, parted))
-                self.lapses = self._lapses_at(int(step), set(rows.kind))
-            self._last_alike.update(dict.fromkeys(rows.kind.unique(), int(step)))
+                self.lapses = self._lapses_at(int(step), compared)
 
     def _lapses_at(self, step: int, compared: set[str]) -> list[tuple[int, list[str]]]:
         by_step: dict[int, list[str]] = {}
