@@ -41,11 +41,14 @@ class Server:
         points, deadline = [], time.monotonic() + 60
         while time.monotonic() < deadline and not (points and until(points)):
             time.sleep(0.2)
-            # TensorBoard's Python loader lists a tag before it has a value for it, and answers 500 in between.
-            with contextlib.suppress(urllib.error.HTTPError):
+            try:
                 if tag in self.get("data/plugin/scalars/tags").get(run, ()):
                     found = self.get("data/plugin/scalars/scalars", run=run, tag=tag)
                     points = [(step, float(value)) for _, step, value in found]
+            except urllib.error.HTTPError as error:
+                # TensorBoard's Python loader lists a tag before it has a value for it, and answers 500 in between.
+                if error.code != 500:
+                    raise
         return points
 
 
