@@ -168,13 +168,14 @@ def test_a_part_with_an_optimizer_that_the_monitor_was_not_given_is_quiet():
     assert found(train_step=train_step, make_optimizer=make_optimizer, steps=10) == []
 
 
+@pytest.mark.parametrize("config", [{}, {"ops": "norm"}], ids=["default ops", "norm"])
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float16).min])
-def test_a_mask_is_neither_non_finite_nor_near_an_overflow(fill):
+def test_a_mask_is_neither_non_finite_nor_near_an_overflow(fill, config):
     def make():
         mask = Apply(lambda self, x: x.half().masked_fill(torch.arange(32) > 20, fill))
         return net(mask=mask, softmax=nn.Softmax(-1), widen=Apply(lambda self, x: x.float()))
 
-    assert found(make) == []
+    assert found(make, config=config) == []
 
 
 @pytest.mark.parametrize(("dtype", "peak"), [(torch.float16, 4e4), (torch.float8_e4m3fn, 300)])

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -224,6 +225,8 @@ def test_a_causal_mask_is_not_blamed_for_a_fault_in_the_first_observed_step():
     monitor = monitored_run({"start_step": 2}, 3, fault_at(2, "last", "forward"), Net)
     assert monitor.latest().query("name == 'layer.input_1'").infs.item() > 0
     assert the_incident(monitor).name == "last.output"
+    monitored_run({"start_step": 2, "ops": "norm", "output_dir": "norm"}, 3, fault_at(2, "last", "forward"), Net)
+    assert [one.name for one in analyse(Path("norm"), rescan=True).incidents] == ["last.output"]
 
 
 def test_a_lasting_logged_nan_or_infinity_hides_no_later_fault():

@@ -72,7 +72,7 @@ class NonFinite(StepRule):
     def _is_placeholder(self, record: StepRecord, slots: np.ndarray) -> np.ndarray:
         """Mark the buffers and evaluation outputs that are masks, or that stand for "not yet known"."""
         is_buffer, is_statistic = record.layout.mask(kinds.BUFFER), record.layout.derive(_running_statistics)
-        history, high = self.baselines.table[:, 0], record.values[:, records.MAX]
+        history, high = self.baselines.table[:, 0], _highest(record)
         is_other = is_buffer & ~is_statistic
         if not history.any() or (record.evidence is not None and record.evidence.is_first):
             history[slots[is_other & np.isnan(high)]] = _OWN
@@ -81,8 +81,8 @@ class NonFinite(StepRule):
 
     def _excused(self, record: StepRecord, flagged: np.ndarray, slots: np.ndarray) -> np.ndarray:
         is_activation, is_input, is_logged, is_witness, weight = record.layout.derive(_roles)
-        history, high = self.baselines.table[:, 0], record.values[:, records.MAX]
-        is_infinite = flagged & record.present[:, records.MAX] & ~np.isnan(high)
+        history, high = self.baselines.table[:, 0], _highest(record)
+        is_infinite = flagged & ~np.isnan(high)
         is_mask = is_infinite & is_activation & (high < np.inf)
         is_old = is_infinite & (weight == np.arange(len(weight))) & (history[slots] != _SEEN)
         # What is computed from an infinite weight is not finite either: the weight's update is inf - inf.
@@ -106,6 +106,27 @@ class NonFinite(StepRule):
         return f"is {shown}" if op == "value" else f"has {op} {shown}"
 
 
+def _highest(record: StepRecord) -> np.ndarray:
+    """Return the maximum of each non-finite row, or a stand-in where the files lack it.
+
+    The sign of an infinity is then unknown. It counts as a mask's in a module's input or in an evaluation.
+    """
+    values, present = record.values, record.present
+    # The mean and the spread come last, since infinities alone can make them NaN.
+    tells = np.array([records.NANS, records.MIN, records.ABSMAX, records.NORM, records.MEAN, records.STD])
+    best = tells[present[:, tells].argmax(axis=1)]
+    shown = values[np.arange(len(values)), best]
+    has_nan = np.where(best == records.NANS, shown > 0, np.isnan(shown))
+    may_be_mask = record.layout.derive(_inputs) | record.layout.mask(kinds.EVALUATION)
+    stand_in = np.where(has_nan, np.nan, np.where(may_be_mask, -np.inf, np.inf))
+    return np.where(present[:, records.MAX], values[:, records.MAX], stand_in)
+
+
+def _inputs(layout: Layout) -> np.ndarray:
+    # The model's own `.input` is the batch, so it is never taken for a mask.
+    return np.array([split_slot(one.name)[1] == "input" and one.name != ".input" for one in layout.series], bool)
+
+
 def _tensor_rows(layout: Layout) -> np.ndarray:
     """Mark all rows but the signals. A signal that is not finite only repeats what the rows of its tensors show."""
     return ~layout.where(lambda kind: kind.measures)
@@ -120,8 +141,7 @@ def _roles(layout: Layout) -> tuple[np.ndarray, ...]:
 
     The masks mark activations, module inputs, logged values, and the losses and gradients that would show harm.
     """
-    # The model's own `.input` is the batch, so it is never taken for a mask.
-    is_input = np.array([split_slot(one.name)[1] == "input" and one.name != ".input" for one in layout.series], bool)
+    is_input = layout.derive(_inputs)
     phase, weight = phases(layout), layout.rows_like(np.arange(len(layout)), kinds.PARAM_ORIGIN)
     shows_weight = layout.mask(kinds.PARAM_ORIGIN, kinds.PARAM_UPDATED, kinds.UPDATE)
     is_witness = (phase >= Phase.LOSS) & (phase <= Phase.REDUCTION)
