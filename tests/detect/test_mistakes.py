@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, get_worker_info
 
 from tests.support import OUTPUT
+from tests.support.depths import SPARSE
 from tests.support.loops import TEACHER, Apply, Loop, adam, at, batch, classifier, evaluate, rate
 from trainmon.analysis.report import analyse
 from trainmon.detect.diagnosis import DiagnosisRule
@@ -550,6 +552,26 @@ def test_a_new_phase_with_a_new_optimizer_is_no_warning():
 def test_the_noise_of_small_batches_is_no_jump_at_a_resume():
     Loop(60, data=lambda loop: batch(4), before=restoring(steps=range(30, 60))).run()
     assert [found for found in verdict() if found[0] == "state_reset"] == []
+
+
+@pytest.mark.parametrize("config", [{}, SPARSE], ids=["full", "sentinel"])
+@pytest.mark.parametrize(("share", "expected"), [(0.93, []), (1, ["leaked_labels"])])
+def test_small_batches_that_are_often_all_right_have_not_leaked_their_labels(share, expected, config):
+    def data(loop):
+        x, y = batch(4)
+        return torch.cat([x[:, :12] / 10, 3 * F.one_hot(y, 4) * (torch.rand(4, 1) < share)], 1), y
+
+    Loop(400, data=data, config=config, before=lambda loop: loop.monitor.incidents).run()
+    assert [rule for rule, *_ in verdict()] == expected
+
+
+@pytest.mark.parametrize("op", ["norm", "min", "absmax", "nans"])
+@pytest.mark.parametrize("name", ["spoilt_buffer_beside_a_mask", "nan_in_evaluation_beside_masked_logits"])
+@pytest.mark.parametrize("bad", [True, False])
+def test_a_rescan_tells_a_fault_from_a_mask_without_the_maximum(op, name, bad):
+    make, expected, _ = CASES[name]
+    replace(make(bad), config={"ops": op}).run()
+    assert verdict(rescan=True) == [expected] * bad
 
 
 def test_full_batch_training_is_no_warning():

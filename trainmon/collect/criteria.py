@@ -8,9 +8,9 @@ import torch
 
 from trainmon.collect.buffers import RowBuffer
 from trainmon.engines.loss_graph import Term
-from trainmon.schema.evidence import BINARY_WITH_LOGITS, CROSS_ENTROPY, REGRESSION, Criterion, Evidence
+from trainmon.schema.evidence import BINARY_WITH_LOGITS, CROSS_ENTROPY, REGRESSION, SAMPLED_ROWS, Criterion, Evidence
 
-ROWS, COLUMNS = 32, 32
+COLUMNS = 32
 # The rows with a label are sought among this many, since most positions of a prompt or a masked text have none.
 CANDIDATES = 512
 # A bounded output is a mistake if over this share of the targets lie well outside its bounds.
@@ -30,7 +30,7 @@ def sample_term(rows: RowBuffer, term: Term) -> None:
         rows.add_note(_sample_classes(prediction, target, term.ignore_index), partial(_note_classes, described))
     elif prediction.shape == target.shape:
         count, width = len(target), target[0].numel()
-        chosen = _spread(count, ROWS, target.device)[:, None] * width + _spread(width, COLUMNS, target.device)
+        chosen = _spread(count, SAMPLED_ROWS, target.device)[:, None] * width + _spread(width, COLUMNS, target.device)
         both = torch.stack([prediction.take(chosen).float(), target.take(chosen).float()])
         rows.add_note(both.flatten(), partial(_note_values, described, len(chosen), term.bounds))
 
@@ -45,14 +45,14 @@ def _sample_classes(log_probabilities: torch.Tensor, target: torch.Tensor, ignor
     target, table = target.flatten(), log_probabilities.reshape(*log_probabilities.shape[:2], -1)
     labels = target.long().masked_fill(target == ignore_index, -1)
     positions = _spread(len(target), CANDIDATES, target.device)
-    positions = positions[(labels[positions] < 0).byte().argsort(stable=True)[:ROWS], None]
+    positions = positions[(labels[positions] < 0).byte().argsort(stable=True)[:SAMPLED_ROWS], None]
     chosen = labels[positions[:, 0]]
     picked = table[positions // table.shape[2], chosen.clamp(0, table.shape[1] - 1), positions % table.shape[2]]
     return torch.cat([(labels >= 0).sum()[None].float(), chosen.float(), picked.flatten().float()])
 
 
 def _note_classes(described: Criterion, evidence: Evidence, numbers: np.ndarray) -> None:
-    size = min(described.rows, ROWS)
+    size = min(described.rows, SAMPLED_ROWS)
     labels, losses = numbers[1 : 1 + size], -numbers[1 + size :].reshape(size, size)
     counts = labels >= 0
     described = described._replace(labels=int(numbers[0]))
@@ -86,6 +86,6 @@ def _compared(described: Criterion, losses: np.ndarray, targets: np.ndarray) -> 
     if size < 2 or not np.isfinite(losses).all():
         return described
     if (targets == targets[0]).all():
-        return described._replace(only_label=float(targets[0, 0]) if size >= ROWS // 2 else None)
+        return described._replace(only_label=float(targets[0, 0]) if size >= SAMPLED_ROWS // 2 else None)
     matched = float(losses.trace())
     return described._replace(matched=matched / size, mismatched=float(losses.sum() - matched) / (size * (size - 1)))

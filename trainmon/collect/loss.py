@@ -8,7 +8,7 @@ import torch
 
 from trainmon.collect.buffers import LOSS_TERM, RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
-from trainmon.collect.criteria import ROWS, sample_term
+from trainmon.collect.criteria import sample_term
 from trainmon.collect.events import Backward, StepEnd, StepListener
 from trainmon.collect.forward import Forward
 from trainmon.collect.model_index import ModuleInfo
@@ -20,7 +20,7 @@ from trainmon.engines.engine import AnyOptimizer
 from trainmon.engines.loss_graph import LossGraph, read_graph, watch_roots
 from trainmon.engines.patches import Patches
 from trainmon.schema import records
-from trainmon.schema.evidence import REGRESSION, Evidence
+from trainmon.schema.evidence import REGRESSION, SAMPLED_ROWS, Evidence
 from trainmon.schema.records import Series
 from trainmon.stats import streams
 from trainmon.stats.table import StatTable
@@ -97,7 +97,8 @@ class LossCollector(Collector):
         if output.numel() and not streams.is_capturing(output.device):
             self._has_spread = True
             with unintercepted():
-                sample = output[(slice(ROWS), *(slice(None, None, -(-size // 3)) for size in output.shape[1:]))].float()
+                strides = (slice(None, None, -(-size // 3)) for size in output.shape[1:])
+                sample = output[(slice(SAMPLED_ROWS), *strides)].float()
                 forward.rows.add_note(torch.stack([sample.var(0).mean(), sample.square().mean()]), _note_spread)
 
     def end_backward(self, backward: Backward) -> None:

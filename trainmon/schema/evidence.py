@@ -12,6 +12,8 @@ BINARY_WITH_LOGITS = "binary cross-entropy with logits"
 REGRESSION = "regression"
 # A label of this value does not count, by the default of torch's losses.
 IGNORED = -100
+# A sample of a batch has at most this many rows.
+SAMPLED_ROWS = 32
 
 
 class Criterion(NamedTuple):

@@ -8,15 +8,15 @@ from pydantic import Field
 from trainmon.detect.diagnosis import LOSS_SERIES, SYMPTOMS, DiagnosisRule, float_batch_rows
 from trainmon.detect.rule import Diagnosis, RuleMemory
 from trainmon.schema import kinds, records
-from trainmon.schema.evidence import REGRESSION, Evidence
+from trainmon.schema.evidence import REGRESSION, SAMPLED_ROWS, Evidence
 from trainmon.schema.records import Series, StepRecord
 
 # Inputs are far from unit scale over this RMS, and a first loss is far above chance over this factor.
 LARGE_INPUT, ABOVE_CHANCE = 10, 2
 # A loss is almost nothing under this share of its chance level, and is suspect if it gets there within these steps.
 ALMOST_NOTHING, EARLY_STEPS = 0.01, 1000
-# It must be that low in this many sampled steps in a row.
-LEAK_SAMPLES = 5
+# It must be that low for this many sampled labels in a row, since a sound model often gets a small batch all right.
+LEAK_LABELS = 5 * SAMPLED_ROWS
 # A loss over this chance level is a language model's, which cannot get as low, and takes more passes to learn by heart.
 MANY_CLASSES, ALMOST_NOTHING_OF_MANY, PASSES_OF_MANY = math.log(50), 0.05, 5
 # Inputs have shifted if their spread is outside training's range by this factor, or their mean by this many spreads.
@@ -115,7 +115,10 @@ class LeakedLabels(DiagnosisRule):
     }
 
     class Memory(RuleMemory):
-        """`is_possible` is false once the run has begun below chance. `passes` counts the loader's finished passes."""
+        """`is_possible` is false once the run has begun below chance. `passes` counts the loader's finished passes.
+
+        `streak` holds the step since which the loss has been almost nothing, and the labels sampled since then.
+        """
 
         is_possible: bool | None = None
         passes: int = 0
@@ -123,7 +126,8 @@ class LeakedLabels(DiagnosisRule):
         streak: tuple[int, int] = 0, 0
 
     def is_suspicious(self, record: StepRecord) -> bool:
-        return bool(self.memory.is_possible) and 0 < self.memory.streak[1] < LEAK_SAMPLES and record.step < EARLY_STEPS
+        is_under_way = SAMPLED_ROWS <= self.memory.streak[1] < LEAK_LABELS
+        return bool(self.memory.is_possible) and is_under_way and record.step < EARLY_STEPS
 
     def diagnose(self, record: StepRecord, evidence: Evidence) -> Diagnosis | None:
         memory = self.memory
@@ -136,8 +140,9 @@ class LeakedLabels(DiagnosisRule):
         memory.is_possible = one.matched > one.chance / 2 if memory.is_possible is None else memory.is_possible
         since, length = memory.streak
         share, passes = (ALMOST_NOTHING_OF_MANY, PASSES_OF_MANY) if one.chance > MANY_CLASSES else (ALMOST_NOTHING, 1)
-        memory.streak = (since if length else record.step, length + 1) if one.matched < share * one.chance else (0, 0)
-        if not memory.is_possible or memory.passes >= passes or memory.streak[1] < LEAK_SAMPLES:
+        streak = since if length else record.step, length + min(one.labels or one.rows, SAMPLED_ROWS)
+        memory.streak = streak if one.matched < share * one.chance else (0, 0)
+        if not memory.is_possible or memory.passes >= passes or memory.streak[1] < LEAK_LABELS:
             return None
         message = (
             f"The loss fell from its chance level of {one.chance:.3g} to {one.matched:.2g} within {since + 1:,} steps."
