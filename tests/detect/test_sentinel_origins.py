@@ -119,6 +119,24 @@ def test_a_nan_between_two_stacks_is_not_blamed_on_the_second():
     assert (incident.name, incident.module) == ("decoder.0.input_1", "")
 
 
+def stages():
+    def stage(width):
+        stem, *body = (
+            nn.Sequential(nn.Linear(size, width), Faulty(width, width)) for size in (width // 2, *[width] * 3)
+        )
+        return Apply(lambda own, x: own.body(own.stem(x)), stem=stem, body=nn.Sequential(*body))
+
+    return nn.Sequential(stage(8), stage(16), nn.Linear(16, 2))
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("layer", "block"), [("1.body.1.1", "1.body.1"), ("0.body.2.1", "0.body.2"), ("1.stem.1", "1")]
+)
+def test_a_nan_in_a_stage_is_named_to_the_block_within_it(layer, block, fault):
+    assert late_incident(stages, layer, fault).module == block
+
+
 def test_a_backward_nan_among_frozen_layers_is_not_blamed_on_the_loss_alone():
     def make_model():
         model = blocks().requires_grad_(False)

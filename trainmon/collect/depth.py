@@ -1,6 +1,5 @@
 """This module decides which steps are observed in full under a `budget`, and which modules a sentinel step reads."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
@@ -61,6 +60,9 @@ def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
 
     In a model without such a container, the blocks are the root's children and the items of each outermost list in
     them. Such a list may hold one layer that runs many times, as ALBERT's does.
+
+    Blocks that all differ in their widths are stages, as in a ConvNeXt or a U-Net, so what they repeat counts too. The
+    layers of a mixture of experts are alike, which keeps its experts out.
     """
     own = {info.module: info for info in modules if not info.is_wrapper}
     children: dict[tuple[int, str], list[ModuleInfo]] = {}
@@ -74,8 +76,7 @@ def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
             yield from members(child) if isinstance(child.module, _NEVER_CALLED) else [child]
 
     def repeats(info: ModuleInfo) -> bool:
-        counts = Counter(type(member.module) for member in members(info))
-        return isinstance(info.module, _CONTAINERS) and max(counts.values(), default=0) > 1
+        return isinstance(info.module, _CONTAINERS) and _has_repeats([type(member.module) for member in members(info)])
 
     def stacks(info: ModuleInfo, is_stack: Callable[[ModuleInfo], bool]) -> Iterator[list[ModuleInfo]]:
         if is_stack(info):
@@ -89,5 +90,26 @@ def find_blocks(modules: Sequence[ModuleInfo]) -> list[list[ModuleInfo]]:
         for member in members(root):
             yield from stacks(member, lambda info: isinstance(info.module, nn.ModuleList))
 
+    def repeats_several_layers(info: ModuleInfo) -> bool:
+        # A stage's stem and its list of blocks may both be a `Sequential`, so the class alone does not tell.
+        parts = (member.module for member in members(info) if len(_widths(member.module)) > 1)
+        return _has_repeats([(type(part), len(list(part.children()))) for part in parts])
+
+    def within_stages(stack: list[ModuleInfo]) -> Iterator[list[ModuleInfo]]:
+        if not _has_repeats([widths for info in stack if (widths := _widths(info.module))]):
+            for stage in stack:
+                yield from stacks(stage, repeats_several_layers)
+
     roots = [info for info in own.values() if info.is_root]
-    return [stack for root in roots for stack in list(stacks(root, repeats)) or stand_ins(root) if stack]
+    outer = [stack for root in roots for stack in list(stacks(root, repeats)) or stand_ins(root) if stack]
+    return [*outer, *(inner for stack in outer for inner in within_stages(stack))]
+
+
+def _has_repeats(items: Sequence[object]) -> bool:
+    return len(set(items)) < len(items)
+
+
+def _widths(module: nn.Module) -> tuple[int, ...]:
+    """Return the width of each linear layer and convolution in `module`. Sharding changes the weights' shapes."""
+    found = (vars(layer).get(name) for layer in module.modules() for name in ("out_features", "out_channels"))
+    return tuple(width for width in found if isinstance(width, int))
