@@ -15,6 +15,7 @@ import trainmon
 from tests.support import OUTPUT
 from tests.support.depths import SPARSE, full_steps, full_steps_at
 from tests.support.harness import assert_harmless, assert_true, keep, rows_by_key, scalar, simple_loop, with_adamw
+from tests.support.loops import Apply
 from tests.support.models import mlp, mlp_and_adamw, monitored_run, train_step
 from trainmon import TrainerMon
 from trainmon.collect.buffers import TimeSpent
@@ -93,6 +94,11 @@ def one_shared_layer():
     return nn.Sequential(Body(), nn.Linear(4, 2))
 
 
+def a_body_beside_a_repeating_head():
+    body = Apply(lambda own, x: own.down(own.up(x)), up=nn.Linear(4, 8), down=nn.Linear(8, 8))
+    return Apply(lambda own, x: own.head(own.body(x)), body=body, head=nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)))
+
+
 def mixtures():
     def mixture():
         return nn.Sequential(nn.Linear(8, 8), nn.Sequential(block(), block()))
@@ -105,6 +111,10 @@ def mixtures():
     [
         (mlp, ["fc1.input", "fc1.output", "act.output", "fc2.output"]),
         (mixtures, BLOCKS[1:-1]),
+        (
+            a_body_beside_a_repeating_head,
+            ["body.input", "body.output", "head.0.input", "head.0.output", "head.1.output"],
+        ),
         (one_shared_layer, ["0.input", *["0.layers.0.input", "0.layers.0.output"] * 2, "0.output", "1.output"]),
         (layers_of_lists, ["body.blocks.0.0.input", *(f"body.blocks.{n // 2}.{n % 2}.output" for n in range(4))]),
     ],

@@ -63,6 +63,12 @@ def test_each_sharded_stage_of_a_rank_shows_its_own_backward(four):
         jobs.assert_traced_to_the_block(four, build, NanAt(0, "backward", index), block)
 
 
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+def test_the_only_block_of_a_replicated_last_stage_is_named_beside_its_head(four, fault):
+    build = partial(engines.pipeline, schedule="ScheduleInterleaved1F1B", data_parallel="ddp")
+    jobs.assert_traced_to_the_block(four, build, NanAt(3, fault, 1), "blocks.3")
+
+
 def spike_in_the_first_stage(rank, step, job):
     if (rank, step) == (0, 24):
         job.model.blocks["1"].act.register_forward_hook(lambda _, __, output: 1000 * output)

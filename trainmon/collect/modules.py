@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from trainmon.collect.activations import ActivationReader
+from trainmon.collect.blocks import ancestors_of, choose_blocks
 from trainmon.collect.buffers import ModuleKey, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
-from trainmon.collect.depth import ancestors_of, choose_blocks
 from trainmon.collect.events import StepEnd
 from trainmon.collect.forward import HookedModule
 from trainmon.collect.forward_tracker import ForwardTracker
