@@ -13,9 +13,14 @@ import torch
 from benchmark.support import ENVIRONMENT, print_table, verdict
 from benchmark.workloads import DEEP, LLAMA, WIDE, Training, Workload
 from trainmon import TrainerMon, load
+from trainmon.runtime import watchdog, worker
+from trainmon.runtime.budget import WINDOW
+from trainmon.sinks import file_writer
 from trainmon.stats.table import StatTable
 
 SETTLING_STEPS = 100
+# Two plain trainings take turns with the monitored one and with one that is read barely.
+TRAININGS = 4
 TARGET = 0.03
 
 
@@ -33,6 +38,13 @@ class _OwnTime:
             self._paused_at = self._paused_at or self._clock()
         elif self._paused_at:
             self._lost, self._paused_at = self._lost + self._clock() - self._paused_at, 0.0
+
+
+def _slow_the_timers() -> None:
+    """Give a step as many heartbeats and flushes as in a run of its own. They would go on during the twins' steps."""
+    watchdog.TICK_SECONDS *= TRAININGS
+    worker.FLUSH_SECONDS *= TRAININGS
+    file_writer.REST_SECONDS *= TRAININGS
 
 
 def _read_barely(training: Training) -> None:
@@ -55,15 +67,17 @@ def _read_barely(training: Training) -> None:
 def _measure(workload: Workload, steps: int) -> dict[str, float]:
     """Time each step on its own thread. All that other threads use, at any time, counts as the monitor's."""
     time.perf_counter = own_time = _OwnTime()
+    _slow_the_timers()
     torch.set_num_threads(1)
-    trainings, seconds, shuffler = [Training(workload) for _ in range(4)], np.zeros((steps, 4)), random.Random(0)
+    trainings = [Training(workload) for _ in range(TRAININGS)]
+    seconds, shuffler = np.zeros((steps, TRAININGS)), random.Random(0)
     _read_barely(trainings[3])
     with TrainerMon("auto").set_monitor(trainings[2].model, trainings[2].optimizer) as monitor:
         for step in range(-SETTLING_STEPS, steps):
             if not step:
                 monitor.flush()
                 elsewhere = time.process_time() - time.thread_time()
-            for number in shuffler.sample(range(4), 4):
+            for number in shuffler.sample(range(TRAININGS), TRAININGS):
                 own_time.pause(number != 2)
                 began = time.thread_time()
                 trainings[number].step()
@@ -104,7 +118,7 @@ def _report(name: str, workload: Workload, steps: int) -> None:
 
 
 def auto_deep(rounds: int) -> None:
-    _report("deep", DEEP, 256 * -(-rounds // 5))
+    _report("deep", DEEP, WINDOW * -(-rounds // 10))
 
 
 def auto_wide(rounds: int) -> None:
@@ -112,7 +126,7 @@ def auto_wide(rounds: int) -> None:
 
 
 def auto_llama(rounds: int) -> None:
-    _report("Llama", LLAMA, 256 * -(-rounds // 5))
+    _report("Llama", LLAMA, WINDOW * -(-rounds // 10))
 
 
 if __name__ == "__main__":
