@@ -99,6 +99,20 @@ def a_body_beside_a_repeating_head():
     return Apply(lambda own, x: own.head(own.body(x)), body=body, head=nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)))
 
 
+def one_layer_after_a_stack():
+    body = Apply(
+        lambda own, x: own.layers[0](own.norm(x)), norm=nn.LayerNorm(8), layers=nn.ModuleList([nn.Linear(8, 2)])
+    )
+    tower = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8))
+    return Apply(lambda own, x: own.body(own.tower(x)), tower=tower, body=body)
+
+
+def a_parametrized_weight():
+    model = mlp()
+    nn.utils.parametrizations.weight_norm(model.fc2)
+    return model
+
+
 def mixtures():
     def mixture():
         return nn.Sequential(nn.Linear(8, 8), nn.Sequential(block(), block()))
@@ -110,7 +124,12 @@ def mixtures():
     ("make_model", "expected"),
     [
         (mlp, ["fc1.input", "fc1.output", "act.output", "fc2.output"]),
+        (a_parametrized_weight, ["fc1.input", "fc1.output", "act.output", "fc2.output"]),
         (mixtures, BLOCKS[1:-1]),
+        (
+            one_layer_after_a_stack,
+            ["tower.0.input", "tower.0.output", "tower.1.output", "body.layers.0.input", "body.layers.0.output"],
+        ),
         (
             a_body_beside_a_repeating_head,
             ["body.input", "body.output", "head.0.input", "head.0.output", "head.1.output"],

@@ -137,6 +137,43 @@ def test_a_nan_in_a_stage_is_named_to_the_block_within_it(layer, block, fault):
     assert late_incident(stages, layer, fault).module == block
 
 
+def layer_around(feed_forward):
+    parts = {"norm": nn.LayerNorm(4), "attention": Faulty(4, 4), "feed_forward": feed_forward, "gate": Faulty(4, 4)}
+    return Apply(lambda own, x: own.gate(own.feed_forward(own.attention(own.norm(x)))), **parts)
+
+
+def mixture():
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)) for _ in range(3))
+    # The first expert gets no token, so its input says nothing of the others'.
+    return Apply(lambda own, x: own.experts[1](x) + own.experts[2](x), experts=experts)
+
+
+def dense():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+
+
+@pytest.mark.parametrize(("layer", "fault"), [("attention", "forward"), ("attention", "backward"), ("gate", "forward")])
+@pytest.mark.parametrize("feed_forwards", [[mixture], [dense], [dense, mixture]], ids=["mixture", "dense", "both"])
+def test_a_layer_without_a_twin_is_a_block_although_its_parts_repeat(feed_forwards, layer, fault):
+    def make_model():
+        layers = nn.ModuleList(layer_around(make()) for make in feed_forwards)
+        parts = {"embed": nn.Linear(4, 4), "layers": layers, "head": nn.Linear(4, 2)}
+        return Apply(lambda own, x: own.head(nn.Sequential(*own.layers)(own.embed(x))), **parts)
+
+    block = f"layers.{len(feed_forwards) - 1}"
+    assert late_incident(make_model, f"{block}.{layer}", fault).module == block
+
+
+def test_a_nan_from_the_code_between_two_blocks_is_said_to_be_possible():
+    def make_model():
+        parts = {"stack": nn.ModuleList([dense(), dense()]), "between": Faulty(4, 4)}
+        return Apply(lambda own, x: own.stack[1](own.between(own.stack[0](x)))[:, :2], **parts)
+
+    incident = late_incident(make_model, "between", "forward")
+    assert incident.module == "stack.1"
+    assert "what runs between two blocks" in incident.message
+
+
 def test_a_backward_nan_among_frozen_layers_is_not_blamed_on_the_loss_alone():
     def make_model():
         model = blocks().requires_grad_(False)

@@ -12,6 +12,7 @@ import trainmon
 from tests.support import OUTPUT, jobs
 from tests.support.harness import scalar
 from tests.support.jobs import ALL_MICRO_STEPS, Job, NanAt
+from tests.support.models import with_nan
 from tests.support.ranks import Ranks, on_ranks
 from trainmon.analysis.report import analyse
 from trainmon.engines.discovery import Census
@@ -194,7 +195,7 @@ def gpt_stage(config, stage, stages, chunk, is_tied):
     return model
 
 
-def gpt(rank, tp=1, pp=1, chunks=None, ep=1, is_distributed=False, is_tied=False):
+def gpt(rank, tp=1, pp=1, chunks=None, ep=1, experts=None, is_distributed=False, is_tied=False):
     from megatron.core import parallel_state
     from megatron.core.distributed import finalize_model_grads
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -204,8 +205,8 @@ def gpt(rank, tp=1, pp=1, chunks=None, ep=1, is_distributed=False, is_tied=False
     torch.manual_seed(0)
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
-    if ep > 1:
-        sizes.update(num_moe_experts=2 * ep, expert_model_parallel_size=ep, add_bias_linear=False)
+    if experts:
+        sizes.update(num_moe_experts=experts, expert_model_parallel_size=ep, add_bias_linear=False)
     config = transformer_config(
         torch.float32, virtual_pipeline_model_parallel_size=chunks, batch_p2p_comm=not chunks, **sizes
     )
@@ -285,11 +286,25 @@ def test_a_gpt_under_tensor_and_data_parallelism(gpt_in_one_process):
 
 @pytest.mark.parametrize("is_distributed", [False, True])
 def test_experts_of_one_name_stay_each_ranks_own(two, is_distributed):
-    jobs.assert_harmless_and_quiet(two, partial(gpt, ep=2, is_distributed=is_distributed), ["grad_norm"])
+    jobs.assert_harmless_and_quiet(two, partial(gpt, ep=2, experts=4, is_distributed=is_distributed), ["grad_norm"])
     frame = trainmon.load(OUTPUT, merge=True, steps=1, kinds="grad_reduced")
     ranks = frame.groupby("name")["rank"].agg(list)
     assert ranks["decoder.layers.0.mlp.router.weight"] == [0]
     assert ranks["decoder.layers.0.mlp.experts.local_experts.1.linear_fc1.weight"] == [0, 1]
+
+
+def nan_in_the_attention(rank, step, job):
+    if (rank, step) == (1, 2):
+        attention = job.model[0].module.decoder.layers[0].self_attention
+        attention.register_forward_hook(lambda _, __, output: (with_nan(output[0]), *output[1:]))
+
+
+def test_a_nan_in_a_stage_of_one_layer_is_not_blamed_on_an_expert(two):
+    build = partial(gpt, pp=2, chunks=2, experts=4)
+    two(jobs.run_at_sentinel_depth, build, nan_in_the_attention)
+    (incident,) = analyse("budget").incidents
+    assert (incident.rank, incident.vpp_stage, incident.module) == (1, 0, "decoder.layers.0")
+    assert not trainmon.load("budget", kinds="actv", steps=1).name.str.contains("experts").any()
 
 
 def is_found_unaided(rank):

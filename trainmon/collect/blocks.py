@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from trainmon.collect.model_index import ModuleInfo
 
@@ -40,12 +41,7 @@ def ancestors_of(info: ModuleInfo) -> Iterator[tuple[int, str]]:
 def find_blocks(modules: Sequence[ModuleInfo]) -> list[Stack]:
     """Return the model's outermost stacks, and then those within its stages."""
     tree = _Tree(modules)
-    outer = [
-        stack
-        for root in tree.roots
-        for stack in (tree.cover(root) if tree.holds_a_stack(root) else tree.stand_ins(root))
-        if stack
-    ]
+    outer = [stack for root in tree.roots for stack in tree.outermost(root) if stack]
     return [*outer, *(inner for stack in outer for inner in tree.within_stages(stack))]
 
 
@@ -57,35 +53,37 @@ class _Tree:
         self.roots = [info for info in own if info.is_root]
         self._by_parent: dict[tuple[int, str], list[ModuleInfo]] = {}
         for info in own:
-            if not info.is_root:
+            if not (info.is_root or _only_looks_like_a_stack(info)):
                 self._by_parent.setdefault((info.stage, info.name.rpartition(".")[0]), []).append(info)
 
-    def holds_a_stack(self, info: ModuleInfo) -> bool:
+    def outermost(self, root: ModuleInfo) -> Iterator[Stack]:
+        """Yield the stacks and the modules beside them, or else the root's children, and then each outermost list.
+
+        A list may hold just one layer: one that runs many times, or a pipeline stage's only one.
+        """
+        yield from self._cover(root) if self._holds_a_stack(root) else [list(self._members(root))]
+        yield from self._stacks(root, lambda info: isinstance(info.module, nn.ModuleList) or self._repeats(info))
+
+    def _holds_a_stack(self, info: ModuleInfo) -> bool:
         return any(self._stacks(info, self._repeats))
 
-    def cover(self, info: ModuleInfo) -> Iterator[Stack]:
+    def _cover(self, info: ModuleInfo) -> Iterator[Stack]:
         """Yield each outermost container that repeats a class, and each module of several layers that lies beside them.
 
         Such a module may be a U-Net's middle block, or the only block of a pipeline stage that also holds the head.
         """
         if self._repeats(info):
             yield list(self._members(info))
-        elif self.holds_a_stack(info) or isinstance(info.module, _NEVER_CALLED):
+        elif self._holds_a_stack(info) or isinstance(info.module, _NEVER_CALLED):
             for child in self._children(info):
-                yield from self.cover(child)
+                yield from self._cover(child)
         elif len(_widths(info.module)) > 1:
             yield [info]
-
-    def stand_ins(self, root: ModuleInfo) -> Iterator[Stack]:
-        """Yield the root's children, and each outermost list in them, which may hold one layer that runs many times."""
-        yield list(self._members(root))
-        for member in self._members(root):
-            yield from self._stacks(member, lambda info: isinstance(info.module, nn.ModuleList))
 
     def within_stages(self, stack: Stack) -> Iterator[Stack]:
         """Yield what the blocks repeat, if they all differ in their widths as the stages of a ConvNeXt or a U-Net do.
 
-        The layers of a mixture of experts are alike, which keeps its experts out.
+        A transformer's layers are alike, which keeps their parts out.
         """
         if not _has_repeats([widths for info in stack if (widths := _widths(info.module))]):
             for stage in stack:
@@ -113,6 +111,11 @@ class _Tree:
         # A stage's stem and its list of blocks may both be a `Sequential`, so the class alone does not tell.
         parts = (member.module for member in self._members(info) if len(_widths(member.module)) > 1)
         return _has_repeats([(type(part), len(list(part.children()))) for part in parts])
+
+
+def _only_looks_like_a_stack(info: ModuleInfo) -> bool:
+    """Return whether `info` holds a weight's parametrizations, or a layer's experts, which run side by side."""
+    return isinstance(info.module, ParametrizationList) or ("." in info.name and info.name.endswith("experts"))
 
 
 def _has_repeats(items: Sequence[object]) -> bool:

@@ -19,7 +19,7 @@ from trainmon.utils.text import listed_with_count
 
 _ANY_ADVICE = "Look at how this tensor changed over the steps before."
 _SENTINEL = "This was a sentinel step, which shows no more than the block."
-_UNREAD_WEIGHTS = "Nor does it show the weights, which an earlier update may have spoilt."
+_UNREAD = "Nor does it show what runs between two blocks, or the weights, which an earlier update may have spoilt."
 _FROM_TENSORS = records.LOSS, records.GRAD_NORM
 _PLACES = {
     "data": "It came in with the batch.",
@@ -129,7 +129,7 @@ class StepFindings:
             sentences = [] if is_placeless else _whereabouts(origin, blame)
             if self.record.is_sentinel and blame.module is not None:
                 is_sudden_in_forward = blame.cause == "forward" and not self.rule.is_gradual
-                sentences += [_SENTINEL, _UNREAD_WEIGHTS] if is_sudden_in_forward else [_SENTINEL]
+                sentences += [_SENTINEL, _UNREAD] if is_sudden_in_forward else [_SENTINEL]
             return " ".join([f"{subject} {symptom}.", *sentences])
         others = len({self.record.layout.series[row].name for row in self.flags.rows.tolist()}) - 1
         more = f" The same goes for {others:,} more." if others else ""
