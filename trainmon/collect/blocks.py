@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from trainmon.collect.model_index import ModuleInfo
 
 # A stack lists blocks that are taken to run one after another.
-Stack = list[ModuleInfo]
+Stack = Sequence[ModuleInfo]
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 _CONTAINERS = (*_NEVER_CALLED, nn.Sequential)
 
@@ -41,7 +41,8 @@ def ancestors_of(info: ModuleInfo) -> Iterator[tuple[int, str]]:
 def find_blocks(modules: Sequence[ModuleInfo]) -> list[Stack]:
     """Return the model's outermost stacks, and then those within its stages."""
     tree = _Tree(modules)
-    outer = [stack for root in tree.roots for stack in tree.outermost(root) if stack]
+    # A container that repeats a class is found twice, and `within_stages` would walk all its layers again.
+    outer = dict.fromkeys(tuple(stack) for root in tree.roots for stack in tree.outermost(root) if stack)
     return [*outer, *(inner for stack in outer for inner in tree.within_stages(stack))]
 
 
