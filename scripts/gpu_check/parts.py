@@ -1,7 +1,7 @@
 """Each part of the check runs in a process of its own, and answers with lines of JSON."""
 
 import gc
-import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -53,13 +53,13 @@ def machine(device: str) -> Iterator[Row]:
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("This torch sees no CUDA device. --rehearse runs the check on the CPU.")
     found = kernel_for(torch.empty(1, device=device).device, torch.bfloat16)
-    installed = {one.name.lower(): one.version for one in importlib.metadata.distributions()}
+    installed = filter(importlib.util.find_spec, ("triton", "transformers"))
     yield {
         "Device": torch.cuda.get_device_name() if device == "cuda" else platform.machine(),
         "Cores": os.cpu_count(),
         "Python": platform.python_version(),
         "torch": torch.__version__,
-        **{name: installed.get(name, "absent") for name in ("triton", "transformers")},
+        **{name: importlib.import_module(name).__version__ for name in installed},
         "Kernel": type(found[0]).__name__ if found else "TORCH OPS, since Triton has failed",
     }
 
