@@ -97,7 +97,7 @@ class Budget:
         self._depths.cost = cost = statistics.fmean(own) / pace
         if self._share is None:
             if cost > DEAR and len(own) >= 2 * FIRST_FULL_STEPS:
-                self._say(f'monitoring adds {cost:.0%} to each step; TrainerMon("auto") keeps to a budget of 2%')
+                self._say(f'monitoring adds {cost:.0%} to each step; TrainerMon("auto") reads less in most steps')
             return
         if sentinels := [seconds for seconds, full in zip(own, is_full, strict=True) if not full]:
             self._sentinel = statistics.fmean(sentinels)
