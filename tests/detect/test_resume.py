@@ -1,5 +1,6 @@
 """A run that is cut at any step and resumed gives the incidents of the straight run."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.detect.test_rules import LOSS, noise, record
 from tests.support import DATA, OUTPUT, UNRESTORED, jobs
 from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step
-from trainmon import MonitorConfig, TrainerMon
+from trainmon import MonitorConfig, TrainerMon, load
 from trainmon.analysis.report import analyse
 from trainmon.config import DEFAULT_SOURCES
 from trainmon.demo.faults import FAULTS, LATER
@@ -151,6 +152,81 @@ def test_another_ranks_state_gives_its_baselines_and_not_its_incidents():
     state = monitored_run({"format": "api"}, 30, lambda step, model: 1000 if step == 29 else 1).state_dict()
     assert [one.step for one in spike_after(state).incidents] == [29]
     assert [one.step for one in spike_after({**state, "rank": 1, "world_size": 2}).incidents] == [30]
+
+
+class DelayedActor:
+    """The actor is trained in even steps only, as in TD3, so nothing shows that an odd step is over."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.models, self.optimizers = zip(mlp_and_adamw(), mlp_and_adamw(), strict=True)
+
+    def monitor(self, config=None):
+        models = torch.nn.ModuleDict(zip(("critic", "actor"), self.models, strict=True))
+        return TrainerMon(config).set_monitor(models, list(self.optimizers))
+
+    def train(self, monitor, steps):
+        for step in steps:
+            for part in range(2 - step % 2):
+                train_step(self.models[part], self.optimizers[part])
+            monitor.log(own_step=step)
+
+
+@pytest.mark.parametrize("config", [None, "auto"])
+@pytest.mark.parametrize("samples_first", [False, True])
+@pytest.mark.parametrize("cut", [2, 41, 42])
+def test_a_resume_keeps_a_step_that_no_last_optimizer_has_ended(config, samples_first, cut):
+    training, state = DelayedActor(), {}
+    for steps in (range(cut), range(cut, 46)):
+        with training.monitor(config) as monitor:
+            monitor.load_state_dict(state)
+            training.train(monitor, steps)
+            if samples_first:
+                training.models[1](torch.randn(3, 4))
+            state = through_a_checkpoint(monitor.state_dict())
+        assert state["step"] == monitor.state_dict()["step"] == steps.stop
+        assert analyse(OUTPUT).standing.summary == f"finished after step {steps[-1]}"
+    logged = load(OUTPUT, names="own_step", abandoned=True)
+    assert logged.step.tolist() == logged.value.tolist() == list(range(46))
+    assert not logged.abandoned.any()
+    assert analyse(OUTPUT).incidents == []
+
+
+@pytest.mark.parametrize("config", [None, "auto"])
+def test_a_resume_from_such_a_step_finds_weights_that_were_not_loaded(config):
+    training = DelayedActor()
+    with training.monitor(config) as monitor:
+        training.train(monitor, range(42))
+        state = monitor.state_dict()
+    training.models[0].fc1.reset_parameters()
+    with training.monitor(config) as monitor:
+        monitor.load_state_dict(state)
+        training.train(monitor, range(42, 44))
+    (incident,) = monitor.incidents
+    assert (incident.rule, incident.step, incident.name) == ("state_reset", 42, "critic.fc1.weight")
+
+
+@pytest.mark.parametrize("value", [1.0, float("nan")])
+@pytest.mark.parametrize("reached", ["forward", "backward", "optimizer"])
+def test_a_rollback_keeps_the_unfinished_step_that_led_to_it(reached, value):
+    training = DelayedActor()
+    critic, optimizer = training.models[0], training.optimizers[0]
+    with training.monitor() as monitor:
+        training.train(monitor, range(3))
+        state, saved = copy.deepcopy((monitor.state_dict(), (critic.state_dict(), optimizer.state_dict())))
+        optimizer.zero_grad()
+        loss = critic(value * torch.randn(3, 4)).square().mean()
+        if reached != "forward":
+            loss.backward()
+        if reached == "optimizer":
+            optimizer.step()
+        optimizer.zero_grad()
+        critic.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        monitor.load_state_dict(state)
+        training.train(monitor, range(3, 6))
+    assert [(one.rule, one.step) for one in analyse(OUTPUT).incidents] == [("non_finite", 3)] * (value != 1)
+    assert load(OUTPUT, names="own_step").step.tolist() == list(range(6))
 
 
 def job_in_pieces(rank, before_step, piece):

@@ -163,9 +163,19 @@ class StepTracker:
         return self._is_update_replayed
 
     @property
+    def awaits_optimizer(self) -> bool:
+        """Return whether the open step has updated weights, and is open only since another optimizer may follow."""
+        return self._state is StepState.AWAITING_OPTIMIZER
+
+    @property
+    def next_step(self) -> int:
+        """Return the first step that is still to be done, if the loop stops here or saves a checkpoint."""
+        return self._buffer.step + self.awaits_optimizer
+
+    @property
     def is_between_updates(self) -> bool:
-        """Return whether the weights are as the step that ended last has left them."""
-        return self._has_ended_a_step and self._state not in (*_HAS_STEPPED, *_SUSPENDED)
+        """Return whether the weights are as the step before `next_step` has left them."""
+        return self.awaits_optimizer or (self._has_ended_a_step and self._state not in (*_HAS_STEPPED, *_SUSPENDED))
 
     @property
     def has_ended_a_step(self) -> bool:

@@ -38,6 +38,7 @@ from trainmon.utils.patterns import PatternError
 
 # Beside a model with more weights than this, room for it matters more than the time of a garbage collection.
 MANY_WEIGHTS = 10_000_000
+_UNFINISHED = "the unfinished step"
 
 
 class Session:
@@ -203,7 +204,7 @@ class Session:
     def results(self) -> Results:
         """Return what has been found so far. Any thread may ask."""
         self.drain()
-        return Results(self._metadata, self.folder, self.steps.buffer.step, self._earlier_episodes, self.supervisor)
+        return Results(self._metadata, self.folder, self.steps.next_step, self._earlier_episodes, self.supervisor)
 
     def saved_results(self) -> SavedResults:
         """Return the results with all else that a resume needs, which only the training thread may read."""
@@ -225,13 +226,13 @@ class Session:
         return {rule.name: rule.state_dict() for rule in self.worker.runner.rules if rule.name == name}
 
     def _note_checkpoint(self) -> None:
-        """Show the rules the weights that a resume must bring back, which a sentinel step has not read."""
-        if self.config.budget is not None and self.steps.is_between_updates:
+        """Show the rules the weights that a resume must bring back, which a sentinel or an open step has not shown."""
+        if (self.config.budget is not None or self.steps.awaits_optimizer) and self.steps.is_between_updates:
             self.errors.guard(CHECKPOINT, self._read_checkpoint)()
 
     def _read_checkpoint(self) -> None:
         rows = self.collectors.read_checkpoint(self.config.eps)
-        self.worker.note_checkpoint(RecordBuilder(self.steps.buffer.step - 1, [rows], self.errors))
+        self.worker.note_checkpoint(RecordBuilder(self.steps.next_step - 1, [rows], self.errors))
 
     def state_dict(self) -> dict[str, Any]:
         return self.saved_results().state_dict()
@@ -239,6 +240,7 @@ class Session:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         lineage, topology = launch.Lineage(*(state[key] for key in launch.Lineage._fields)), self._setup.topology
         if self.steps.has_ended_a_step:  # This is a rollback: steps that are done again need an attempt of their own.
+            self.errors.guard(_UNFINISHED, self.steps.end_step)(StepEnd.CLOSING)
             self.flush()
             self.supervisor.close(is_rollback=True)
             self._earlier_episodes = current_episodes(self.results().episodes(), state["step"])
@@ -280,7 +282,7 @@ class Session:
             self.errors.not_observed(reason, "optimizer steps")
         with limited_wait():
             try:
-                self.errors.guard("the unfinished step", self._end_last_step)()
+                self.errors.guard(_UNFINISHED, self._end_last_step)()
                 # A script may take the state after it has closed the monitor, but not once Python is exiting.
                 if not ending.is_crash and threading.main_thread().is_alive():
                     self._note_checkpoint()

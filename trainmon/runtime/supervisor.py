@@ -116,9 +116,12 @@ class Supervisor:
             found = self._errors.guard(_COMPONENT, ending_of)(error, locator, stack)
         if locator is None or found is None:
             return Ending("closed" if locator else "freed", time.time(), self.watchdog.status.position)
-        if found[0].cause == "out of memory":
-            self._running_inputs = self._errors.guard(_COMPONENT, locator.input_shapes)(found[1]) or {}
-        return found[0]
+        ending, frames = found
+        if ending.cause == "out of memory":
+            self._running_inputs = self._errors.guard(_COMPONENT, locator.input_shapes)(frames) or {}
+        if ending.is_crash:  # A further optimizer's part of the open step may be what failed.
+            return ending
+        return replace(ending, position=replace(ending.position, step=locator.steps.next_step))
 
     def note_error(self, error: BaseException) -> None:
         """Take `error` as the end of the attempt, and publish a crash at once: a launcher may soon end this process."""
