@@ -182,6 +182,17 @@ def test_a_lasting_jump_is_one_incident_and_then_the_new_level():
     assert incidents[0].expected == pytest.approx(1, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("usual", "later", "largest", "expected"),
+    [(8e-6, 2e-3, 1, []), (8e-6, 100, 1, [45]), (2e-3, 0.5, 1, [45]), (2e-2, 5, 3e3, [45])],
+    ids=["a layer that starts at zero wakes", "it outgrows its peers", "a small layer", "one beside a huge layer"],
+)
+def test_an_activation_that_rises_from_next_to_nothing_is_no_spike(usual, later, largest, expected):
+    peers = {Series("actv", f"{name}.output", 0, 0): size for name, size in {"b": 0.5, "c": 1, "d": largest}.items()}
+    values = [usual * value for value in noise(45, 0.02)] + [later]
+    assert judged([{OUTPUT: value, **peers} for value in values], rules=["spike"])[0] == expected
+
+
 def test_a_mask_of_minus_infinity_is_no_fault_and_is_not_blamed_for_one():
     mask = {Series("actv", "a.input_mask", 0, 0): {"min": -INF, "max": 0, "infs": 3, "nans": 0}}
     flagged, (episode,) = judged([{**mask, OUTPUT: 1.0}, {**mask, OUTPUT: NAN}])

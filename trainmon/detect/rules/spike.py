@@ -31,7 +31,8 @@ HARMFUL_RATIO, SUDDEN = 80, 3
 HARMFUL_STEPS = 3
 # Once the loss is under FITTED, one hard example multiplies it and all gradients, and lifts it up to HARD.
 FITTED, HARD = 0.05, 2.0
-# A gradient at this share of the largest is rounding noise, as that of a bias before a normalisation is.
+# This share of its peers is next to nothing, as is the gradient of a bias before a normalisation, or the output of a
+# layer that starts at zero.
 NOISE = 1e-4
 # These are the baseline's columns. The warm-up's values begin at WINDOW. Levels are logarithms.
 SEEN, LEVEL, SPREAD, PEAK, STREAK, SIZE, WINDOW = range(7)
@@ -224,12 +225,14 @@ def _top_of_peers(usual: np.ndarray, roles: np.ndarray) -> np.ndarray:
 
 
 def _is_noise(usual: np.ndarray, level: np.ndarray, roles: np.ndarray) -> np.ndarray:
-    """Mark the weight gradients that were rounding noise beside their peers, and whose `level` is under the peers'.
+    """Mark the weight gradients and activations that were next to nothing beside their peers, and stay under them.
 
     An activation's gradient is small by nature, above all beside that of a loss that the model returns, which is 1.
     """
-    top = _top_of_peers(usual, roles)
-    return (roles >= UNREDUCED) & (usual < top + np.log(NOISE)) & (level < top)
+    peers, is_activation = _top_of_peers(usual, roles), roles == ACTIVATION
+    if is_activation.any():  # Some healthy models have a few activations that dwarf all others.
+        peers[is_activation] = np.median(usual[is_activation])
+    return (is_activation | (roles >= UNREDUCED)) & (usual < peers + np.log(NOISE)) & (level < peers)
 
 
 def _learn(state: np.ndarray, level: np.ndarray, flagged: np.ndarray, least: np.ndarray) -> np.ndarray:
