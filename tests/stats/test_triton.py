@@ -84,6 +84,22 @@ def test_rows_outgrow_their_buffer_and_the_workspace_its_size(monkeypatch):
     assert_rows(table, tensors)
 
 
+@pytest.mark.parametrize(("room", "uploads"), [(gpu.KEPT_TABLE_BYTES, 2), (0, 4)])
+def test_a_job_table_is_sent_once_while_there_is_room_and_its_tensors_are_read_anew(room, uploads, monkeypatch):
+    tensors = [torch.randn(size) for size in (9, 700)]
+    kernel = gpu.load_kernel(tensors[0].device)
+    monkeypatch.setattr(gpu, "KEPT_TABLE_BYTES", room)
+    monkeypatch.setattr(kernel, "_tables", {})
+    monkeypatch.setattr(kernel, "_table_bytes", 0)
+    monkeypatch.setattr(kernel, "_upload", upload := Mock(wraps=kernel._upload))
+    shorter = [one[:5] for one in tensors]
+    for listed in (tensors, shorter) * 2:
+        tensors[1].normal_()
+        (table := StatTable(1e-8)).read_many(listed)
+        assert_rows(table, listed)
+    assert upload.call_count == uploads
+
+
 def test_the_same_tensor_gives_the_same_bits():
     tensor, table = torch.randn(5 * gpu.SHORTEST_SPAN + 3), StatTable(1e-8)
     for _ in range(4):

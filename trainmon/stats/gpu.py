@@ -23,6 +23,8 @@ PROGRAMS_PER_PROCESSOR, REGISTERS = 3, 168
 # A span is a whole number of tiles. The longest bounds float32's error.
 SHORTEST_SPAN, LONGEST_SPAN = 1 << 12, 1 << 17
 SPARE_LINES = 256
+# Job tables are kept up to this many bytes, and each takes at least one block of torch's allocator.
+KEPT_TABLE_BYTES, SMALLEST_ALLOCATION = 1 << 20, 512
 # A launch of this many waves is always timed.
 LONG_WAVES = 4
 # An error may pass, such as a lack of memory, so loading is tried again after each of these pauses.
@@ -50,6 +52,8 @@ class GpuKernel(Kernel):
         self._timer = LaunchTimer()
         self._wave = PROGRAMS_PER_PROCESSOR * processors
         self._workspaces: dict[torch.Stream | None, _Workspace] = {}
+        self._tables: dict[object, torch.Tensor] = {}
+        self._table_bytes = 0
         self.codes = {
             torch.float32: compiled.FLOAT32.value,
             torch.bfloat16: compiled.BFLOAT16.value,
@@ -83,18 +87,18 @@ class GpuKernel(Kernel):
     def read_many(self, rows: ResultRows, first: int, jobs: np.ndarray, scale: Scale, checksum: bool) -> None:
         span = self._span_for(int(jobs[:, COUNT].sum()))
         programs = -(-jobs[:, COUNT] // span)
-        table = self._upload(jobs, np.cumsum(programs) - programs)
+        table = self._table(jobs, np.cumsum(programs) - programs)
         what = (table.data_ptr(), len(jobs), 0, 0, 0, 0, 1, 0, span)
         self._measure(rows, (first + jobs[:, INDEX]).tolist(), int(programs.sum()), what, scale, checksum)
 
     def sample(self, jobs: np.ndarray) -> torch.Tensor:
-        table = self._upload(jobs, np.zeros(len(jobs), np.int64))
+        table = self._table(jobs, np.zeros(len(jobs), np.int64))
         samples = self._empty((len(jobs), self._compiled.SAMPLE.value), torch.float32)
         self._launch(self._compiled.sample, len(jobs), table.data_ptr(), samples.data_ptr(), 0, 0.0)
         return samples
 
     def read_changes(self, rows: ResultRows, first: int, jobs: np.ndarray, before: torch.Tensor) -> None:
-        table = self._upload(jobs, np.zeros(len(jobs), np.int64))
+        table = self._table(jobs, np.zeros(len(jobs), np.int64))
         output = self._output(rows, (first + jobs[:, INDEX]).tolist(), streams.current(self._device))
         self._launch(self._compiled.sample, len(jobs), table.data_ptr(), before.data_ptr(), output, rows.eps)
 
@@ -152,6 +156,16 @@ class GpuKernel(Kernel):
     def _empty(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         with unintercepted():
             return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def _table(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
+        """Return the job table on the device. A steady loop reuses its addresses, so a table may be there already."""
+        key = streams.current(self._device), jobs.tobytes(), first_programs.tobytes()
+        if (table := self._tables.get(key)) is None:
+            if self._table_bytes > KEPT_TABLE_BYTES:
+                self._tables, self._table_bytes = {}, 0
+            table = self._tables[key] = self._upload(jobs, first_programs)
+            self._table_bytes += max(table.nbytes, SMALLEST_ALLOCATION)
+        return table
 
     def _upload(self, jobs: np.ndarray, first_programs: np.ndarray) -> torch.Tensor:
         """Copy the job table to the device from pinned memory, since a copy from pageable memory may synchronize."""

@@ -31,7 +31,7 @@ def refuse_capture(device: torch.device) -> None:
 def current(device: torch.device) -> torch.Stream | None:
     """Return the device's current stream, or None for the CPU. Raise `Unobservable` during CUDA graph capture."""
     refuse_capture(device)
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -39,7 +39,7 @@ def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
     Triton launches on the thread's current device, and any CUDA call may create a CUDA context there.
     """
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def keep_for_current(tensors: list[torch.Tensor]) -> None:
