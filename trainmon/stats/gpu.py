@@ -171,7 +171,7 @@ class GpuKernel(Kernel):
         """Copy the job table to the device from pinned memory, since a copy from pageable memory may synchronize."""
         with unintercepted():
             table = torch.from_numpy(np.column_stack([jobs, first_programs]))
-            if streams.current(self._device) is None:  # Triton's interpreter runs on the CPU.
+            if self._device.type == "cpu":  # Triton's interpreter runs on the CPU.
                 return table
             return table.pin_memory().to(self._device, non_blocking=True)
 
