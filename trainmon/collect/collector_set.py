@@ -117,7 +117,7 @@ class CollectorSet:
         """Return the rows that the open step has collected so far."""
         self._forwards.number_calls()
         latest = self._forwards.latest
-        waiting = [latest.rows] if latest is not None and not self._steps.has_work else []
+        waiting = [latest.rows] if latest is not None and not (latest.is_counted or self._steps.has_work) else []
         return [*waiting, *self._steps.buffer.row_buffers, *self._gradients.unconsumed()]
 
     def read_checkpoint(self, eps: float) -> RowBuffer:

@@ -21,9 +21,16 @@ class Backward:
     scale: torch.Tensor | None = None
     stages: set[int] = field(default_factory=set)
     reached_params: bool = False
+    # This field holds `training` of the outermost module of each forward that the pass has reached.
+    modes: set[bool] = field(default_factory=set)
     # When the pass ends, this field holds the parameters whose gradients it accumulated, in that order.
     params: Mapping[ParamInfo, object] = field(default_factory=dict)
     ends_step: bool = False
+
+    @property
+    def grade(self) -> int:
+        """Return how like training the pass is: 2 if it reached parameters, 1 if only in eval mode, and else 0."""
+        return self.reached_params * (1 if self.modes == {False} else 2)
 
 
 class StepEnd(Enum):
@@ -34,6 +41,8 @@ class StepEnd(Enum):
     SPLIT = auto()
     # The monitor closes on a step that did not finish.
     CLOSING = auto()
+    # Very many backward passes have run with no optimizer. They are left out, and the step begins anew.
+    DROPPED = auto()
 
 
 class StepListener:

@@ -61,8 +61,8 @@ class Forward:
     The hooks on its outputs keep it alive, so a forward that no backward can reach is freed with its graph.
     """
 
-    def __init__(self, stage: int, eps: float, is_full: bool) -> None:
-        self.is_full = is_full
+    def __init__(self, stage: int, eps: float, is_full: bool, training: bool) -> None:
+        self.is_full, self.training = is_full, training
         self.seq = next(seq_counter)
         self.rows = RowBuffer(StatTable(eps), stage)
         self.calls: dict[ModuleKey, int] = {}

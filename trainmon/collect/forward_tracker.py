@@ -28,7 +28,8 @@ class ForwardTracker(Collector):
         self._counted: list[Forward] = []
         self._reached: list[Forward] = []
         # A leaf tensor outlives a forward's graph, so its hooks are removed at a later forward.
-        self._leaf_hooks: list[tuple[weakref.ref[Forward], list[Any]]] = []
+        self._leaf_hooks: dict[weakref.ref[Forward], list[Any]] = {}
+        self._freed: list[weakref.ref[Forward]] = []
         self._error_before = _uncaught_error()
 
     def end_reduction(self, backward: Backward) -> None:
@@ -39,9 +40,9 @@ class ForwardTracker(Collector):
         self._steps.begin()
         self._steps.mark(records.FORWARD, True)
         self._setup.begin_forward(hooked.info.module)
-        self.latest = Forward(hooked.info.stage, self._config.eps, self._steps.is_full)
-        self._remove_leaf_hooks(of_all=False)
-        self._leaf_hooks.append((weakref.ref(self.latest), self.latest.leaf_hooks))
+        self.latest = Forward(hooked.info.stage, self._config.eps, self._steps.is_full, hooked.info.module.training)
+        self._remove_leaf_hooks(self._freed)
+        self._leaf_hooks[weakref.ref(self.latest, self._freed.append)] = self.latest.leaf_hooks
         return self.latest
 
     def reached_by(self, backward: Backward) -> list[Forward]:
@@ -52,12 +53,12 @@ class ForwardTracker(Collector):
     def reach(self, forward: Forward, backward: Backward) -> None:
         """Note that `backward` has arrived at an output of `forward`, which makes the forward count for the step."""
         buffer, stage = self._steps.buffer, forward.rows.stage
-        if not forward.is_counted:
-            self._count(forward)
+        self._count(forward)
         if self._reached and self._reached[-1].backward_number != backward.number:
             self._reached.clear()
         self._reached.append(forward)
         backward.stages.add(stage)
+        backward.modes.add(forward.training)
         forward.backward_number = backward.number
         forward.gradients = RowBuffer(buffer.table, stage)
         forward.gradients.micro_step = buffer.micro_steps[stage]
@@ -65,8 +66,10 @@ class ForwardTracker(Collector):
         buffer.row_buffers.append(forward.gradients)
 
     def _count(self, forward: Forward) -> None:
-        forward.is_counted = True
         self._steps.count_as_training()
+        if forward.is_counted:
+            return
+        forward.is_counted = True
         forward.rows.micro_step = self._steps.buffer.micro_steps[forward.rows.stage]
         self._steps.buffer.row_buffers.append(forward.rows)
         self._counted.append(forward)
@@ -93,28 +96,29 @@ class ForwardTracker(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
             latest, self.latest = self.latest, None
-            if end is StepEnd.CLOSING and latest is not None and not latest.is_counted and self._shows_fault(latest):
+            if end is StepEnd.CLOSING and latest is not None and self._is_aside(latest) and self._shows_fault(latest):
                 self._count(latest)
             self.after_update()
+
+    def _is_aside(self, forward: Forward) -> bool:
+        return not (forward.is_counted and self._steps.has_work)
 
     def _shows_fault(self, forward: Forward) -> bool:
         """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""
         if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
             return True
-        record = RecordBuilder(0, [forward.rows, *self._steps.buffer.row_buffers], self._errors).finish()
+        self.number_calls()
+        waiting = [] if forward.is_counted else [forward.rows]
+        record = RecordBuilder(0, [*waiting, *self._steps.buffer.row_buffers], self._errors).finish()
         return record is not None and bool(record.non_finite().any())
 
     def detach(self) -> None:
-        self._remove_leaf_hooks(of_all=True)
+        self._remove_leaf_hooks(list(self._leaf_hooks))
 
-    def _remove_leaf_hooks(self, of_all: bool) -> None:
-        earlier, self._leaf_hooks = self._leaf_hooks, []
-        for forward, handles in earlier:
-            if of_all or forward() is None:
-                for handle in handles:
-                    handle.remove()
-            elif handles:
-                self._leaf_hooks.append((forward, handles))
+    def _remove_leaf_hooks(self, forwards: list[weakref.ref[Forward]]) -> None:
+        while forwards:
+            for handle in self._leaf_hooks.pop(forwards.pop(), ()):
+                handle.remove()
 
 
 def _uncaught_error() -> object:

@@ -71,6 +71,7 @@ class LoopCollector(Collector):
         self._stale_grads.look(self._steps.buffer.table, fresh)
         if self._touched and not self._stepped:
             self._discards += all(_is_cleared(param) for param in self._touched if param.parameter is not fresh)
+            self._steps.buffer.evidence.has_discarded = self._discards > 0
 
     def end_reduction(self, backward: Backward) -> None:
         self._touched = {**self._touched, **backward.params} if self._touched else backward.params
@@ -97,7 +98,8 @@ class LoopCollector(Collector):
                 self._cleared += filter(set(held).__contains__, self._touched)
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
-        buffer.evidence.has_discarded = self._discards > 0
+        if end is StepEnd.DROPPED:  # The tracker's readings would otherwise pile up until an optimizer steps.
+            self._stale_grads = StaleGradTracker(self._index)
         if self._stepped:
             self._refresh()
             buffer.loop = report = LoopReport(self._groups, cleared=_keys(self._cleared))

@@ -50,6 +50,7 @@ class LossCollector(Collector):
         self._root: _Root | None = None
         # These roots wait for an optimizer. Those that one has consumed follow, for each optimizer in turn.
         self._waiting: list[RowBuffer] = []
+        self._waiting_grade = 0
         self._objectives: dict[object, list[RowBuffer]] = {}
         self._has_objectives = self._has_spread = self._has_critic = False
         # In the early steps, these describe the forwards since the last backward.
@@ -106,6 +107,10 @@ class LossCollector(Collector):
         if root is None:
             return
         buffer = self._steps.buffer
+        # An attack in eval mode may call `backward`. The loop clears those gradients, so their roots are no loss.
+        if backward.grade > self._waiting_grade and buffer.evidence.has_discarded:
+            self._waiting = []
+        self._waiting_grade = max(backward.grade, self._waiting_grade) if self._waiting else backward.grade
         self._read_root(root.value, backward.scale)
         if root.graph is not None and root.samples is not None:
             buffer.row_buffers.append(root.samples)

@@ -2,7 +2,7 @@
 
 import numbers
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from trainmon.collect.buffers import RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
-from trainmon.collect.events import StepEnd
+from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.forward import Forward
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.record_builder import RecordBuilder
@@ -36,7 +36,7 @@ class ScalarCollector(Collector):
         """`names` collects the names that were logged, and outlasts a change of config."""
         super().__init__(context)
         self._forwards, self._names, self._num_calls = forwards, names, 0
-        # These rows follow a forward that no backward has reached yet, and that may turn out to be an evaluation.
+        # These rows follow a forward that may yet turn out to be an evaluation.
         self._undecided: list[tuple[RowBuffer, weakref.ref[Forward]]] = []
         self._previous_names: set[str] = set()
 
@@ -90,14 +90,19 @@ class ScalarCollector(Collector):
         self._previous_names |= _logged_names([rows])
         self._steps.add_to_previous(rows)
 
-    def end_backward(self, backward: object = None) -> None:
+    def end_backward(self, backward: Backward) -> None:
+        # The backward of a gradient penalty goes through the latest forward, but need not reach its outputs.
+        latest = self._forwards.latest
+        self._give_back(lambda one: one.backward_number == backward.number or (one is latest and one.is_counted))
+
+    def _give_back(self, is_trained: Callable[[Forward], bool]) -> None:
         """Give back to the previous step what was logged after an evaluation with grad left on."""
         undecided, self._undecided = self._undecided, []
         # A value named `loss`, or named like one in the previous step, comes from a batch that the loop skipped.
         taken = {records.LOSS, *self._previous_names}
         for rows, reference in undecided if self._steps.previous_step is not None else ():
             forward = reference()
-            if (forward is None or not forward.is_counted) and taken.isdisjoint(_logged_names([rows])):
+            if (forward is None or not is_trained(forward)) and taken.isdisjoint(_logged_names([rows])):
                 self._steps.buffer.row_buffers.remove(rows)
                 self._add_to_previous(rows)
 
@@ -111,7 +116,7 @@ class ScalarCollector(Collector):
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is StepEnd.CLOSING:
-            self.end_backward()
+            self._give_back(lambda one: one.is_counted and self._steps.has_work)
         self._undecided.clear()
         self._previous_names = _logged_names(buffer.row_buffers)
 

@@ -38,7 +38,7 @@ class StepState(Enum):
     BETWEEN_STEPS = auto()
     # A forward has run with grad, which may yet turn out to be an evaluation.
     FORWARD = auto()
-    # A backward has reached the model, so the step counts.
+    # A backward has reached the model, so the step counts, unless that pass turns out to be an evaluation's.
     BACKWARD = auto()
     OPTIMIZER = auto()
     # One optimizer has stepped, and another may follow within this step.
@@ -80,6 +80,7 @@ class StepTracker:
         self._is_paused, self._looks_ahead, self._ended_by_itself = True, False, False
         self._has_seen_an_optimizer = False
         self._num_backwards = self._num_observed = self._num_forwards = self._num_captures = 0
+        self._training_grade = 0
         self._backward_end: Callable[[], Any] = lambda: None
         self._awaits_release, self._thread_id = False, threading.get_ident()
         self.jump_to(step)
@@ -154,7 +155,7 @@ class StepTracker:
 
     @property
     def has_work(self) -> bool:
-        """Return whether a backward or an optimizer has run in the open step."""
+        """Return whether an optimizer, or a backward like those of training, has run in the open step."""
         return self._state is StepState.BACKWARD or self._state in _HAS_STEPPED
 
     @property
@@ -208,6 +209,8 @@ class StepTracker:
         self._is_full = self._wants_full(step) or (self._looks_ahead and self._wants_full(step + 1))
         self._is_suspected = self._is_full and step <= self._depths.full_until
         self._stepped: set[int] = set()
+        # These backward passes have reached no parameter, and so begun no micro step.
+        self._num_other_backwards = 0
         self._owes_begin = self._is_update_replayed = False
         # `_split` cuts the buffer at this length and these micro steps, noted after the latest optimizer step.
         self._split_at: tuple[int, Counter[int]] | None = None
@@ -287,9 +290,8 @@ class StepTracker:
         if ending is None:
             self.begin()
             self._num_backwards += 1
-            ending = partial(
-                self._errors.hook(COMPONENT, self._end_backward), Backward(self._num_backwards, self._backward_scale())
-            )
+            backward = Backward(self._num_backwards, self._backward_scale())
+            ending = partial(self._errors.hook(COMPONENT, self._end_backward), backward, self.has_work)
             # Autograd holds the only strong reference, so a backward that raises leaves nothing behind.
             self._backward_end = weakref.ref(ending)
             after_backward(ending)
@@ -306,7 +308,7 @@ class StepTracker:
             self._buffer.evidence.unseen.add(("", 0))
             self.dispatch(StepListener.after_replay, root, self._backward_scale() if scale is None else scale)
 
-    def _end_backward(self, backward: Backward) -> None:
+    def _end_backward(self, backward: Backward, had_work: bool) -> None:
         self._backward_end = lambda: None
         self._buffer.table.launch()
         if backward.stages:
@@ -319,10 +321,15 @@ class StepTracker:
             if has_peers():  # DDP waits for its buckets now.
                 self.mark(records.COMMUNICATION, True)
         else:
+            self._num_other_backwards += 1
             self.mark(records.BACKWARD, False)
+        # An evaluation may need gradients too, for forces, saliency or an attack, so a lesser pass begins no step.
+        self._training_grade = max(self._training_grade, backward.grade)
+        if backward.grade < self._training_grade and self._state is StepState.BACKWARD and not had_work:
+            self._state = StepState.FORWARD
         if backward.ends_step:
             after_backward(self._errors.hook(COMPONENT, self.end_step))
-        elif max(self._buffer.micro_steps.values(), default=0) >= MAX_MICRO_STEPS:
+        elif max([self._num_other_backwards, *self._buffer.micro_steps.values()]) >= MAX_MICRO_STEPS:
             after_backward(self._errors.hook(COMPONENT, self._cut_off))
 
     def _cut_off(self) -> None:
@@ -333,10 +340,12 @@ class StepTracker:
             f"none came within {MAX_MICRO_STEPS} backward passes, so {outcome}", "optimizer steps"
         )
         if is_training:
+            self.count_as_training()
             self.end_step()
         else:
-            self.dispatch(StepListener.end_step, self._buffer, StepEnd.FINISHED)
+            self.dispatch(StepListener.end_step, self._buffer, StepEnd.DROPPED)
             self._open(self._buffer.step)
+            self._announce_depth()
 
     def _end_reduction(self, backward: Backward) -> None:
         self.mark(records.COMMUNICATION, False)
@@ -383,7 +392,7 @@ class StepTracker:
             self._errors.not_observed("the config changed while it was under way", f"step {self._buffer.step}")
 
     def end_step(self, end: StepEnd = StepEnd.FINISHED) -> None:
-        """End the open step, unless no backward or optimizer has run in it."""
+        """End the open step, unless it has no work in it."""
         self.dispatch(StepListener.end_step, self._buffer, end)
         if self.has_work:
             self._advance()
