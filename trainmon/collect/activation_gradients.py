@@ -25,7 +25,18 @@ class GradHookState:
     backward that brought the gradient.
     """
 
-    __slots__ = ("base_index", "base_serves", "fired", "forward", "index", "keeps", "node_number", "shape", "slots")
+    __slots__ = (
+        "base_index",
+        "base_serves",
+        "fired",
+        "forward",
+        "index",
+        "is_loss",
+        "keeps",
+        "node_number",
+        "shape",
+        "slots",
+    )
 
     def __init__(self, shape: torch.Size | None, forward: Forward) -> None:
         self.forward = weakref.ref(forward)
@@ -36,7 +47,7 @@ class GradHookState:
         self.shape = shape
         self.fired = -1
         self.node_number = self.index = self.base_index = autograd.LEAF
-        self.base_serves = False
+        self.base_serves = self.is_loss = False
 
     @property
     def is_returned(self) -> bool:
@@ -134,6 +145,8 @@ class GradientReader:
             return
         backward = self._steps.backward()
         state.fired = backward.number
+        if state.is_loss:
+            forward.has_unused_loss = False
         if forward.backward_number != backward.number:
             if state.keeps is None:
                 return

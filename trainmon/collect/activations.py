@@ -8,23 +8,21 @@ from typing import Any
 import torch
 
 from trainmon.collect.activation_gradients import GradHookState, GradientReader
-from trainmon.collect.buffers import OWN_SCALAR, ModuleKey
+from trainmon.collect.buffers import ModuleKey
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.events import StepListener
-from trainmon.collect.forward import Call, Forward, HookedModule
+from trainmon.collect.forward import LOSS_FIELD, Call, Forward, HookedModule
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.signals.common import ForwardSignal
-from trainmon.collect.slots import LOSS_SLOT, Slots
+from trainmon.collect.slots import LOSS_SLOT, Slots, asks_for_loss_share
 from trainmon.engines import autograd
 from trainmon.engines.call_stack import is_recursing
 from trainmon.engines.compiler import GradientPlace
 from trainmon.engines.distributed import collective_counter
 from trainmon.schema import kinds, records
-from trainmon.schema.records import Series
 from trainmon.stats.batching import Sites
 
 Places = Sequence[int] | None
-_LOSS = Series(OWN_SCALAR, records.LOSS)
 
 
 class _Seen:
@@ -54,7 +52,7 @@ class _Scope:
         self.forward = forward
         self.is_recomputing = recomputed is not None
         self.is_evaluation = is_evaluation
-        self.is_compiled = False
+        self.is_compiled = self.has_loss_share = False
         # Within the outermost call of a sentinel step's forward, only the blocks are read.
         self.reads_blocks_only = forward is not None and not forward.is_full
         self.stack: list[Call] = []
@@ -102,7 +100,7 @@ class ActivationReader:
         # Ctrl-C runs no hook on its way out, so it leaves the outermost call open.
         if not (scope and scope.stack) or (scope.stack[0].hooked is hooked and not is_recursing(hooked.info.module)):
             scope = self._thread.scope = self._open(hooked, has_grad)
-            scope.is_compiled = places is not None
+            scope.is_compiled, scope.has_loss_share = places is not None, asks_for_loss_share(slots)
             self._on_opened(scope, hooked, slots)
         elif scope.reads_blocks_only and scope.stack[0].hooked.key != hooked.key:  # A wrapper has its module's key.
             if hooked.is_first_block and scope.forward is not None and not scope.is_recomputing:
@@ -156,11 +154,15 @@ class ActivationReader:
         if forward is None or (scope.stack and not hooked.is_recorded):
             return None
         call.end_node = autograd.next_node_number()
+        loss = None
         if slots and slots[-1][0] == LOSS_SLOT:
-            *slots, (_, loss) = slots
-            if not (scope.is_recomputing or scope.stack):
-                forward.rows.add(_LOSS, forward.rows.table.read(loss, None, self._sites, _LOSS), (), None)
+            *slots, (_, field) = slots
+            if not (scope.is_recomputing or scope.stack or scope.has_loss_share):
+                loss = field
+                forward.rows.add(LOSS_FIELD, forward.rows.table.read(loss, None, self._sites, LOSS_FIELD), (), None)
         receiver = self._observe_all(scope, forward, call, slots, has_grad, places)
+        if loss is not None and (state := self._recall(scope, loss).hook_state) is not None:
+            state.is_loss = forward.has_unused_loss = True
         if hooked.is_block or not scope.stack:
             forward.rows.table.launch()
         if not scope.stack:

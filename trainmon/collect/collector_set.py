@@ -115,7 +115,7 @@ class CollectorSet:
 
     def rows_so_far(self) -> list[RowBuffer]:
         """Return the rows that the open step has collected so far."""
-        self._forwards.number_calls()
+        self._forwards.settle()
         latest = self._forwards.latest
         waiting = [latest.rows] if latest is not None and not (latest.is_counted or self._steps.has_work) else []
         return [*waiting, *self._steps.buffer.row_buffers, *self._gradients.unconsumed()]

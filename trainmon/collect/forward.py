@@ -4,15 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from trainmon.collect.buffers import ModuleKey, RowBuffer, seq_counter
+from trainmon.collect.buffers import OWN_SCALAR, ModuleKey, RowBuffer, seq_counter
 from trainmon.collect.model_index import ModuleInfo
 from trainmon.config import MonitorConfig
 from trainmon.config.msprobe import selects_slot
-from trainmon.schema import kinds
+from trainmon.schema import kinds, records
 from trainmon.schema.records import Series
 from trainmon.stats.table import StatTable
 from trainmon.utils.patterns import Pattern
 
+LOSS_FIELD = Series(OWN_SCALAR, records.LOSS)
 _SOURCES = {kinds.ACTV: "activations", **dict.fromkeys((kinds.ACTV_GRAD, kinds.ACTV_GRAD_PART), "activation_gradients")}
 
 
@@ -72,6 +73,8 @@ class Forward:
         self.batch_rows: dict[int, int] = {}
         self.is_counted = False
         self.has_failed = False
+        # The output has a `loss` field that could get a gradient, and has got none so far.
+        self.has_unused_loss = False
         self.backward_number = -1
         self.gradients = self.rows
         self.leaf_hooks: list[Any] = []

@@ -9,7 +9,7 @@ from typing import Any
 from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
-from trainmon.collect.forward import Forward, HookedModule
+from trainmon.collect.forward import LOSS_FIELD, Forward, HookedModule
 from trainmon.collect.record_builder import RecordBuilder
 from trainmon.schema import records
 
@@ -75,10 +75,15 @@ class ForwardTracker(Collector):
         self._counted.append(forward)
         self._steps.buffer.module_calls.append(forward.calls)
 
-    def number_calls(self) -> None:
-        """Count each module's calls across the forwards that share a micro step, in the order that they ran."""
+    def settle(self) -> None:
+        """Count each module's calls across the forwards that share a micro step, in the order that they ran.
+
+        A `loss` field that a backward has passed by is dropped, since the loop trains on another, as DPO does.
+        """
         by_micro_step: dict[tuple[int, int], list[Forward]] = {}
         for forward in sorted(self._counted, key=lambda forward: forward.seq):
+            if forward.has_unused_loss and forward.backward_number >= 0:
+                forward.rows.keep([series != LOSS_FIELD for series in forward.rows.series])
             by_micro_step.setdefault((forward.rows.stage, forward.rows.micro_step), []).append(forward)
         for forwards in by_micro_step.values():
             calls: Counter[ModuleKey] = Counter()
@@ -88,8 +93,8 @@ class ForwardTracker(Collector):
                 forward.rows.earlier_calls.update({key: calls[key] for key in forward.calls.keys() & calls.keys()})
 
     def after_update(self, optimizer: object = None) -> None:
-        """Number the calls of the forwards counted so far, since no later forward can share their micro step."""
-        self.number_calls()
+        """Settle the forwards counted so far, since no later forward can share their micro step."""
+        self.settle()
         self._counted.clear()
         self._reached.clear()
 
@@ -107,7 +112,7 @@ class ForwardTracker(Collector):
         """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""
         if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
             return True
-        self.number_calls()
+        self.settle()
         waiting = [] if forward.is_counted else [forward.rows]
         record = RecordBuilder(0, [*waiting, *self._steps.buffer.row_buffers], self._errors).finish()
         return record is not None and bool(record.non_finite().any())

@@ -39,6 +39,11 @@ def loss_field(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 
+def asks_for_loss_share(inputs: Slots) -> bool:
+    """Return whether the `loss` field will hold only this micro step's share of the loss, as transformers can ask."""
+    return any(slot.endswith("num_items_in_batch") for slot, _ in inputs)
+
+
 def _search(value: Any, path: _Keys, found: list[tuple[_Keys, torch.Tensor]]) -> None:
     if isinstance(value, torch.Tensor):
         found.append((path, value))
