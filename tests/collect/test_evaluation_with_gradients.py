@@ -123,3 +123,16 @@ def test_an_endless_evaluation_piles_nothing_up(parts, evaluate, monkeypatch):
             gc.collect()
             sizes.append(sum(len(one) for one in gc.get_objects() if type(one) is list))
     assert sizes[1] - sizes[0] < 400
+
+
+@pytest.mark.parametrize("evaluate", [saliency, attack])
+def test_what_is_logged_within_an_endless_evaluation_is_kept(parts, evaluate, monkeypatch):
+    monkeypatch.setattr("trainmon.collect.step_tracker.MAX_MICRO_STEPS", 4)
+    with TrainerMon().set_monitor(*parts) as monitor:
+        train(*parts, 2)
+        for number in range(9):
+            evaluate(parts[0])
+            monitor.log(**{f"score_{number}": number})
+        train(*parts, 1)
+    frame = trainmon.load(OUTPUT)
+    assert [scalar(frame, f"score_{number}") for number in range(9)] == [{1: number} for number in range(9)]

@@ -115,7 +115,7 @@ class ScalarCollector(Collector):
                 rows.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
-        if end is StepEnd.CLOSING:
+        if end in (StepEnd.CLOSING, StepEnd.DROPPED):
             self._give_back(lambda one: one.is_counted and self._steps.has_work)
         self._undecided.clear()
         self._previous_names = _logged_names(buffer.row_buffers)
