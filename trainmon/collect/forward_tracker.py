@@ -101,12 +101,13 @@ class ForwardTracker(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
             latest, self.latest = self.latest, None
-            if end is StepEnd.CLOSING and latest is not None and self._is_aside(latest) and self._shows_fault(latest):
+            if end is StepEnd.CLOSING and latest is not None and not self.is_kept(latest) and self._shows_fault(latest):
                 self._count(latest)
             self.after_update()
 
-    def _is_aside(self, forward: Forward) -> bool:
-        return not (forward.is_counted and self._steps.has_work)
+    def is_kept(self, forward: Forward) -> bool:
+        """Return whether `forward` would be part of a step if the open one ended now, unlike an evaluation."""
+        return forward.is_counted and self._steps.has_work
 
     def _shows_fault(self, forward: Forward) -> bool:
         """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""

@@ -116,7 +116,7 @@ class ScalarCollector(Collector):
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end in (StepEnd.CLOSING, StepEnd.DROPPED):
-            self._give_back(lambda one: one.is_counted and self._steps.has_work)
+            self._give_back(self._forwards.is_kept)
         self._undecided.clear()
         self._previous_names = _logged_names(buffer.row_buffers)
 
