@@ -30,6 +30,8 @@ from trainmon.utils.patterns import Regex
 
 _OURS = str(PurePath(__file__).parents[1]) + os.sep
 _LIBRARIES = (_OURS, torch.__path__[0] + os.sep, contextlib.__file__)
+# An evaluation or a generation makes calls without end, so only this many are recorded until training's phase changes.
+MAX_IN_A_ROW = 4096
 
 
 @dataclass(eq=False)
@@ -65,6 +67,7 @@ class CollectiveCollector(Collector):
         self._lock = threading.RLock()
         self._running: dict[CollectiveCall, _Call] = {}
         self._sequences: Counter[str] = Counter()
+        self._num_in_a_row = 0
         self._new_rows()
         guard = self._errors.hook
         self.on_call, self.on_issued = guard(self.component, self._on_call), guard(self.component, self._on_issued)
@@ -82,6 +85,9 @@ class CollectiveCollector(Collector):
         self._calls[op] += 1
         return self._calls[op] - 1
 
+    def on_phase(self, phase: str, is_entering: bool) -> None:
+        self._num_in_a_row = 0
+
     def _on_call(self, collective: CollectiveCall) -> None:
         with self._lock:
             sequence = self._sequences[collective.group]
@@ -90,6 +96,10 @@ class CollectiveCollector(Collector):
                 return
             self._read_before_reuse(collective)
             if not self._steps.is_full:
+                return
+            if self._num_in_a_row >= MAX_IN_A_ROW:
+                reason = f"over {MAX_IN_A_ROW} came in a row, as in an evaluation, so the rest of those are left out"
+                self._errors.not_observed(reason, "some collectives")
                 return
             if is_warming_up(frames := callers()):
                 self._errors.not_observed("a CUDA graph replays them", "the collectives of compiled code")
@@ -100,6 +110,7 @@ class CollectiveCollector(Collector):
             if self._logged is not None:
                 self._log_once(self._logged, collective.op, own)
                 return
+            self._num_in_a_row += 1
             moved = collective.inputs or collective.outputs
             labels = {
                 "op": collective.op,
