@@ -18,7 +18,7 @@ from tests.support import torch_engines as engines
 from tests.support.models import mlp_and_adamw, monitored_run, train_step
 from tests.support.reference import assert_statistics, checksum
 from trainmon.analysis.report import analyse
-from trainmon.collect import timing
+from trainmon.collect import collectives, timing
 from trainmon.engines import interceptor
 from trainmon.engines.interceptor import CollectiveCall
 
@@ -223,6 +223,29 @@ def test_without_the_dispatcher_it_sees_calls_from_python_and_says_so(two):
     ]
 
 
+def with_a_long_evaluation(rank):
+    job = engines.ddp(rank)
+    with pytest.MonkeyPatch.context() as patch, trainmon.TrainerMon(CONFIG).set_monitor(job.model, job.optimizer):
+        patch.setattr(collectives, "MAX_IN_A_ROW", 20)
+        for step in range(5):
+            for _ in range(50 if step == 3 else 0):
+                with torch.no_grad():
+                    job.model(jobs.batches(step)[0][0])
+                dist.broadcast(torch.ones(2), 0)
+            job.train(step)
+
+
+def test_a_long_evaluation_is_cut_short_and_the_step_after_it_is_whole(two):
+    two(with_a_long_evaluation)
+    frame = trainmon.load(OUTPUT, kinds="collectives", ranks=0)
+    before, after, later = (frame[frame.step == step] for step in (2, 3, 4))
+    assert list(after.name).count("broadcast.output") == 20
+    assert list(after.name[after.op != "broadcast"]) == list(before.name) == list(later.name) != []
+    assert later.sequence.min() - before.sequence.max() == 1 + 50 + list(before.name).count("all_reduce.output")
+    found = analyse(OUTPUT)
+    assert ([entry["name"] for entry in found.not_observed], found.incidents) == (["some collectives"], [])
+
+
 def patched_things(rank):
     def state():
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
@@ -278,7 +301,7 @@ def test_a_code_line_must_be_a_regular_expression():
         trainmon.TrainerMon({"cc_distribution": {"enable": True, "cc_codeline": ["train.py["]}})
 
 
-def on_a_fake_clock(rank):
+def on_a_fake_clock(rank, kept_stamps):
     """Only the test moves the clock: by 1 s before each step, 2 in a forward, 4 in a backward, and so on."""
     now = [0.0]
 
@@ -292,6 +315,7 @@ def on_a_fake_clock(rank):
     wait = dist.Work.wait
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: now[0])
+        patch.setattr(timing, "KEPT_STAMPS", kept_stamps)
         patch.setattr(dist.Work, "wait", lambda work: (pass_time(16), wait(work))[1])
         job.model.module.head.register_forward_hook(lambda *_: dist.barrier())
         with trainmon.TrainerMon({"collect": ["timing"], "step_interval": 2}).set_monitor(job.model, job.optimizer):
@@ -300,8 +324,9 @@ def on_a_fake_clock(rank):
                 job.train(step)
 
 
-def test_each_moment_counts_for_the_innermost_phase(two):
-    two(on_a_fake_clock)
+@pytest.mark.parametrize("kept_stamps", [2, timing.KEPT_STAMPS])
+def test_each_moment_counts_for_the_innermost_phase(two, kept_stamps):
+    two(on_a_fake_clock, kept_stamps)
     frame = trainmon.load(OUTPUT, kinds="timing", ranks=0)
     expected = {"forward": 4, "backward": 8, "communication": 32, "optimizer": 8, "other": 0}
     by_step = {step: dict(zip(rows.name, rows.value, strict=True)) for step, rows in frame.groupby("step")}

@@ -18,7 +18,7 @@ from tests.support.models import mlp_and_adamw, train_step
 from tests.support.processes import wait_for
 from trainmon import ConfigError, InputError, TrainerMon
 from trainmon.analysis.report import analyse
-from trainmon.collect import scalars
+from trainmon.collect import scalars, timing
 from trainmon.sinks import file_writer
 from trainmon.utils import files, patterns
 
@@ -93,6 +93,22 @@ def test_logging_through_a_long_evaluation_takes_no_memory_and_gives_the_mean(is
         assert monitor.latest().query("name == 'val'").value.tolist() == pytest.approx([2999.5])
     assert peak < 15e6  # Each call that was kept would take over 5 kB.
     assert trainmon.load(OUTPUT, names="val").value.tolist() == pytest.approx([2999.5])
+
+
+def test_forwards_that_no_backward_follows_take_no_memory(monkeypatch):
+    monkeypatch.setattr(timing, "KEPT_STAMPS", 16)
+    model, optimizer = mlp_and_adamw()
+    with TrainerMon({"collect": ["gradients", "timing"]}).set_monitor(model, optimizer) as monitor:
+        for _ in range(10):
+            train_step(model, optimizer)
+        monitor.flush()
+        tracemalloc.start()
+        for _ in range(2000):
+            model(torch.ones(3, 4))
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert kept < 2e5  # The stamps of each forward would take 400 bytes.
 
 
 def test_values_that_are_logged_after_evaluation_forwards_do_not_pile_up():

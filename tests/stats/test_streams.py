@@ -1,6 +1,7 @@
 """Order between streams, and between the device and the host. The tests marked `cuda` need `--cuda`."""
 
 import contextlib
+import itertools
 import threading
 from unittest.mock import Mock
 
@@ -12,6 +13,7 @@ from tests.support import OUTPUT, kernels, reference
 from tests.support.models import mlp_and_adamw, train_step
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
+from trainmon.collect import timing
 from trainmon.config import DEFAULT_SOURCES
 from trainmon.demo.trainings import Experts
 from trainmon.schema import kinds, records
@@ -79,6 +81,31 @@ def test_a_devices_time_is_asked_of_its_events_only_once_the_last_has_passed(mon
     spans = [(watch.stamp(), watch.stamp()) for _ in range(2)]
     assert [event.calls for span in spans for event in span] == [[]] * 4
     assert watch.seconds(spans) == 0.5
+
+
+@pytest.mark.parametrize(("lag", "most_kept"), [(0, 8), (1000, 102)])
+def test_a_long_steps_events_are_added_up_only_once_the_device_has_passed_them(lag, most_kept, monkeypatch):
+    class Event:
+        def __init__(self, device, enable_timing):
+            self.second = Event.latest = next(seconds)
+
+        def query(self):
+            return self.second <= Event.latest - lag
+
+        def elapsed_time(self, end):
+            return 1000.0 * (end.second - self.second)
+
+    seconds = itertools.count()
+    monkeypatch.setattr(streams, "current", lambda device: Mock(record_event=lambda event: event))
+    monkeypatch.setattr(streams, "time", Mock(monotonic=lambda: pytest.fail("a wait for the device")))
+    monkeypatch.setattr(torch, "Event", Event)
+    monkeypatch.setattr(timing, "KEPT_STAMPS", 4)
+    timer = timing.PhaseTimer(Mock(), torch.device("cpu"))
+    for is_entering in [True, False] * 50:
+        timer.on_phase(records.COMMUNICATION, is_entering)
+    assert len(timer._stamps) < most_kept
+    totals, lag = timer._totals_so_far(), 0
+    assert {phase: total() for phase, total in totals.items()} == {"between_steps": 51, "communication": 50}
 
 
 def test_a_step_within_a_capture_runs_no_op_of_ours_and_later_ones_are_whole(kernel, monkeypatch):

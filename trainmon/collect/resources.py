@@ -26,7 +26,7 @@ class ResourceCollector(PhaseTimer):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if not self._steps.has_work:
             return
-        seconds = {phase: self._watch.seconds(spans) for phase, spans in self._spans().items()}
+        seconds = {phase: total() for phase, total in self._totals_so_far().items()}
         rows, limits, memory = buffer.new_rows(), {}, {}
         if self._steps.is_full or buffer.step // self._config.step_interval % MEMORY_INTERVAL == 0:
             memory = {records.HOST_MEMORY: host_memory(), records.DEVICE_MEMORY: device_memory(self._index.device)}

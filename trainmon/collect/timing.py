@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,8 @@ from trainmon.schema.records import Series
 from trainmon.stats.streams import Stopwatch
 
 _SET_UP = "set-up"
+# A long evaluation makes stamps without end, so all but this many are added up once the device has passed them.
+KEPT_STAMPS = 1024
 
 
 class PhaseTimer(Collector):
@@ -31,6 +34,7 @@ class PhaseTimer(Collector):
     def _start(self, phase: str) -> None:
         self._open = [phase]
         self._stamps = [(phase, self._watch.stamp())]
+        self._earlier: dict[str, float] = {}
 
     def set_observing(self, is_observing: bool) -> None:
         if is_observing and self._steps.has_ended_a_step:
@@ -46,14 +50,21 @@ class PhaseTimer(Collector):
         elif phase in self._open:
             del self._open[self._open.index(phase) :]  # An exception may have left inner phases open.
         self._stamps.append((self._open[-1], self._watch.stamp()))
+        if len(self._stamps) % (2 * KEPT_STAMPS) == 0 and self._watch.has_passed(self._stamps[-KEPT_STAMPS][1]):
+            totals = self._totals(self._stamps[: 1 - KEPT_STAMPS])
+            self._earlier = {name: total() for name, total in totals.items()}
+            del self._stamps[:-KEPT_STAMPS]
 
-    def _spans(self) -> dict[str, list[tuple[Any, Any]]]:
-        """Return the (start, stop) stamps of each phase of the step, up to now."""
-        spans: dict[str, list[tuple[Any, Any]]] = {}
-        for (phase, start), (_, stop) in itertools.pairwise([*self._stamps, ("", self._watch.stamp())]):
+    def _totals(self, stamps: list[tuple[str, Any]]) -> dict[str, Callable[[], float]]:
+        """Return for each phase a function that gives its seconds, from the step's start to the last of `stamps`."""
+        spans: dict[str, list[tuple[Any, Any]]] = {phase: [] for phase in self._earlier}
+        for (phase, start), (_, stop) in itertools.pairwise(stamps):
             spans.setdefault(phase, []).append((start, stop))
         spans.pop(_SET_UP, None)
-        return spans
+        return {phase: partial(self._watch.seconds, own, self._earlier.get(phase, 0.0)) for phase, own in spans.items()}
+
+    def _totals_so_far(self) -> dict[str, Callable[[], float]]:
+        return self._totals([*self._stamps, ("", self._watch.stamp())])
 
 
 class TimingCollector(PhaseTimer):
@@ -77,10 +88,10 @@ class TimingCollector(PhaseTimer):
             self._mark(records.COMMUNICATION, is_entering)
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
-        spans, rows = self._spans(), buffer.new_rows()
-        for phase in (phase for phase in records.PHASES if phase in spans and end is not StepEnd.CLOSING):
+        totals, rows = self._totals_so_far(), buffer.new_rows()
+        for phase in (phase for phase in records.PHASES if phase in totals and end is not StepEnd.CLOSING):
             row = rows.table.reserve(1)
-            rows.table.promised[row] = partial(self._watch.seconds, spans[phase])
+            rows.table.promised[row] = totals[phase]
             rows.add(Series(kinds.TIMING, phase), row, (), None)
 
     def detach(self) -> None:

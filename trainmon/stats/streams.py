@@ -101,15 +101,18 @@ class Stopwatch:
         refuse_capture(self._device)
         return self._stream.record_event(torch.Event(self._device, enable_timing=True))
 
-    def seconds(self, spans: list[tuple[Any, Any]]) -> float:
-        """Return the total length of the (start, end) `spans`.
+    def has_passed(self, stamp: Any) -> bool:
+        return self._stream is None or stamp.query()
 
-        This method waits for the device, so do not call it on the training thread.
+    def seconds(self, spans: list[tuple[Any, Any]], earlier: float = 0.0) -> float:
+        """Return the total length of the (start, end) `spans`, plus `earlier`.
+
+        This method waits until the device has passed them, which the training thread must not do.
         """
-        if self._stream is None:
-            return sum(end - start for start, end in spans)
+        if self._stream is None or not spans:
+            return earlier + sum(end - start for start, end in spans)
         _await(spans[-1][1], self._device)
-        return sum(start.elapsed_time(end) for start, end in spans) / 1000
+        return earlier + sum(start.elapsed_time(end) for start, end in spans) / 1000
 
 
 @contextlib.contextmanager
