@@ -36,9 +36,10 @@ class ModuleCollector(Collector):
         super().__init__(context)
         self._reader = ActivationReader(context, forwards, signals)
         self._modules: list[ModuleInfo] = []
-        self._hooks: dict[nn.Module, ModuleHooks] = {}
-        self._hooked: dict[nn.Module, HookedModule] = {}
-        self._listeners: dict[nn.Module, Callable[..., Any]] = {}
+        # The modules' ids are the keys, since a module's hash may change with its state, as in torchmetrics.
+        self._hooks: dict[int, ModuleHooks] = {}
+        self._hooked: dict[int, HookedModule] = {}
+        self._listeners: dict[int, Callable[..., Any]] = {}
         # Hooks rest within these modules, apart from the blocks' if the flag is set.
         self._resting: tuple[set[ModuleKey], bool] = set(), False
         self._active: list[ModuleHooks] = []
@@ -81,11 +82,11 @@ class ModuleCollector(Collector):
     def _rest_hooks(self) -> None:
         self._put_back()
         (outermost, has_blocks), self._active, self._inner = self._resting, [], {}
-        for module, hooked in self._hooked.items():
+        for key, hooked in self._hooked.items():
             is_needed = hooked.info.is_entry or not _is_only_inner(hooked.info, outermost)
             after = is_needed or (has_blocks and hooked.is_block)
-            self._hooks[module].set_active(is_needed or (has_blocks and hooked.is_first_block), after)
-            self._active += [self._hooks[module]] if after else []
+            self._hooks[key].set_active(is_needed or (has_blocks and hooked.is_first_block), after)
+            self._active += [self._hooks[key]] if after else []
 
     def begin_evaluation(self, module: ModuleInfo, inputs: Slots) -> None:
         """Lift the hooks within `module`. They would do nothing, but they would slow down each call."""
@@ -95,7 +96,7 @@ class ModuleCollector(Collector):
         if module not in self._inner:
             infos = (hooked.info for hooked in self._hooked.values() if hooked.info.stage == module.stage)
             within = (info.module for info in infos if is_inside(info.name, module.name))
-            self._inner[module] = [entry for one in within for entry in self._hooks[one].entries()]
+            self._inner[module] = [entry for one in within for entry in self._hooks[id(one)].entries()]
         self._lifted = self._inner[module]
         for table, key, _ in self._lifted:
             table.pop(key, None)
@@ -110,22 +111,22 @@ class ModuleCollector(Collector):
         self._lifted = []
 
     def _follow_index(self) -> None:
-        current = {info.module: info for info in self._modules}
-        names = {module: info.name for module, info in current.items() if info.takes_hooks}
-        for module in [module for module, hooked in self._hooked.items() if hooked.info.name != names.get(module)]:
-            self._hooks.pop(module).remove()
-            del self._listeners[module], self._hooked[module]
-        for module, info in current.items():
-            if module in self._hooks or not info.takes_hooks:
+        current = {id(info.module): info for info in self._modules}
+        names = {key: info.name for key, info in current.items() if info.takes_hooks}
+        for key in [key for key, hooked in self._hooked.items() if hooked.info.name != names.get(key)]:
+            self._hooks.pop(key).remove()
+            del self._listeners[key], self._hooked[key]
+        for key, info in current.items():
+            if key in self._hooks or not info.takes_hooks:
                 continue
             hooked = HookedModule(info, self._config)
             if hooked.is_recorded or info.is_entry:
-                self._hooks[module], self._hooked[module] = self._hook(hooked), hooked
-        recorded = {module for module, hooked in self._hooked.items() if hooked.is_recorded}
+                self._hooks[key], self._hooked[key] = self._hook(hooked), hooked
+        recorded = {hooked.info.module for hooked in self._hooked.values() if hooked.is_recorded}
         blocks, firsts = choose_blocks(self._modules, recorded)
-        for module, hooked in self._hooked.items():
-            hooked.is_block, hooked.is_first_block = module in blocks, module in firsts
-        holders = {key for block in blocks for key in ancestors_of(current[block])}
+        for hooked in self._hooked.values():
+            hooked.is_block, hooked.is_first_block = hooked.info.module in blocks, hooked.info.module in firsts
+        holders = {key for block in blocks for key in ancestors_of(current[id(block)])}
         # A block that is added or removed renames those after it, so a sentinel step must notice that much at once.
         self._index.watch(info.module for info in self._modules if (info.stage, info.name) in holders)
         self._rest_hooks()
@@ -154,8 +155,8 @@ class ModuleCollector(Collector):
                 reader.outermost.add(hooked.key)
             steps.begin()
 
-        self._listeners[hooked.info.module] = guard(self.component, listen)
-        listener = compiler.listener_handle(self._listeners[hooked.info.module])
+        self._listeners[id(hooked.info.module)] = guarded = guard(self.component, listen)
+        listener = compiler.listener_handle(guarded)
         is_entry = hooked.info.is_entry
 
         def before(module: nn.Module, args: Any, kwargs: Any = None) -> None:

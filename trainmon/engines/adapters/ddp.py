@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainmon.engines import private
 from trainmon.engines.distributed import is_distributed, ranks_of
@@ -30,7 +31,7 @@ class DDPAdapter(Engine):
 
     def __init__(self, modules: list[Any]) -> None:
         self.holds_whole_model = any(isinstance(module, DistributedDataParallel) for module in modules)
-        self._within: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+        self._within = WeakIdKeyDictionary()
         self._known: set[int] = set()
         # The ids of the parameters that the wrappers replicate are keyed by the size of the wrapper's process group.
         self._replicated: dict[int, set[int]] = {}
