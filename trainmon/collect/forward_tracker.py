@@ -1,17 +1,24 @@
 """This module decides which forwards belong to a step, and to which of its micro steps."""
 
 import itertools
+import math
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
-from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
+from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer, seq_counter
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.forward import LOSS_FIELD, Forward, HookedModule
+from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.record_builder import RecordBuilder
 from trainmon.schema import records
+
+# This many forwards outlive their graphs, since a criterion or a metric may follow the one in which a fault began.
+RECENT_FORWARDS = 8
+# At most this many of the forwards that no backward has reached are searched for a fault when the monitor closes.
+MAX_SEARCHED = 1024
 
 
 class ForwardTracker(Collector):
@@ -24,13 +31,20 @@ class ForwardTracker(Collector):
 
     def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
-        self.latest: Forward | None = None
+        self._recent: deque[Forward] = deque(maxlen=RECENT_FORWARDS)
+        # The open step's forwards have a greater `seq` than this, and have begun at these modules.
+        self._step_seq = -1
+        self._outermost: set[ModuleInfo] = set()
         self._counted: list[Forward] = []
         self._reached: list[Forward] = []
         # A leaf tensor outlives a forward's graph, so its hooks are removed at a later forward.
         self._leaf_hooks: dict[weakref.ref[Forward], list[Any]] = {}
         self._freed: list[weakref.ref[Forward]] = []
         self._error_before = _uncaught_error()
+
+    @property
+    def latest(self) -> Forward | None:
+        return self._recent[-1] if self._recent else None
 
     def end_reduction(self, backward: Backward) -> None:
         self._setup.end_backward()
@@ -40,10 +54,12 @@ class ForwardTracker(Collector):
         self._steps.begin()
         self._steps.mark(records.FORWARD, True)
         self._setup.begin_forward(hooked.info.module)
-        self.latest = Forward(hooked.info.stage, self._config.eps, self._steps.is_full, hooked.info.module.training)
+        forward = Forward(hooked.info.stage, self._config.eps, self._steps.is_full, hooked.info.module.training)
+        self._recent.append(forward)
+        self._outermost.add(hooked.info)
         self._remove_leaf_hooks(self._freed)
-        self._leaf_hooks[weakref.ref(self.latest, self._freed.append)] = self.latest.leaf_hooks
-        return self.latest
+        self._leaf_hooks[weakref.ref(forward, self._freed.append)] = forward.leaf_hooks
+        return forward
 
     def reached_by(self, backward: Backward) -> list[Forward]:
         """Return the forwards that `backward` has reached, the most recently reached first."""
@@ -99,23 +115,36 @@ class ForwardTracker(Collector):
         self._reached.clear()
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
+        if end is StepEnd.CLOSING and self.latest is not None:
+            self._count_faulty(self.latest)
         if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
-            latest, self.latest = self.latest, None
-            if end is StepEnd.CLOSING and latest is not None and not self.is_kept(latest) and self._shows_fault(latest):
-                self._count(latest)
+            self._recent.clear()
+            self._step_seq, self._outermost = next(seq_counter), set()
             self.after_update()
 
-    def is_kept(self, forward: Forward) -> bool:
-        """Return whether `forward` would be part of a step if the open one ended now, unlike an evaluation."""
-        return forward.is_counted and self._steps.has_work
+    def first_trained(self, backward: Backward) -> float:
+        """Return the `seq` of the first forward that `backward` trains on, or infinity if there is none."""
+        # The backward of a gradient penalty goes through the latest forward, but need not reach its outputs.
+        trained = self.reached_by(backward) + ([self.latest] if self.latest and self.latest.is_counted else [])
+        return min((forward.seq for forward in trained), default=math.inf)
 
-    def _shows_fault(self, forward: Forward) -> bool:
-        """Return whether the run ended on `forward` because of a fault, and not because it was an evaluation."""
-        if forward.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before:
-            return True
+    def _count_faulty(self, latest: Forward) -> None:
+        """Count the forwards on which the run has ended because of a fault, and not because they were an evaluation."""
+        has_raised = latest.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before
+        # A metric may follow the last update, and be NaN for a last batch of one sample.
+        if not (has_raised or any(self._index.params_within(info.module) for info in self._outermost)):
+            return
         self.settle()
-        waiting = [] if forward.is_counted else [forward.rows]
-        record = RecordBuilder(0, [*waiting, *self._steps.buffer.row_buffers], self._errors).finish()
+        if has_raised or (not self._steps.has_work and self._has_non_finite(self._steps.buffer.row_buffers)):
+            self._count(latest)
+        alive = filter(None, (reference() for reference in self._leaf_hooks))
+        waiting = [forward for forward in alive if forward.seq > self._step_seq and not forward.is_counted]
+        for forward in waiting[-MAX_SEARCHED:]:
+            if self._has_non_finite([forward.rows]):
+                self._count(forward)
+
+    def _has_non_finite(self, row_buffers: list[RowBuffer]) -> bool:
+        record = RecordBuilder(0, row_buffers, self._errors).finish()
         return record is not None and bool(record.non_finite().any())
 
     def detach(self) -> None:

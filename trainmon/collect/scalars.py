@@ -1,17 +1,16 @@
 """This module records learning rates and the values given to `TrainerMon.log`."""
 
+import math
 import numbers
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainmon.collect.buffers import RowBuffer, StepBuffer
+from trainmon.collect.buffers import RowBuffer, StepBuffer, seq_counter
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
-from trainmon.collect.forward import Forward
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState
@@ -36,8 +35,8 @@ class ScalarCollector(Collector):
         """`names` collects the names that were logged, and outlasts a change of config."""
         super().__init__(context)
         self._forwards, self._names, self._num_calls = forwards, names, 0
-        # These rows follow a forward that may yet turn out to be an evaluation.
-        self._undecided: list[tuple[RowBuffer, weakref.ref[Forward]]] = []
+        # These rows follow a forward that may yet turn out to be an evaluation. Each has the `seq` of its call.
+        self._undecided: list[tuple[RowBuffer, int]] = []
         self._previous_names: set[str] = set()
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -49,7 +48,7 @@ class ScalarCollector(Collector):
         elif steps.takes_scalars:
             steps.buffer.row_buffers.append(self._read(values))
             if self._forwards.latest is not None and not steps.has_work:
-                self._undecided.append((steps.buffer.row_buffers[-1], weakref.ref(self._forwards.latest)))
+                self._undecided.append((steps.buffer.row_buffers[-1], next(seq_counter)))
             self._num_calls += 1
             if self._num_calls % MAX_CALLS_KEPT == 0:
                 self._pool(steps.buffer)
@@ -91,18 +90,16 @@ class ScalarCollector(Collector):
         self._steps.add_to_previous(rows)
 
     def end_backward(self, backward: Backward) -> None:
-        # The backward of a gradient penalty goes through the latest forward, but need not reach its outputs.
-        latest = self._forwards.latest
-        self._give_back(lambda one: one.backward_number == backward.number or (one is latest and one.is_counted))
+        if self._undecided:
+            self._give_back(self._forwards.first_trained(backward))
 
-    def _give_back(self, is_trained: Callable[[Forward], bool]) -> None:
-        """Give back to the previous step what was logged after an evaluation with grad left on."""
+    def _give_back(self, began: float) -> None:
+        """Give the previous step what was logged after an evaluation with grad left on, and before training `began`."""
         undecided, self._undecided = self._undecided, []
         # A value named `loss`, or named like one in the previous step, comes from a batch that the loop skipped.
         taken = {records.LOSS, *self._previous_names}
-        for rows, reference in undecided if self._steps.previous_step is not None else ():
-            forward = reference()
-            if (forward is None or not is_trained(forward)) and taken.isdisjoint(_logged_names([rows])):
+        for rows, seq in undecided if self._steps.previous_step is not None else ():
+            if seq < began and taken.isdisjoint(_logged_names([rows])):
                 self._steps.buffer.row_buffers.remove(rows)
                 self._add_to_previous(rows)
 
@@ -115,8 +112,8 @@ class ScalarCollector(Collector):
                 rows.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
-        if end in (StepEnd.CLOSING, StepEnd.DROPPED):
-            self._give_back(self._forwards.is_kept)
+        if end is StepEnd.DROPPED or (end is StepEnd.CLOSING and not self._steps.has_work):
+            self._give_back(math.inf)
         self._undecided.clear()
         self._previous_names = _logged_names(buffer.row_buffers)
 
