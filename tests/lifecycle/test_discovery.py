@@ -42,6 +42,17 @@ train(lambda x: model(teacher(x).detach()), optimizer)
 """,
         [(NET, [0, 1, 2])],
     ),
+    "the model overrides how its parameters are listed": (
+        """
+class Grouped(Net):
+    def named_parameters(self, prefix=""):
+        return super().named_parameters(prefix)
+    def parameters(self):
+        return [{"params": [weight]} for _, weight in self.named_parameters()]
+model = Grouped(); train(model, torch.optim.Adam(model.parameters()))
+""",
+        [(NET, [0, 1, 2])],
+    ),
     "forward is called directly": ("model = Net(); train(model.forward, adam(model))", [(NET, [0, 1, 2])]),
     "the forward is in a closure, under a scheduler": (
         """

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmon.engines.weights import all_parameters
+
 
 def device_of(model: nn.Module) -> torch.device:
     """Return the device of the model's first parameter, or the CPU if the model has no parameters."""
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    return next((parameter.device for parameter in all_parameters(model)), torch.device("cpu"))
 
 
 def _generators(device: torch.device) -> dict[str, torch.Tensor]:

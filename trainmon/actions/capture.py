@@ -18,6 +18,7 @@ from trainmon.engines.cuda_graphs import refuses_hooks
 from trainmon.engines.dtensor import is_dtensor, local_of
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.training_setup import TrainingSetup
+from trainmon.engines.weights import all_parameters
 from trainmon.engines.wrappers import has_wrapped_forward, own_modules, staged_name, tensor_name
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import logger
@@ -88,7 +89,7 @@ class Capture:
                 self._calls[-1]["autocast"] = autocast_of(module)
 
         def is_layer(module: nn.Module) -> bool:
-            return next(module.children(), None) is None and next(module.parameters(), None) is not None
+            return next(module.children(), None) is None and next(all_parameters(module), None) is not None
 
         compiler.never_compile(before.__code__)
         modules = [module for *_, root in self._setup.roots for module in root.modules()]

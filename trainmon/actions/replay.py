@@ -23,6 +23,7 @@ from trainmon.collect.step_tracker import unmonitored
 from trainmon.engines.dispatch import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 from trainmon.engines.module_hooks import is_scripted
 from trainmon.engines.training_setup import find_roots
+from trainmon.engines.weights import all_parameters, own_parameters
 from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.schema import kinds
 from trainmon.schema.errors import InputError
@@ -158,7 +159,7 @@ def _as_captured(
     own = {
         tensor_name(name, key): tensor
         for name, module in modules
-        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        for key, tensor in (*own_parameters(module), *module.named_buffers(recurse=False))
     }
     for name, tensor in weights.items():
         if name not in own or own[name].shape != tensor.shape:
@@ -198,7 +199,7 @@ def _rerun(model: nn.Module, call: Any, kept: Any, loss_fn: Any, tracer: Tracer,
             loss.sum().backward()
         elif (note := "there was no loss with a gradient, so only the forward ran; see loss_fn") not in notes:
             notes.append(note)
-    results = tree_leaves(output) if loss is None else [loss, *(parameter.grad for parameter in model.parameters())]
+    results = tree_leaves(output) if loss is None else [loss, *(parameter.grad for parameter in all_parameters(model))]
     origin = tracer.origin_of(results)
     return None if origin is None or (origin.is_meant and loss is None) else origin
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainmon.engines.patches import Patches
+from trainmon.engines.weights import all_parameters
 from trainmon.utils.weak import WeakSet
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Starter:
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
-        if is_training and any(parameter.requires_grad for parameter in module.parameters()):
+        if is_training and any(parameter.requires_grad for parameter in all_parameters(module)):
             self._start(module, 0)
         return call(module, *args, **kwargs)
 

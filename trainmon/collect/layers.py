@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from trainmon.collect.model_index import ModuleInfo
+from trainmon.engines.weights import all_parameters
 from trainmon.schema.evidence import OddLayer
 
 # Other frameworks count the share that is kept, where torch counts the share that is dropped or replaced.
@@ -30,4 +31,4 @@ def odd_layers(modules: list[ModuleInfo]) -> Iterator[OddLayer]:
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    return {weight.requires_grad for weight in module.parameters()} == {False}
+    return {weight.requires_grad for weight in all_parameters(module)} == {False}

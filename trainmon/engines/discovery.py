@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from trainmon.engines.engine import groups_of
 from trainmon.engines.patches import is_class_of
+from trainmon.engines.weights import all_parameters
 from trainmon.engines.wrappers import wrapped_by
 
 _DEEPSPEED = "deepspeed", "DeepSpeedEngine"
@@ -53,7 +54,7 @@ class Census:
 
         held = {optimizer: _held_by(optimizer) for optimizer in _outermost(optimizers)}
         roots = self._roots([number for own in held.values() for number in own], running)
-        found = {id(parameter) for root in roots for parameter in root.parameters()}
+        found = {id(parameter) for root in roots for parameter in all_parameters(root)}
         used = [optimizer for optimizer, own in held.items() if not found.isdisjoint(own)]
         if not used:
             return None
@@ -71,7 +72,7 @@ class Census:
         owned = {
             root: own
             for root in self.modules
-            if id(root) not in inner and (own := place.keys() & map(id, root.parameters()))
+            if id(root) not in inner and (own := place.keys() & map(id, all_parameters(root)))
         }
 
         def merit(root: nn.Module) -> tuple[object, ...]:

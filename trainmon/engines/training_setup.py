@@ -15,6 +15,7 @@ from trainmon.engines.distributed import has_peers
 from trainmon.engines.engine import AnyOptimizer, Engine, EngineListener, EngineOptimizer
 from trainmon.engines.patches import Patches
 from trainmon.engines.shard_spec import Ranks, marked_spec
+from trainmon.engines.weights import own_parameters
 from trainmon.engines.wrappers import unwrapped_optimizer
 from trainmon.schema.errors import ConfigError
 from trainmon.schema.metadata import Topology
@@ -88,8 +89,7 @@ class TrainingSetup:
         """Yield the module's own parameters by name, each as an object of stable identity that `accessor` accepts."""
         swapped = self._swapped.get(module, {})
         yield from ((name, accessor) for name, accessor in swapped.items() if accessor is not None)
-        own = module.named_parameters(recurse=False, remove_duplicate=False)
-        yield from ((name, parameter) for name, parameter in own if name not in swapped)
+        yield from ((name, parameter) for name, parameter in own_parameters(module) if name not in swapped)
 
     def accessor(self, parameter: torch.Tensor | ParamAccessor) -> ParamAccessor:
         if isinstance(parameter, ParamAccessor):

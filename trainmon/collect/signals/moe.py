@@ -15,6 +15,7 @@ from trainmon.collect.signals.common import ForwardSignal, named_by, plain
 from trainmon.collect.slots import output_tensors
 from trainmon.engines.dtensor import is_split
 from trainmon.engines.module_hooks import child_dicts
+from trainmon.engines.weights import all_parameters
 from trainmon.schema import kinds, records
 from trainmon.stats.torch_kernel import widened
 
@@ -57,7 +58,7 @@ class MoeSignal(ForwardSignal):
         return info.is_target and (word == "router" or (word in _ROUTER_WORDS and has_experts))
 
     def _on_call(self, info: ModuleInfo, args: Any, output: Any) -> None:
-        matrices = [one for one in info.module.parameters() if one.ndim == 2]
+        matrices = [one for one in all_parameters(info.module) if one.ndim == 2]
         weight = matrices[-1] if matrices and not is_split(matrices[-1]) else None
         tensors = [tensor for _, tensor in output_tensors(output) if tensor.ndim]
         fitting = [one for one in tensors if weight is None or one.shape[-1:] == weight.shape[:1]]

@@ -11,6 +11,7 @@ from trainmon.engines.distributed import ranks_of
 from trainmon.engines.engine import Engine, EngineListener, EngineOptimizer
 from trainmon.engines.patches import Patches, is_instance
 from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
+from trainmon.engines.weights import own_parameters
 from trainmon.schema.errors import ConfigError
 
 _BASES = "deepspeed.runtime.base_optimizer"
@@ -155,7 +156,7 @@ class DeepSpeedAdapter(Engine):
         wrappers = [one for one in outer if is_instance(one, _BASES, "DeepSpeedOptimizer")]
         if engines or wrappers:
             return cls(engines, wrappers)
-        marks = (vars(parameter) for module in modules for parameter in module.parameters(recurse=False))
+        marks = (vars(parameter) for module in modules for _, parameter in own_parameters(module))
         if any("_hp_mapping" in own or ("ds_tensor" in own and optimizers) for own in marks):
             raise ConfigError("this model is trained by DeepSpeed: pass the engine that deepspeed.initialize returned")
         return None

@@ -7,6 +7,7 @@ from typing import Any
 from trainmon.engines.distributed import has_peers, ranks_of
 from trainmon.engines.engine import Engine, EngineListener
 from trainmon.engines.patches import Patches, is_instance
+from trainmon.engines.weights import all_parameters
 
 _STAGES = "torch.distributed.pipelining.stage"
 
@@ -56,7 +57,7 @@ class PipeliningAdapter(Engine):
 
         def after_weight_backward(stage: Any, *_: Any) -> None:
             if is_ours(stage):  # Zero-bubble schedules assign the gradients, so no hook runs.
-                listener.on_pre_reduce(stage.submod.parameters())
+                listener.on_pre_reduce(all_parameters(stage.submod))
 
         stages = sys.modules[_STAGES]
         patches.after(stages._PipelineStageBase, "backward_weight_one_chunk", after_weight_backward)
