@@ -42,9 +42,10 @@ train(lambda x: model(teacher(x).detach()), optimizer)
 """,
         [(NET, [0, 1, 2])],
     ),
-    "the model overrides how its parameters are listed": (
+    "the model overrides how its members are listed": (
         """
 class Grouped(Net):
+    modules = ["a list of its own"]
     def named_parameters(self, prefix=""):
         return super().named_parameters(prefix)
     def parameters(self):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmon.engines.weights import all_parameters
+from trainmon.engines.members import all_parameters
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -16,9 +16,9 @@ from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.engines import autograd, compiler
 from trainmon.engines.cuda_graphs import refuses_hooks
 from trainmon.engines.dtensor import is_dtensor, local_of
+from trainmon.engines.members import all_modules, all_parameters, own_buffers
 from trainmon.engines.module_hooks import ModuleHooks
 from trainmon.engines.training_setup import TrainingSetup
-from trainmon.engines.weights import all_parameters
 from trainmon.engines.wrappers import has_wrapped_forward, own_modules, staged_name, tensor_name
 from trainmon.schema.error_boundary import ErrorBoundary
 from trainmon.schema.errors import logger
@@ -92,17 +92,17 @@ class Capture:
             return next(module.children(), None) is None and next(all_parameters(module), None) is not None
 
         compiler.never_compile(before.__code__)
-        modules = [module for *_, root in self._setup.roots for module in root.modules()]
+        modules = [module for *_, root in self._setup.roots for module in all_modules(root)]
         if not any(map(has_wrapped_forward, modules)):
             return []
-        refusing = {inner for one in modules if refuses_hooks(one) for inner in one.modules()}
+        refusing = {inner for one in modules if refuses_hooks(one) for inner in all_modules(one)}
         return [ModuleHooks(one, before, lambda *_: None) for one in modules if is_layer(one) and one not in refusing]
 
     def _on_call(self, number: int, args: Any, kwargs: Any) -> None:
         self._follow_step()
         modules = own_modules(self._setup.roots)
         if not self._calls:  # Buffers are copied before the first forward changes running statistics.
-            own = ((tensor_name(name, key), one) for name, m in modules for key, one in m.named_buffers(recurse=False))
+            own = ((tensor_name(name, key), one) for name, m in modules for key, one in own_buffers(m))
             self._buffers = {name: self._copy(buffer) for name, buffer in own}
         evaluating = [name for name, module in modules if not module.training]
         given = {"root": number, "args": self._copy(args), "kwargs": self._copy(kwargs), "evaluating": evaluating}

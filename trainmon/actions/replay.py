@@ -21,9 +21,9 @@ from trainmon.actions.tracing import Origin, Tracer
 from trainmon.collect.slots import loss_field
 from trainmon.collect.step_tracker import unmonitored
 from trainmon.engines.dispatch import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from trainmon.engines.members import all_parameters, own_buffers, own_parameters
 from trainmon.engines.module_hooks import is_scripted
 from trainmon.engines.training_setup import find_roots
-from trainmon.engines.weights import all_parameters, own_parameters
 from trainmon.engines.wrappers import own_modules, tensor_name
 from trainmon.schema import kinds
 from trainmon.schema.errors import InputError
@@ -159,7 +159,7 @@ def _as_captured(
     own = {
         tensor_name(name, key): tensor
         for name, module in modules
-        for key, tensor in (*own_parameters(module), *module.named_buffers(recurse=False))
+        for key, tensor in (*own_parameters(module), *own_buffers(module))
     }
     for name, tensor in weights.items():
         if name not in own or own[name].shape != tensor.shape:
@@ -168,7 +168,7 @@ def _as_captured(
     if weights and (others := [name for name, tensor in own.items() if id(tensor) not in restored]):
         notes.append(f"the bundle lacks {len(others)} of this model's tensors, such as {others[0]}")
     tensors = [(tensor, tensor.data, tensor.grad) for tensor in own.values() if tensor.is_leaf]
-    modes = [(module, module.training, dict(module.named_buffers(recurse=False))) for _, module in modules]
+    modes = [(module, module.training, dict(own_buffers(module))) for _, module in modules]
     try:
         for tensor, data, _ in tensors:
             # A buffer that the bundle lacks is cloned, because a forward may change it in place.

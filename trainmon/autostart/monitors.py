@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from trainmon.config.unedited import PRESET, changes_for
 from trainmon.engines.discovery import Census
+from trainmon.engines.members import all_modules
 from trainmon.engines.patches import Patches
 from trainmon.monitor import TrainerMon
 from trainmon.runtime.session import Session
@@ -71,7 +72,7 @@ class Monitors:
         # An open monitor adopts a new optimizer of its model by itself.
         if training is None or any(all(root in one.modules for root in training.roots) for one in self._started):
             return
-        modules = [module for root in training.roots for module in root.modules()]
+        modules = [module for root in training.roots for module in all_modules(root)]
 
         def is_done(started: _Started, session: Session) -> bool:
             """Return whether a model is part of the new one, or has been idle all the while that another trained."""

@@ -14,8 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from trainmon.engines.members import all_parameters
 from trainmon.engines.patches import Patches
-from trainmon.engines.weights import all_parameters
 from trainmon.utils.weak import WeakSet
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from trainmon.collect.model_index import ModuleInfo
+from trainmon.engines.members import all_modules
 
 # A stack lists blocks that are taken to run one after another.
 Stack = Sequence[ModuleInfo]
@@ -125,5 +126,5 @@ def _has_repeats(items: Sequence[object]) -> bool:
 
 def _widths(module: nn.Module) -> tuple[int, ...]:
     """Return the width of each linear layer and convolution in `module`. Sharding changes the weights' shapes."""
-    found = (vars(layer).get(name) for layer in module.modules() for name in ("out_features", "out_channels"))
+    found = (vars(layer).get(name) for layer in all_modules(module) for name in ("out_features", "out_channels"))
     return tuple(width for width in found if isinstance(width, int))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from trainmon.collect.model_index import ModuleInfo
-from trainmon.engines.weights import all_parameters
+from trainmon.engines.members import all_parameters
 from trainmon.schema.evidence import OddLayer
 
 # Other frameworks count the share that is kept, where torch counts the share that is dropped or replaced.

@@ -15,6 +15,7 @@ from trainmon.engines.dtensor import mesh_device
 from trainmon.engines.engine import AnyOptimizer, groups_of
 from trainmon.engines.float8 import has_scale
 from trainmon.engines.low_precision import is_coded_weight
+from trainmon.engines.members import all_modules
 from trainmon.engines.module_hooks import child_dicts, is_scripted
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.engines.wrappers import walk
@@ -171,7 +172,7 @@ class ModelIndex:
         return [param for tensor in tensors for param in self._by_tensor.get(id(tensor), ())]
 
     def params_within(self, root: nn.Module) -> list[ParamInfo]:
-        found = (id(one) for module in root.modules() for _, one in self.setup.parameters_in(module))
+        found = (id(one) for module in all_modules(root) for _, one in self.setup.parameters_in(module))
         return [self._by_id[key] for key in dict.fromkeys(found) if key in self._by_id]
 
     def unmatched(self) -> list[str]:
@@ -199,7 +200,7 @@ class ModelIndex:
                 is_entry = "." not in raw_name.removeprefix(prefix).removeprefix(".")
                 is_target = not is_wrapper and self._selects([(stage, name)], self._all_modules)
                 is_root = raw_name == prefix
-                graphed.update(module.modules() if refuses_hooks(module) else ())
+                graphed.update(all_modules(module) if refuses_hooks(module) else ())
                 takes_hooks = not (module in graphed or is_scripted(module))
                 traits = is_wrapper, is_root, is_entry, is_target, takes_hooks
                 self.modules.append(ModuleInfo(module, stage, name, *traits))

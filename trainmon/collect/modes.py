@@ -12,8 +12,8 @@ from trainmon.collect.events import StepEnd
 from trainmon.collect.layers import odd_layers
 from trainmon.collect.model_index import ModuleInfo
 from trainmon.engines.engine import AnyOptimizer
+from trainmon.engines.members import all_modules, all_parameters
 from trainmon.engines.module_hooks import saved_buffers
-from trainmon.engines.weights import all_parameters
 from trainmon.schema import kinds
 from trainmon.schema.evidence import EvalSubtree, OddLayer
 from trainmon.schema.records import Series, is_inside
@@ -62,7 +62,7 @@ class ModeCollector(Collector):
         for info in itertools.filterfalse(_TRAINING, self._index.modules):
             if info.is_wrapper or any(one.stage == info.stage and is_inside(info.name, one.name) for one in found):
                 continue
-            modules = list(info.module.modules())
+            modules = list(all_modules(info.module))
             has_weights = any(one.requires_grad and one in trained for one in all_parameters(info.module))
             if len(modules) > 1 and has_weights and not any(module.training for module in modules):
                 affected = sorted({type(module).__name__ for module in modules if _is_affected(module)})

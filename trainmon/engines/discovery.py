@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainmon.engines.engine import groups_of
+from trainmon.engines.members import all_modules, all_parameters
 from trainmon.engines.patches import is_class_of
-from trainmon.engines.weights import all_parameters
 from trainmon.engines.wrappers import wrapped_by
 
 _DEEPSPEED = "deepspeed", "DeepSpeedEngine"
@@ -49,7 +49,7 @@ class Census:
             if engine.basic_optimizer in optimizers:
                 return Training(engine, None, [engine])
         if (own := _outermost(self.instances(*_MEGATRON_OPTIMIZER))) and (chunks := self.instances(*_MEGATRON_MODEL)):
-            chunks.sort(key=lambda chunk: max(getattr(one, "vp_stage", None) or 0 for one in chunk.modules()))
+            chunks.sort(key=lambda chunk: max(getattr(one, "vp_stage", None) or 0 for one in all_modules(chunk)))
             return Training(chunks, own, chunks)
 
         held = {optimizer: _held_by(optimizer) for optimizer in _outermost(optimizers)}
@@ -76,7 +76,7 @@ class Census:
         }
 
         def merit(root: nn.Module) -> tuple[object, ...]:
-            modules = list(root.modules())
+            modules = list(all_modules(root))
             return len(owned[root]), any(module is running for module in modules), len(modules)
 
         chosen, covered = [], set[int]()

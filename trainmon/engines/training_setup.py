@@ -13,9 +13,9 @@ from trainmon.engines.accessors import DTensorAccessor, ParamAccessor
 from trainmon.engines.adapters import ADAPTERS, pipelining
 from trainmon.engines.distributed import has_peers
 from trainmon.engines.engine import AnyOptimizer, Engine, EngineListener, EngineOptimizer
+from trainmon.engines.members import all_modules, own_parameters
 from trainmon.engines.patches import Patches
 from trainmon.engines.shard_spec import Ranks, marked_spec
-from trainmon.engines.weights import own_parameters
 from trainmon.engines.wrappers import unwrapped_optimizer
 from trainmon.schema.errors import ConfigError
 from trainmon.schema.metadata import Topology
@@ -35,7 +35,7 @@ class TrainingSetup:
         self._may_have_main_grad = may_have_main_grad
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         given = [unwrapped_optimizer(one) for one in given]
-        modules = [module for _, _, root in self.roots for module in root.modules()]
+        modules = [module for _, _, root in self.roots for module in all_modules(root)]
         self._engines: list[Engine] = []
         # An adapter that does not fit its engine's release is left out, and maps to the reason here.
         self.misfits: dict[str, str] = {}

@@ -14,8 +14,8 @@ from trainmon.collect.model_index import ModuleInfo
 from trainmon.collect.signals.common import ForwardSignal, named_by, plain
 from trainmon.collect.slots import output_tensors
 from trainmon.engines.dtensor import is_split
+from trainmon.engines.members import all_parameters
 from trainmon.engines.module_hooks import child_dicts
-from trainmon.engines.weights import all_parameters
 from trainmon.schema import kinds, records
 from trainmon.stats.torch_kernel import widened
 

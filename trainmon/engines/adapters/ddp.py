@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainmon.engines import private
 from trainmon.engines.distributed import is_distributed, ranks_of
 from trainmon.engines.engine import Engine
+from trainmon.engines.members import all_modules
 from trainmon.engines.shard_spec import Ranks
 
 _active_ddp = private.find(
@@ -56,7 +57,7 @@ class DDPAdapter(Engine):
         if around is not None or not is_distributed():
             return [] if around is None else [around]
         if outermost not in self._within:
-            found = (one for one in outermost.modules() if isinstance(one, DistributedDataParallel))
+            found = (one for one in all_modules(outermost) if isinstance(one, DistributedDataParallel))
             self._within[outermost] = list(map(weakref.ref, found))
         return [ddp for reference in self._within[outermost] if (ddp := reference()) is not None]
 

@@ -9,9 +9,9 @@ import torch
 from trainmon.engines.accessors import ParamAccessor, SlicedAccessor, added
 from trainmon.engines.distributed import ranks_of
 from trainmon.engines.engine import Engine, EngineListener, EngineOptimizer
+from trainmon.engines.members import own_parameters
 from trainmon.engines.patches import Patches, is_instance
 from trainmon.engines.shard_spec import LocalShard, ShardSpec, whole
-from trainmon.engines.weights import own_parameters
 from trainmon.schema.errors import ConfigError
 
 _BASES = "deepspeed.runtime.base_optimizer"

@@ -6,8 +6,8 @@ from typing import Any
 
 from trainmon.engines.distributed import has_peers, ranks_of
 from trainmon.engines.engine import Engine, EngineListener
+from trainmon.engines.members import all_modules, all_parameters
 from trainmon.engines.patches import Patches, is_instance
-from trainmon.engines.weights import all_parameters
 
 _STAGES = "torch.distributed.pipelining.stage"
 
@@ -31,7 +31,7 @@ class PipeliningAdapter(Engine):
     def attach(self, patches: Patches, listener: EngineListener) -> None:
         def is_ours(stage: Any) -> bool:
             if id(stage.submod) not in self._is_ours:
-                self._is_ours[id(stage.submod)] = found = not self._modules.isdisjoint(stage.submod.modules())
+                self._is_ours[id(stage.submod)] = found = not self._modules.isdisjoint(all_modules(stage.submod))
                 if found:
                     # The schedule divides the gradients by the number of micro batches after the last backward.
                     self.reduces_late = True
