@@ -127,3 +127,14 @@ def test_what_is_logged_now_and_then_after_a_metric_stays_in_its_step_even_if_th
                 monitor.log(occasional=step)
             system.update(loss * (1 / (6 - step)))
     assert scalar(trainmon.load(OUTPUT), "occasional") == {0: 0, 3: 3, 6: 6}
+
+
+@pytest.mark.parametrize("config", [{}, SPARSE])
+def test_a_loss_that_is_logged_after_the_update_and_a_metric_stays_in_its_step(config):
+    system = System()
+    with full_steps_at({0}), TrainerMon(config).set_monitor(system, system.optimizer) as monitor:
+        for step in range(4):
+            system.train_for(1)
+            system.accuracy(torch.ones(1), torch.ones(1))
+            monitor.log(loss=step)
+    assert scalar(trainmon.load(OUTPUT), "loss") == {step: step for step in range(4)}

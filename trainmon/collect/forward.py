@@ -59,7 +59,8 @@ class Call:
 class Forward:
     """A `Forward` holds the rows of one outermost call of the model.
 
-    The hooks on its outputs keep it alive, so a forward that no backward can reach is freed with its graph.
+    The hooks on its outputs keep it alive, so a forward that no backward can reach is freed with its graph,
+    once a few others have followed it.
     """
 
     def __init__(self, stage: int, eps: float, is_full: bool, training: bool) -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter, deque
 from typing import Any
 
-from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer, seq_counter
+from trainmon.collect.buffers import ModuleKey, RowBuffer, StepBuffer
 from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.forward import LOSS_FIELD, Forward, HookedModule
@@ -24,7 +24,8 @@ MAX_SEARCHED = 1024
 class ForwardTracker(Collector):
     """The forward tracker adds a forward's rows to the step once a backward reaches it, and numbers its calls.
 
-    A forward lives as long as its graph. It is `_reached` by the running backward, and `_counted` once in the step.
+    A forward lives as long as its graph, or while it is `_recent`. It is `_reached` by the running backward, and
+    `_counted` once in the step.
     """
 
     component = "activations"
@@ -32,9 +33,8 @@ class ForwardTracker(Collector):
     def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
         self._recent: deque[Forward] = deque(maxlen=RECENT_FORWARDS)
-        # The open step's forwards have a greater `seq` than this, and have begun at these modules.
-        self._step_seq = -1
-        self._outermost: set[ModuleInfo] = set()
+        # A forward has begun at each of these modules in the open step, first with this `seq`.
+        self._outermost: dict[ModuleInfo, int] = {}
         self._counted: list[Forward] = []
         self._reached: list[Forward] = []
         # A leaf tensor outlives a forward's graph, so its hooks are removed at a later forward.
@@ -56,7 +56,7 @@ class ForwardTracker(Collector):
         self._setup.begin_forward(hooked.info.module)
         forward = Forward(hooked.info.stage, self._config.eps, self._steps.is_full, hooked.info.module.training)
         self._recent.append(forward)
-        self._outermost.add(hooked.info)
+        self._outermost.setdefault(hooked.info, forward.seq)
         self._remove_leaf_hooks(self._freed)
         self._leaf_hooks[weakref.ref(forward, self._freed.append)] = forward.leaf_hooks
         return forward
@@ -119,7 +119,7 @@ class ForwardTracker(Collector):
             self._count_faulty(self.latest)
         if end is not StepEnd.SPLIT:  # After a split, the forwards that are left belong to the next step.
             self._recent.clear()
-            self._step_seq, self._outermost = next(seq_counter), set()
+            self._outermost.clear()
             self.after_update()
 
     def first_trained(self, backward: Backward) -> float:
@@ -128,17 +128,21 @@ class ForwardTracker(Collector):
         trained = self.reached_by(backward) + ([self.latest] if self.latest and self.latest.is_counted else [])
         return min((forward.seq for forward in trained), default=math.inf)
 
+    def has_used_weights(self, before: float = math.inf) -> bool:
+        """Return whether a module with weights, which a metric lacks, has run in the open step `before` that `seq`."""
+        return any(seq < before and self._index.params_within(info.module) for info, seq in self._outermost.items())
+
     def _count_faulty(self, latest: Forward) -> None:
         """Count the forwards on which the run has ended because of a fault, and not because they were an evaluation."""
         has_raised = latest.has_failed or sys.exc_info()[1] is not None or _uncaught_error() is not self._error_before
         # A metric may follow the last update, and be NaN for a last batch of one sample.
-        if not (has_raised or any(self._index.params_within(info.module) for info in self._outermost)):
+        if not (has_raised or self.has_used_weights()):
             return
         self.settle()
         if has_raised or (not self._steps.has_work and self._has_non_finite(self._steps.buffer.row_buffers)):
             self._count(latest)
-        alive = filter(None, (reference() for reference in self._leaf_hooks))
-        waiting = [forward for forward in alive if forward.seq > self._step_seq and not forward.is_counted]
+        alive, first = filter(None, (reference() for reference in self._leaf_hooks)), min(self._outermost.values())
+        waiting = [forward for forward in alive if forward.seq >= first and not forward.is_counted]
         for forward in waiting[-MAX_SEARCHED:]:
             if self._has_non_finite([forward.rows]):
                 self._count(forward)

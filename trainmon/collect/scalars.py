@@ -96,12 +96,15 @@ class ScalarCollector(Collector):
     def _give_back(self, began: float) -> None:
         """Give the previous step what was logged after an evaluation with grad left on, and before training `began`."""
         undecided, self._undecided = self._undecided, []
-        # A value named `loss`, or named like one in the previous step, comes from a batch that the loop skipped.
-        taken = {records.LOSS, *self._previous_names}
+        # A value named like one in the previous step comes from a batch that the loop skipped. So does a `loss`, unless
+        # it follows a mere metric.
+        taken = self._previous_names.copy()
         for rows, seq in undecided if self._steps.previous_step is not None else ():
-            if seq < began and taken.isdisjoint(_logged_names([rows])):
-                self._steps.buffer.row_buffers.remove(rows)
-                self._add_to_previous(rows)
+            names = _logged_names([rows])
+            if seq > began or taken & names or (records.LOSS in names and self._forwards.has_used_weights(seq)):
+                continue
+            self._steps.buffer.row_buffers.remove(rows)
+            self._add_to_previous(rows)
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
         rows, optimizers = self._steps.buffer.new_rows(), self._setup.optimizers
