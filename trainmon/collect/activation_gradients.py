@@ -12,6 +12,7 @@ import torch
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.events import Backward
 from trainmon.collect.forward import Call, Forward
+from trainmon.collect.slots import Slots
 from trainmon.engines import autograd
 from trainmon.schema import kinds
 from trainmon.stats.batching import Sites
@@ -106,6 +107,16 @@ class GradientReader:
         if source is not None:
             source.register_prehook(MethodType(self._arrive_at_base, state))
         return state
+
+    def anchor(self, outputs: Slots, forward: Forward) -> bool:
+        """Make `forward` count once a gradient reaches the first of `outputs` that has a history, if there is one."""
+        for _, tensor in outputs:
+            if (node := tensor.grad_fn) is not None:
+                state = GradHookState(None, forward)
+                state.keeps, state.index = forward, tensor.output_nr
+                node.register_prehook(MethodType(self._arrive, state))
+                return True
+        return False
 
     def hook_contributions(
         self, states: list[GradHookState], outputs: list[torch.Tensor], forward: Forward, oldest: int

@@ -52,7 +52,7 @@ class _Scope:
         self.forward = forward
         self.is_recomputing = recomputed is not None
         self.is_evaluation = is_evaluation
-        self.is_compiled = self.has_loss_share = False
+        self.is_compiled = self.has_loss_share = self.is_anchored = False
         # Within the outermost call of a sentinel step's forward, only the blocks are read.
         self.reads_blocks_only = forward is not None and not forward.is_full
         self.stack: list[Call] = []
@@ -141,6 +141,9 @@ class ActivationReader:
         if scope.stack[-1].hooked is not hooked:
             if scope.reads_blocks_only and scope.forward is not None and not scope.is_recomputing:
                 self._read_block(scope.forward, hooked, slots if hooked.is_block else [])
+                # The loss need not come from the model's output tensors: it may use a distribution, or inner features.
+                if hooked.is_block and not scope.is_anchored:
+                    scope.is_anchored = self._gradients.anchor(slots, scope.forward)
                 scope.forward.calls[hooked.key] = scope.forward.calls.get(hooked.key, 0) + 1
             return None
         call = scope.stack.pop()
