@@ -129,7 +129,7 @@ class ForwardTracker(Collector):
         return min((forward.seq for forward in trained), default=math.inf)
 
     def has_used_weights(self, before: float = math.inf) -> bool:
-        """Return whether a module with weights, which a metric lacks, has run in the open step `before` that `seq`."""
+        """Return whether a module with weights has run in the open step, with a `seq` below `before`."""
         return any(seq < before and self._index.params_within(info.module) for info, seq in self._outermost.items())
 
     def _count_faulty(self, latest: Forward) -> None:

@@ -94,7 +94,7 @@ class ScalarCollector(Collector):
             self._give_back(self._forwards.first_trained(backward))
 
     def _give_back(self, began: float) -> None:
-        """Give the previous step what was logged after an evaluation with grad left on, and before training `began`."""
+        """Give the previous step what was logged after an untrained forward, and before the `seq` `began`."""
         undecided, self._undecided = self._undecided, []
         # A value named like one in the previous step comes from a batch that the loop skipped. So does a `loss`, unless
         # it follows a mere metric.
