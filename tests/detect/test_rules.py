@@ -128,6 +128,21 @@ def test_blips_of_the_loss_are_one_remark_and_a_tensor_that_jumps_a_hundredfold_
     assert "came back 2 times, last at step 300" in blips.message
 
 
+@pytest.mark.parametrize("fitted_for", [20, 1500], ids=["just fitted", "long fitted"])
+@pytest.mark.parametrize(
+    ("loss", "at", "severity"),
+    [(0.25, GRADIENT, "info"), (0.005, GRADIENT, "warning"), (9, GRADIENT, "warning"), (0.25, OUTPUT, "warning")],
+    ids=["a hard example", "the gradient alone", "more than an example", "an activation"],
+)
+def test_one_hard_example_does_a_fitted_model_no_harm(fitted_for, loss, at, severity):
+    """A pretrained DistilBERT fell so within 80 steps. A wrong answer then multiplied its gradients by 1,000."""
+    losses = [0.7] * 25 + np.geomspace(0.7, 0.004, 55).tolist() + [0.004] * fitted_for
+    steps = [{LOSS: one, OUTPUT: value, GRADIENT: value} for one, value in zip(losses, noise(2000, 0.02), strict=False)]
+    last = {**steps[-1], LOSS: loss, at: {"norm": 2000, "numel": 4}}
+    (incident,) = rank_incidents(judged([*steps, last], rules=["spike"])[1])
+    assert (incident.severity, incident.step) == (severity, len(steps))
+
+
 @pytest.mark.parametrize("at", [OUTPUT, GRADIENT])
 @pytest.mark.parametrize("harmful", [300, 1800])
 def test_blips_that_keep_coming_do_not_take_in_a_harmful_spike(at, harmful):

@@ -31,6 +31,8 @@ HARMFUL_RATIO, SUDDEN = 80, 3
 HARMFUL_STEPS = 3
 # Once the loss is under FITTED, one hard example multiplies it and all gradients, and lifts it up to HARD.
 FITTED, HARD = 0.05, 2.0
+# An example that lifts the gradients by HARMFUL_RATIO lifts the loss at least this many times.
+HARD_RATIO = 5
 # This share of its peers is next to nothing, as is the gradient of a bias before a normalisation, or the output of a
 # layer that starts at zero.
 NOISE = 1e-4
@@ -139,6 +141,7 @@ class Spike(StepRule):
             is_any = (margin > 1).any() and _matters(margin, roles)
             flagged = (margin > 1) & is_any
         expected = np.exp(state[:, LEVEL][flagged])
+        has_hard_example = is_any and _has_hard_example(state[:, LEVEL], level, flagged, roles)
         self.baselines.table[slots, : BEFORE_LAST + 1] = _learn(state, level, flagged, least)
         if not is_any:
             return NOTHING
@@ -146,7 +149,7 @@ class Spike(StepRule):
         is_minor = (roles > WHOLE_GRADIENT) & (level < _top_of_peers(state[:, LEVEL], roles))
         is_steep = (level - state[:, LEVEL] >= np.log(HARMFUL_RATIO)) & ~is_minor
         high = _High(rows[flagged], roles[flagged], np.exp(level[flagged]), expected, state[flagged, STREAK])
-        severity: Severity | None = None if _harms(record, high, is_steep[flagged]) else "info"
+        severity: Severity | None = None if _harms(record, high, is_steep[flagged], has_hard_example) else "info"
         flags = Flags(high.rows, stats[flagged], expected, severity=severity)
         return flags if young is None else self._with_young(flags, high, young)
 
@@ -205,13 +208,19 @@ def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
     return bool(high[: WHOLE_GRADIENT + 1].any() or is_broad or is_steep)
 
 
-def _harms(record: StepRecord, high: _High, is_steep: np.ndarray) -> bool:
+def _has_hard_example(usual: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray) -> bool:
+    """Return whether a fitted loss has risen. It need not be flagged, since a quick fall leaves its peak high."""
+    has_risen = (roles == LOSS) & (flagged | (level - usual > np.log(HARD_RATIO)))
+    return bool((has_risen & (usual < np.log(FITTED)) & (level < np.log(HARD))).any())
+
+
+def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_example: bool) -> bool:
     """Return whether a step's high values deserve a warning."""
-    rows, roles, size, usual, steps = high
+    rows, roles, _, _, steps = high
     is_loss, is_activation = roles == LOSS, roles == ACTIVATION
     is_steep = is_steep & ((steps <= SUDDEN) | is_loss | (roles == WHOLE_GRADIENT))
     is_moving = record.evidence is not None and record.evidence.has_moving_targets
-    if is_moving or (is_loss & (usual < FITTED) & (size < HARD)).any():
+    if is_moving or has_hard_example:
         is_steep &= is_activation & (record.values[rows, records.NUMEL] > 1)
     is_batch = np.array([records.is_batch(record.layout.series[row], record.pp_stage) for row in rows.tolist()])
     must_be_steady = is_batch | (is_loss & (not is_moving))
