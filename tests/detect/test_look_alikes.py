@@ -289,6 +289,26 @@ def test_dead_units_are_named_in_a_module_or_behind_a_function(step, part, name)
     assert found(make, train_step, 40) == [("dead_units", name, step)]
 
 
+@pytest.mark.parametrize("budget", [None, 1e-9])
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_relu_that_is_sparse_from_the_start_is_one_remark_that_hides_no_later_death(dies, budget):
+    """Seven ReLUs of a pretrained DETR are zero in 98 to 99.9% of their elements."""
+    torch.manual_seed(0)
+    model = net(wide=nn.Linear(32, 1024), sparse=nn.ReLU(), narrow=nn.Linear(1024, 32))
+    nn.init.constant_(model.wide.bias, -0.9)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    config = {"budget": budget, "alert": {"rules": ["dead_units", "vanishing"]}}
+    with trainmon.TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(120):
+            model.wide.bias.data -= 20 * (dies and step == 60)
+            sound_step(model, optimizer, step)
+            monitor.flush()
+    remark, *later = monitor.incidents
+    assert (remark.rule, remark.severity, remark.name, remark.step) == ("dead_units", "info", "sparse.output", 0)
+    assert "pretrained" in remark.advice
+    assert [(one.severity, 60 <= one.step <= 62) for one in later] == [("warning", True)] * dies
+
+
 def test_weights_that_all_start_at_zero_are_named_and_a_top_k_is_quiet():
     def make_zero():
         model = net()

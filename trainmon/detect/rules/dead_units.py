@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from trainmon.detect.diagnosis import rows_of
-from trainmon.detect.rule import NOTHING, Flags, StepRule, floating_rows
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule, floating_rows
 from trainmon.detect.rules import streaks
 from trainmon.schema import kinds, records
 from trainmon.schema.records import Layout, Series, StepRecord, split_slot
@@ -34,11 +34,14 @@ class DeadUnits(StepRule):
     baseline_width = BEST + 1
     symptoms: ClassVar = {
         "zero": "is zero in {value:.1%} of its elements, where at most {expected:.0%} was expected",
+        "sparse": "has been zero in about {value:.1%} of its elements from the start",
         "constant": "has one magnitude in all its elements, {value:.4g}, where they should differ",
     }
     advice: ClassVar = {
         "zero": "Look at the bias and weights that feed it. Lower the learning rate, normalise its input, or use an "
         "activation with a slope below zero, such as GELU or LeakyReLU.",
+        "sparse": "That is usual for the ReLUs of a pretrained transformer. In another model, look at the bias and "
+        "weights that feed it.",
         "constant": "It is saturated or has collapsed. Normalise its input, make the weights that feed it smaller, or "
         "lower the learning rate.",
     }
@@ -48,6 +51,11 @@ class DeadUnits(StepRule):
 
         share: Annotated[Number, Field(gt=0, le=1)] = 0.98
         steps: Positive = 5
+
+    class Memory(RuleMemory):
+        """Sparse activations get one remark in a run, so that their episode does not take in a later fault."""
+
+        has_seen_sparse: bool = False
 
     def is_suspicious(self, record: StepRecord) -> bool:
         return not record.is_sentinel and streaks.is_under_way(self.baselines)
@@ -65,6 +73,9 @@ class DeadUnits(StepRule):
         alive = (1 - zeros) * (values[:, records.RMS] < FLAT * peak)
         holds, is_zero = alive <= 1 - self.args.share, zeros >= self.args.share
         was_never_alive = state[:, BEST] <= 2 * (1 - self.args.share)
+        is_sparse = was_never_alive & (FALL * state[:, BEST] > 1 - self.args.share) & (FALL * alive > state[:, BEST])
+        if self.memory.has_seen_sparse:
+            holds &= ~is_sparse
         if holds.any():
             # A top-k is sparse by design, and is recognised by keeping the same share at every step.
             is_by_design = (alive > 0) & (np.abs(alive - state[:, BEST]) < 1e-6) & (state[:, streaks.LENGTH] <= 1)
@@ -78,6 +89,10 @@ class DeadUnits(StepRule):
         flagged = state[:, streaks.LENGTH] >= self.args.steps * np.where(was_never_alive, DEAD_FROM_START_WAIT, 1)
         if not flagged.any():
             return NOTHING
+        if is_sparse[flagged].all():
+            self.memory.has_seen_sparse = True
+            return streaks.flags_of(rows, state, flagged, records.ZEROS, np.nan, "sparse")._replace(severity="info")
+        flagged &= ~is_sparse
         first = np.flatnonzero(flagged)[np.lexsort((record.seq[rows[flagged]], state[flagged, streaks.SINCE]))[0]]
         if is_zero[first]:
             return streaks.flags_of(rows, state, flagged & is_zero, records.ZEROS, self.args.share, "zero")
