@@ -288,3 +288,37 @@ def test_a_spike_in_a_full_step_after_a_long_gap_is_named_to_its_layer(way):
     for rescan in (False, True):
         (incident,) = analyse(OUTPUT, rescan=rescan).incidents
         assert (incident.rule, incident.step, incident.module) == ("spike", 90, "1.1")
+
+
+@pytest.mark.parametrize("loss_jumps", [True, False])
+@pytest.mark.parametrize("faulty", [0, 1, 2, None], ids=["first", "middle", "last", "none but the loss"])
+def test_a_spike_that_a_huge_activation_hides_is_named_to_the_block_whose_gradients_stand_out(faulty, loss_jumps):
+    """From its twelfth layer on, a pretrained SmolLM2 has a few activations of 25,000 among others of about 6."""
+
+    def adapt(own, x):
+        return x + nn.functional.pad(own.gain * own.adapter(own.norm(x[:, 1:])), (1, 0))
+
+    def forward(net, x):
+        return net.head(net.stack(nn.functional.pad(x, (1, 0), value=25_000))[:, 1:])
+
+    def make_model():
+        parts = (Apply(adapt, norm=nn.LayerNorm(16), adapter=nn.Linear(16, 16), gain=0.01) for _ in range(3))
+        return Apply(forward, stack=nn.Sequential(*parts), head=nn.Linear(16, 4).requires_grad_(False))
+
+    def strike(loop):
+        if faulty is not None:
+            loop.model.stack[faulty].gain *= 1000
+            loop.model.stack[2].norm.weight.register_hook(lambda gradient: 20 * gradient)  # Some jump at any odd batch.
+
+    def loss(logits, y):
+        value = nn.functional.cross_entropy(logits, y) * (1000 if faulty is None and loop.step == 50 else 1)
+        return value if loss_jumps else value - value.detach() + 1
+
+    loop = Loop(51, make_model, loss=loss, before=at(50, strike), config={**SPARSE, "alert": {"rules": ["spike"]}})
+    with full_steps_at({0}):
+        loop.run()
+    for rescan in (False, True):
+        (incident,) = analyse(OUTPUT, rescan=rescan).incidents
+        assert (incident.step, incident.name == "loss") == (50, loss_jumps)
+        assert faulty is None or incident.module == f"stack.{faulty}"
+        assert faulty is not None or "far more than all others" not in incident.message

@@ -1,6 +1,7 @@
 """This module finds the origin among a step's flagged rows: the tensor, and the module that made it bad."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -41,12 +42,16 @@ _CAUSES = {
     Phase.LOGGED: "logged",
 }
 _AFTER_THE_WEIGHTS = "beyond the last layer that is trained: the loss, frozen layers or the next pipeline stage"
+_ANY_RANK = " Any rank may have made it, since the gradients were read after their reduction."
 _NOT_RECORDED = (
     "No gradient that this rank recorded stands out, so it may have come by the reduction, or from a weight that "
     "is no target."
 )
 # Two norms that are this close are the same, allowing for the digits that files keep.
 _SAME_NORM = 1e-3
+# A block stands out if its gradients have risen this many times more than all others. Those that are not flagged may
+# have risen by _UNFLAGGED_RISE.
+_OUTSTANDING, _UNFLAGGED_RISE = 8, 8
 # A phase is blamed only if the kind of tensor that feeds it was observed and was clean.
 _FED_BY = {
     Phase.LOSS: kinds.ACTV,
@@ -162,6 +167,30 @@ def _own_backward(record: StepRecord, row: int) -> Blame | None:
         name = layout.series[rows[norms.argmax()]].name
         source += f" The largest gradient is that of {name}, with a norm of {norms.max():.4g}."
     return Blame(row, "gradients", source=source)
+
+
+def with_outstanding_block(record: StepRecord, blame: Blame, rises: Mapping[int, float]) -> Blame:
+    """Blame the one block whose gradients have jumped, if a sentinel step has shown nothing at the blocks' outputs.
+
+    A few huge activations, as trained language models have, hide a jump in the rest of an output. `rises` maps each
+    flagged row to its value over the expected one.
+    """
+    series, is_gradient = record.layout.series, record.layout.mask(kinds.GRAD_UNREDUCED, kinds.GRAD_UNCLIPPED)
+    rows = [row for row, rise in rises.items() if is_gradient[row] and rise > _UNFLAGGED_RISE]
+    if not rows or not (blame.between or blame.cause in ("loss", "backward", "beyond")):
+        return blame
+    top = max(rows, key=rises.__getitem__)
+    block = _parent([series[top].name], _modules(record, top) - {""})
+    if block is None or block == blame.module or series[top].vpp_stage != series[blame.row].vpp_stage:
+        return blame
+    others = max((rises[row] for row in rows if not is_inside(series[row].name, block)), default=_UNFLAGGED_RISE)
+    if rises[top] < _OUTSTANDING * others or (blame.between and not is_inside(block, blame.module or "")):
+        return blame
+    source = f"It began in {block}, whose gradients rose up to {rises[top]:,.0f} times, far more than all others."
+    if not is_gradient[blame.row]:
+        return Blame(blame.row, "forward", block, source=source)
+    is_reduced = series[top].kind == kinds.GRAD_UNCLIPPED
+    return Blame(top, "backward", block, inherited=is_reduced, source=source + _ANY_RANK * is_reduced)
 
 
 def with_unseen(record: StepRecord, blame: Blame) -> Blame:
@@ -282,7 +311,7 @@ def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     layer = name.rpartition(".")[0]
     block = _parent([name], _modules(record, row) - {""}) or layer
     is_reduced = kind == kinds.GRAD_UNCLIPPED
-    ranks = " Any rank may have made it, since the gradients were read after their reduction." if is_reduced else ""
+    ranks = _ANY_RANK * is_reduced
     if is_first and block == layer:
         return Blame(row, "beyond", inherited=True, source=f"It came from {_AFTER_THE_WEIGHTS}.{ranks}")
     other = f"came from {_AFTER_THE_WEIGHTS}" if is_first else "between it and the next layer that is trained"

@@ -108,10 +108,17 @@ class StepFindings:
         if self.unmuted is not None and (muted := blaming.muted_source(record, first, self.unmuted)):
             return Blame(first, "muted", inherited=True, source=f"It came from {muted.name}, which is muted.")
         blame = blaming.find_origin(record, flagged, places, self.pp_stage)
+        if record.is_sentinel and not self.rule.is_gradual:
+            blame = blaming.with_outstanding_block(record, blame, self._rises())
         if gap and not self.rule.is_gradual and blaming.points_to_weights(record, blame):
             source = f"It began after step {gap.start - 1}, the last that was observed."
             return replace(blame, cause="unobserved steps", module=None, source=source)
         return blaming.with_unseen(record, blame)
+
+    def _rises(self) -> dict[int, float]:
+        rows, stats, expected = self.flags[:3]
+        with np.errstate(all="ignore"):
+            return dict(zip(rows.tolist(), (self.record.values[rows, stats] / expected).tolist(), strict=True))
 
     def _describe(self, origin: Finding, blame: Blame) -> str:
         if self.flags.diagnosis is not None:
