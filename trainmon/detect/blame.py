@@ -49,9 +49,10 @@ _NOT_RECORDED = (
 )
 # Two norms that are this close are the same, allowing for the digits that files keep.
 _SAME_NORM = 1e-3
-# A block stands out if its gradients have risen this many times more than all others. Those that are not flagged may
-# have risen by _UNFLAGGED_RISE.
-_OUTSTANDING, _UNFLAGGED_RISE = 8, 8
+# A block stands out if its gradients have risen this many times more than all others.
+_OUTSTANDING = 8
+# A gradient may rise this many times without being flagged.
+_UNFLAGGED_RISE = 8
 # A phase is blamed only if the kind of tensor that feeds it was observed and was clean.
 _FED_BY = {
     Phase.LOSS: kinds.ACTV,
@@ -187,10 +188,11 @@ def with_outstanding_block(record: StepRecord, blame: Blame, rises: Mapping[int,
     if rises[top] < _OUTSTANDING * others or (blame.between and not is_inside(block, blame.module or "")):
         return blame
     source = f"It began in {block}, whose gradients rose up to {rises[top]:,.0f} times, far more than all others."
-    if not is_gradient[blame.row]:
+    if not is_gradient[blame.row]:  # The loss or an output has jumped, so the fault is in this rank's forward.
         return Blame(blame.row, "forward", block, source=source)
-    is_reduced = series[top].kind == kinds.GRAD_UNCLIPPED
-    return Blame(top, "backward", block, inherited=is_reduced, source=source + _ANY_RANK * is_reduced)
+    if series[top].kind == kinds.GRAD_UNCLIPPED:
+        return Blame(top, "backward", block, inherited=True, source=source + _ANY_RANK)
+    return Blame(top, "backward", block, source=source)
 
 
 def with_unseen(record: StepRecord, blame: Blame) -> Blame:
@@ -311,7 +313,7 @@ def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     layer = name.rpartition(".")[0]
     block = _parent([name], _modules(record, row) - {""}) or layer
     is_reduced = kind == kinds.GRAD_UNCLIPPED
-    ranks = _ANY_RANK * is_reduced
+    ranks = _ANY_RANK if is_reduced else ""
     if is_first and block == layer:
         return Blame(row, "beyond", inherited=True, source=f"It came from {_AFTER_THE_WEIGHTS}.{ranks}")
     other = f"came from {_AFTER_THE_WEIGHTS}" if is_first else "between it and the next layer that is trained"

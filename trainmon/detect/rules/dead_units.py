@@ -73,6 +73,7 @@ class DeadUnits(StepRule):
         alive = (1 - zeros) * (values[:, records.RMS] < FLAT * peak)
         holds, is_zero = alive <= 1 - self.args.share, zeros >= self.args.share
         was_never_alive = state[:, BEST] <= 2 * (1 - self.args.share)
+        # A trained ReLU may keep only a few elements alive. It is dead once it loses most of those too.
         is_sparse = was_never_alive & (FALL * state[:, BEST] > 1 - self.args.share) & (FALL * alive > state[:, BEST])
         if self.memory.has_seen_sparse:
             holds &= ~is_sparse
