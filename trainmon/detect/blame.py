@@ -181,7 +181,7 @@ def with_outstanding_block(record: StepRecord, blame: Blame, rises: Mapping[int,
     if not rows or not (blame.between or blame.cause in ("loss", "backward", "beyond")):
         return blame
     top = max(rows, key=rises.__getitem__)
-    block = _parent([series[top].name], _modules(record, top) - {""})
+    block = _block_of(record, top)
     if block is None or block == blame.module or series[top].vpp_stage != series[blame.row].vpp_stage:
         return blame
     others = max((rises[row] for row in rows if not is_inside(series[row].name, block)), default=_UNFLAGGED_RISE)
@@ -221,6 +221,11 @@ def _parent(children: list[str], modules: set[str]) -> str | None:
     """Return the innermost of `modules` that contains all of `children`, or None."""
     holders = [module for module in modules if all(is_inside(child, module) for child in children)]
     return max(holders, key=len, default=None)
+
+
+def _block_of(record: StepRecord, row: int) -> str | None:
+    """Return the innermost observed module, other than the root, that holds the weight of the gradient `row`."""
+    return _parent([record.layout.series[row].name], _modules(record, row) - {""})
 
 
 def _forward(record: StepRecord, row: int, pp_stage: int) -> Blame:
@@ -311,7 +316,7 @@ def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     row, is_first = _first_bad_gradient(record, flagged)
     kind, name = record.layout.series[row][:2]
     layer = name.rpartition(".")[0]
-    block = _parent([name], _modules(record, row) - {""}) or layer
+    block = _block_of(record, row) or layer
     is_reduced = kind == kinds.GRAD_UNCLIPPED
     ranks = _ANY_RANK if is_reduced else ""
     if is_first and block == layer:
