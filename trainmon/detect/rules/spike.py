@@ -21,6 +21,8 @@ LONGEST_GAP = 16
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 # A value must exceed the recent peak by a factor of `ratio ** OVER_PEAK`.
 OVER_PEAK = 0.5
+# A gradient stands out from the loss if it rises `gradient_ratio ** OVER_LOSS` times more.
+OVER_LOSS = 1.75
 # A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
 # A series that warms up shares in a spike if it has risen by this share of the spike's logarithm since its last value.
@@ -133,9 +135,10 @@ class Spike(StepRule):
             rows, stats, roles, level, slots, state = (one[armed] for one in (rows, stats, roles, level, slots, state))
         least = self._least[roles]
         # A margin over 1 means that the value exceeds every one of its thresholds.
-        margin = (level - state[:, LEVEL]) / np.maximum(least, self.args.sigmas * state[:, SPREAD])
-        margin = np.minimum(margin, (level - state[:, PEAK]) / (OVER_PEAK * least))
+        margin = (level - state[:, PEAK]) / (OVER_PEAK * least)
         if is_any := (flagged := margin > 1).any():
+            margin = np.minimum(margin, self._over_noise(level - state[:, LEVEL], state[:, SPREAD], roles))
+            flagged = margin > 1
             was_noise = flagged & _is_noise(state[:, LEVEL], level - least, roles)
             margin[was_noise], state[was_noise, :SIZE] = 0, 0
             is_any = (margin > 1).any() and _matters(margin, roles)
@@ -152,6 +155,21 @@ class Spike(StepRule):
         severity: Severity | None = None if _harms(record, high, is_steep[flagged], has_hard_example) else "info"
         flags = Flags(high.rows, stats[flagged], expected, severity=severity)
         return flags if young is None else self._with_young(flags, high, young)
+
+    def _over_noise(self, rise: np.ndarray, spread: np.ndarray, roles: np.ndarray) -> np.ndarray:
+        """Return each rise over the least one that counts, given the series' noise.
+
+        A fitted model's gradients swing by orders of magnitude with its loss, which would hide any fault. So a gradient
+        is also judged by what is left of its rise and its variance without the loss's.
+        """
+        least = self._least[roles]
+        margin = rise / np.maximum(least, self.args.sigmas * spread)
+        if not (is_loss := roles == LOSS).any():
+            return margin
+        own_rise = rise - max(rise[is_loss].item(), 0)
+        own_spread = np.sqrt(np.maximum(spread**2 - spread[is_loss] ** 2, 0))
+        own_margin = own_rise / np.maximum(OVER_LOSS * least, self.args.sigmas * own_spread)
+        return np.where(roles >= WHOLE_GRADIENT, np.maximum(margin, own_margin), margin)
 
     def _with_young(self, flags: Flags, high: _High, young: _Young) -> Flags:
         """Add the young series that have jumped with the flagged ones, since the spike may have begun there."""
