@@ -63,11 +63,16 @@ def batch_rows(layout: Layout) -> np.ndarray:
     return np.flatnonzero(layout.mask(kinds.BATCH))
 
 
-def float_batch_rows(layout: Layout) -> np.ndarray:
-    """Return the rows of the model's first input, if that is floating-point. Later inputs are often masks or state."""
+def first_batch_rows(layout: Layout) -> np.ndarray:
+    """Return the rows of the model's first input. Later inputs are often masks or state."""
     rows = batch_rows(layout)
-    is_first = np.array([layout.series[row].name == layout.series[rows[0]].name for row in rows], bool)
-    return rows[is_first & layout.derive(floating_rows)[rows]]
+    return rows[np.array([layout.series[row].name == layout.series[rows[0]].name for row in rows], bool)]
+
+
+def float_batch_rows(layout: Layout) -> np.ndarray:
+    """Return the rows of the model's first input, if that is floating-point."""
+    rows = first_batch_rows(layout)
+    return rows[layout.derive(floating_rows)[rows]]
 
 
 def rates_of(record: StepRecord) -> list[float]:

@@ -1,9 +1,11 @@
 """This module streams a rank folder's CSV files, as rows or as the step records that they were written from."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from trainmon.schema import kinds, records
 from trainmon.schema.errors import InputError, suggest
 from trainmon.schema.names import JOURNAL_FILE
-from trainmon.schema.records import Layout, Series, StepRecord
+from trainmon.schema.records import Layout, Series, Shape, StepRecord
 from trainmon.schema.tables import Numbering, RowTable
 from trainmon.store import msprobe_rows as msprobe
 from trainmon.store.csv_reader import read_rows
@@ -86,12 +88,13 @@ class _Block(NamedTuple):
     present: np.ndarray
     seq: np.ndarray | None
     extra_columns: tuple[str, ...]
+    shapes: list[Shape | None]
 
 
 class RecordReader:
     """A `RecordReader` rebuilds step records from CSV files, with one range of steps in memory at a time.
 
-    The rebuilt records have no shapes and no derived statistics.
+    The rebuilt records have no derived statistics. They have only the batch's shapes, since a rescan needs no others.
     """
 
     def __init__(self, notes: list[str], on_file: Callable[[CsvFile], object] = lambda file: None) -> None:
@@ -129,9 +132,10 @@ class RecordReader:
         extra, (values, present) = rows.extra_columns, rows.statistics()
         ids, steps, seq = self._identify(rows), rows.keys["step"], rows.keys.get("seq")
         edges = [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(rows)]
+        shapes = _batch_shapes(rows)
         for part in map(slice, edges, edges[1:]):
-            block = _Block(ids[part], values[part], present[part], None if seq is None else seq[part], extra)
-            yield int(steps[part.start]), block
+            order = None if seq is None else seq[part]
+            yield int(steps[part.start]), _Block(ids[part], values[part], present[part], order, extra, shapes[part])
 
     def _identify(self, rows: RowTable) -> np.ndarray:
         """Return an id for each row's series and dtype. The ids are the same across files."""
@@ -164,9 +168,16 @@ class RecordReader:
         present = np.concatenate([_widened(block.present, block.extra_columns, extra) for block in blocks])
         given = [block.seq for block in blocks if block.seq is not None]
         seq = np.concatenate(given)[rows] if len(given) == len(blocks) else layout.derive(msprobe.execution_order)
+        shapes = list(chain.from_iterable(block.shapes for block in blocks))
         if len(rows) < len(values):
-            values, present = values[rows], present[rows]
-        return StepRecord(step, layout, values, present, [None] * len(rows), seq, (*records.STATS, *extra))
+            values, present, shapes = values[rows], present[rows], [shapes[row] for row in rows.tolist()]
+        return StepRecord(step, layout, values, present, shapes, seq, (*records.STATS, *extra))
+
+
+def _batch_shapes(rows: RowTable) -> list[Shape | None]:
+    if rows.kind != kinds.BATCH or "shape" not in rows.texts:
+        return [None] * len(rows)
+    return [tuple(map(int, re.findall(r"\d+", text))) if text else None for text in rows.texts["shape"].decoded()]
 
 
 def _numbered(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from trainmon.detect.diagnosis import first_batch_rows
 from trainmon.detect.rule import NOTHING, Flags, StepRule, floating_rows
 from trainmon.detect.rules.overflow import MASK_SHARE
 from trainmon.schema import kinds, records
@@ -33,6 +34,10 @@ HARMFUL_RATIO, SUDDEN = 80, 3
 HARMFUL_STEPS = 3
 # Once the loss is under FITTED, one hard example multiplies it and all gradients, and lifts it up to HARD.
 FITTED, HARD = 0.05, 2.0
+# A confident wrong answer has a loss of up to WRONG, which lifts the mean of a small batch further.
+WRONG = 16.0
+# Hard examples come in a row by chance, so a fitted loss does harm only if it stays high for this many steps.
+HARD_STEPS = 8
 # An example that lifts the gradients by HARMFUL_RATIO lifts the loss at least this many times.
 HARD_RATIO = 5
 # This share of its peers is next to nothing, as is the gradient of a bias before a normalisation, or the output of a
@@ -144,7 +149,7 @@ class Spike(StepRule):
             is_any = (margin > 1).any() and _matters(margin, roles)
             flagged = (margin > 1) & is_any
         expected = np.exp(state[:, LEVEL][flagged])
-        has_hard_example = is_any and _has_hard_example(state[:, LEVEL], level, flagged, roles)
+        has_hard_example = is_any and _has_hard_example(record, state[:, LEVEL], level, flagged, roles)
         self.baselines.table[slots, : BEFORE_LAST + 1] = _learn(state, level, flagged, least)
         if not is_any:
             return NOTHING
@@ -226,10 +231,19 @@ def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
     return bool(high[: WHOLE_GRADIENT + 1].any() or is_broad or is_steep)
 
 
-def _has_hard_example(usual: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray) -> bool:
+def _has_hard_example(
+    record: StepRecord, usual: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray
+) -> bool:
     """Return whether a fitted loss has risen. It need not be flagged, since a quick fall leaves its peak high."""
     has_risen = (roles == LOSS) & (flagged | (level - usual > np.log(HARD_RATIO)))
-    return bool((has_risen & (usual < np.log(FITTED)) & (level < np.log(HARD))).any())
+    limit = max(HARD, WRONG / _batch_size(record))
+    return bool((has_risen & (usual < np.log(FITTED)) & (level < np.log(limit))).any())
+
+
+def _batch_size(record: StepRecord) -> float:
+    """Return the length of the model's first input, over all micro steps, or infinity if it was not recorded."""
+    shapes = (record.shapes[row] for row in record.layout.derive(first_batch_rows).tolist())
+    return sum(shape[0] for shape in shapes if shape) or np.inf
 
 
 def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_example: bool) -> bool:
@@ -241,8 +255,8 @@ def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_examp
     if is_moving or has_hard_example:
         is_steep &= is_activation & (record.values[rows, records.NUMEL] > 1)
     is_batch = np.array([records.is_batch(record.layout.series[row], record.pp_stage) for row in rows.tolist()])
-    must_be_steady = is_batch | (is_loss & (not is_moving))
-    return bool((is_steep | (must_be_steady & (steps >= HARMFUL_STEPS))).any())
+    loss_lasts = is_loss & (not is_moving) & (steps >= (HARD_STEPS if has_hard_example else HARMFUL_STEPS))
+    return bool((is_steep | loss_lasts | (is_batch & (steps >= HARMFUL_STEPS))).any())
 
 
 def _top_of_peers(usual: np.ndarray, roles: np.ndarray) -> np.ndarray:
