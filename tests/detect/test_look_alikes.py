@@ -332,6 +332,31 @@ def test_a_loss_that_is_cut_off_from_the_model_is_named():
     assert found(train_step=train_step, steps=12) == [("no_gradient", "last.bias", 0)]
 
 
+@pytest.mark.parametrize(
+    ("size", "micro_steps", "wrong", "severity"),
+    [(1, 1, 1, "info"), (2, 1, 1, "info"), (32, 1, 32, "warning"), (1, 16, 1, "warning")],
+    ids=["one example", "one of two", "a whole batch", "a whole batch in micro steps"],
+)
+def test_a_fitted_model_s_wrong_answer_is_a_remark_and_a_wrong_batch_is_not(size, micro_steps, wrong, severity):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 2))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    config = {"format": "csv", "alert": {"rules": ["spike"]}}
+    with trainmon.TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(160):
+            for _ in range(micro_steps):
+                labels = torch.randint(2, (size,))
+                x = 2 * labels[:, None] - 1 + 0.05 * torch.randn(size, 8)
+                labels[:wrong] ^= step == 150
+                loss = nn.functional.cross_entropy(model(x), labels)
+                (loss / micro_steps).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    for (incident,) in (monitor.incidents, analyse(OUTPUT, rescan=True).incidents):
+        assert (incident.severity, incident.step, incident.name) == (severity, 150, "loss")
+        assert incident.value > 2
+
+
 def test_a_short_last_accumulation_and_a_rare_mask_are_no_spikes():
     def make():
         mask = Apply(lambda self, x: x.masked_fill((torch.arange(32) > 30) & self.is_on, -1e9))

@@ -143,6 +143,28 @@ def test_one_hard_example_does_a_fitted_model_no_harm(fitted_for, loss, at, seve
     assert (incident.severity, incident.step) == (severity, len(steps))
 
 
+@pytest.mark.parametrize(("length", "severity"), [(3, "info"), (7, "info"), (8, "warning")])
+def test_a_fitted_loss_does_harm_once_it_stays_high_for_longer_than_hard_examples_come_in_a_row(length, severity):
+    losses = [0.004 * value for value in noise(100)] + [0.4] * length + [0.004] * 20
+    (incident,) = rank_incidents(judged([{LOSS: loss} for loss in losses], rules=["spike"])[1])
+    assert (incident.severity, incident.step) == (severity, 100)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("swings", "jumps", "expected"),
+    [(LOSS, GRADIENT, [("warning", 600)]), (LOSS, LOSS, []), (GRADIENT, GRADIENT, [])],
+    ids=["the gradient outruns the loss", "it follows the loss", "it swings by itself"],
+)
+def test_a_gradient_that_swings_with_a_fitted_loss_is_judged_against_that_loss(swings, jumps, expected, seed):
+    """A fine-tuned DINOv2 had losses from 0.0005 to 0.5 at random, and gradients nearly in proportion to them."""
+    swing = [*np.exp(np.random.default_rng(seed).uniform(-3.5, 3.5, 600)), 1000]
+    losses = [0.015 * value if swings == LOSS else 0.015 for value in swing[:-1]] + [15 if jumps == LOSS else 0.015]
+    steps = [{LOSS: loss, GRADIENT: a * b} for loss, a, b in zip(losses, swing, noise(601, 0.4, seed), strict=True)]
+    steps = [{**rows, Series("scalars", "grad_norm"): rows[GRADIENT]} for rows in steps]
+    assert [(one.severity, one.step) for one in rank_incidents(judged(steps, rules=["spike"])[1])] == expected
+
+
 @pytest.mark.parametrize("at", [OUTPUT, GRADIENT])
 @pytest.mark.parametrize("harmful", [300, 1800])
 def test_blips_that_keep_coming_do_not_take_in_a_harmful_spike(at, harmful):

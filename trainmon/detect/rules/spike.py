@@ -22,7 +22,7 @@ LONGEST_GAP = 16
 LEVEL_RATE, SPREAD_RATE, PEAK_RATE = 0.1, 0.02, 0.005
 # A value must exceed the recent peak by a factor of `ratio ** OVER_PEAK`.
 OVER_PEAK = 0.5
-# A gradient stands out from the loss if it rises `gradient_ratio ** OVER_LOSS` times more.
+# A gradient outruns the loss if it rises `gradient_ratio ** OVER_LOSS` times further. Hard examples nearly do.
 OVER_LOSS = 1.75
 # A single gradient is flagged only if it exceeds every threshold by this factor, on the logarithmic scale.
 ALONE = 1.75
@@ -32,11 +32,11 @@ ALIKE = 0.75
 HARMFUL_RATIO, SUDDEN = 80, 3
 # A spike also does harm if the loss, or the size of the batch, stays high for this many steps.
 HARMFUL_STEPS = 3
-# Once the loss is under FITTED, one hard example multiplies it and all gradients, and lifts it up to HARD.
+# Once the loss is under FITTED, hard examples multiply it and all gradients, and lift it up to HARD.
 FITTED, HARD = 0.05, 2.0
-# A confident wrong answer has a loss of up to WRONG, which lifts the mean of a small batch further.
+# A confident wrong answer has a loss of up to WRONG, which lifts the mean of a small batch over HARD.
 WRONG = 16.0
-# Hard examples come in a row by chance, so a fitted loss does harm only if it stays high for this many steps.
+# Hard examples come in several steps in a row by chance, so with them this number replaces HARMFUL_STEPS.
 HARD_STEPS = 8
 # An example that lifts the gradients by HARMFUL_RATIO lifts the loss at least this many times.
 HARD_RATIO = 5
@@ -162,10 +162,10 @@ class Spike(StepRule):
         return flags if young is None else self._with_young(flags, high, young)
 
     def _over_noise(self, rise: np.ndarray, spread: np.ndarray, roles: np.ndarray) -> np.ndarray:
-        """Return each rise over the least one that counts, given the series' noise.
+        """Return the margin of each rise: its ratio to the least rise that counts, given the series' spread.
 
-        A fitted model's gradients swing by orders of magnitude with its loss, which would hide any fault. So a gradient
-        is also judged by what is left of its rise and its variance without the loss's.
+        A fitted model's gradients swing by orders of magnitude with its loss, and so wide a spread would hide a fault.
+        So a gradient is judged a second time, with the loss's rise and variance subtracted from its own.
         """
         least = self._least[roles]
         margin = rise / np.maximum(least, self.args.sigmas * spread)
