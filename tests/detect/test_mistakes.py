@@ -541,6 +541,53 @@ def test_a_restart_of_the_monitor_at_every_step_names_the_same_mistake(name):
     assert [found[:2] for found in verdict() if found[:2] != ("state_reset", "info")] == [(rule, severity)]
 
 
+def with_a_rare_class():
+    def data(loop):
+        x, y = torch.randn(32, 16), torch.zeros(32).long()
+        if loop.step == 400:
+            x[0], y[0] = x[0] + 1, 1
+        return x, y
+
+    return Loop(data=data, make_optimizer=partial(adam, rate=1e-3)), "uniform_labels"
+
+
+def with_a_hinge_that_is_met():
+    def data(loop):
+        y = torch.randint(4, (8,))
+        x = 2 * F.one_hot(y, 16) + 0.1 * torch.randn(8, 16)
+        return x, y.roll(int(loop.step % 30 == 20))
+
+    return Loop(data=data, loss=F.multi_margin_loss), "not_learning"
+
+
+def with_bounded_logits():
+    return Loop(loss=lambda logits, y: F.cross_entropy(logits.tanh(), y)), "loss_misuse"
+
+
+def with_tight_clipping():
+    def update(loop, loss):
+        loop.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(loop.model.parameters(), 1e-5)
+        loop.optimizer.step()
+
+    return Loop(update=update), "clipping"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [{}, SPARSE], ids=["full", "sentinel"])
+@pytest.mark.parametrize(
+    "make", [with_a_rare_class, with_a_hinge_that_is_met, with_bounded_logits, with_tight_clipping]
+)
+def test_a_remark_that_keeps_coming_in_a_sound_run_does_not_take_in_a_later_spike(make, config):
+    loop, rule = make()
+    scale = Apply(lambda self, x: x * (1000 if loop.step == 900 else 1))
+    loop.make_model, loop.steps, loop.config = partial(classifier, scale), 901, config
+    loop.run()
+    assert (rule, "info") in [found[:2] for found in verdict()]
+    assert [found for found in verdict() if found[1] != "info"] == [("spike", "warning", 900)]
+
+
 def test_a_new_phase_with_a_new_optimizer_is_no_warning():
     def new_phase(loop):
         loop.optimizer = adam(loop.model.parameters(), 1e-3)

@@ -12,6 +12,8 @@ from trainmon.schema.records import Layout, Series, StepRecord
 LOSS_SERIES = Series(kinds.SCALARS, records.LOSS)
 # These rules flag what a mistake does to the numbers, and their advice would lead away from the mistake.
 SYMPTOMS = ("spike", "growth", "dead_units", "vanishing", "update_ratio", "stuck_weights", "overflow_risk")
+# A remark that causes no spike explains only these. It may last for a whole sound run, and would hide a real one.
+SLOW_SYMPTOMS = tuple(name for name in SYMPTOMS if name != "spike")
 
 
 class DiagnosisRule(StepRule):

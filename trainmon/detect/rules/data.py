@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from trainmon.detect.diagnosis import LOSS_SERIES, SYMPTOMS, DiagnosisRule, float_batch_rows
+from trainmon.detect.diagnosis import LOSS_SERIES, SLOW_SYMPTOMS, SYMPTOMS, DiagnosisRule, float_batch_rows
 from trainmon.detect.rule import Diagnosis, RuleMemory
 from trainmon.schema import kinds, records
 from trainmon.schema.evidence import REGRESSION, SAMPLED_ROWS, Evidence
@@ -147,9 +147,7 @@ class LeakedLabels(DiagnosisRule):
         message = (
             f"The loss fell from its chance level of {one.chance:.3g} to {one.matched:.2g} within {since + 1:,} steps."
         )
-        # An easy task looks the same, so a spike that does harm must stay an incident of its own.
-        explains = tuple(name for name in SYMPTOMS if name != "spike")
-        return Diagnosis("", LOSS_SERIES, message, since, "info", explains, chance=one.chance)
+        return Diagnosis("", LOSS_SERIES, message, since, "info", SLOW_SYMPTOMS, chance=one.chance)
 
 
 class UniformLabels(DiagnosisRule):
@@ -169,6 +167,9 @@ class UniformLabels(DiagnosisRule):
         labels: list[float | None] = Field(default_factory=list)
         first_step: int | None = None
         is_sorted: bool = False
+        # This label was found constant. It is merely common if others have since come between two batches of it.
+        constant: float | None = None
+        common: float | None = None
 
     def diagnose(self, record: StepRecord, evidence: Evidence) -> Diagnosis | None:
         if len(evidence.criteria) != 1 or evidence.has_objectives or evidence.criteria[0].name == REGRESSION:
@@ -178,7 +179,12 @@ class UniformLabels(DiagnosisRule):
         pure = [label for label in memory.labels if label is not None]
         memory.first_step = None if not pure else record.step if memory.first_step is None else memory.first_step
         explains = (*SYMPTOMS, "not_learning", "leaked_labels")
-        if len(pure) == 2 * SAMPLES and len(set(pure)) == 1:
+        if (label := memory.constant) is not None and memory.labels[-3:] == [label, None, label]:
+            memory.constant, memory.common = None, label
+            message = f"Other labels came by step {record.step}, so they may only be rare."
+            return Diagnosis("constant", LOSS_SERIES, message, record.step, has_passed=True)
+        if len(pure) == 2 * SAMPLES and len(set(pure)) == 1 and pure[0] != memory.common:
+            memory.constant = pure[0]
             message = f"Every sampled label of the latest batches is {pure[0]:g}."
             return Diagnosis("constant", LOSS_SERIES, message, memory.first_step, "info", explains)
         pure = [label for label in memory.labels[-SAMPLES:] if label is not None]

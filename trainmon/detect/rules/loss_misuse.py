@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from trainmon.detect.diagnosis import LOSS_SERIES, SYMPTOMS, DiagnosisRule
+from trainmon.detect.diagnosis import LOSS_SERIES, SLOW_SYMPTOMS, SYMPTOMS, DiagnosisRule
 from trainmon.detect.rule import Diagnosis
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.records import StepRecord
@@ -69,7 +69,8 @@ class LossMisuse(DiagnosisRule):
         if cause is None or (cause in _MAY_BE_MEANT and evidence.has_objectives):
             return None
         message = _MESSAGES[cause].format(evidence.misuses[cause])
-        explains = ("leaked_labels",) if cause in _OF_TOKENS else (*SYMPTOMS, "not_learning")
+        symptoms = SLOW_SYMPTOMS if cause == "bounded logits" else SYMPTOMS
+        explains = ("leaked_labels",) if cause in _OF_TOKENS else (*symptoms, "not_learning")
         if cause in _MAY_BE_MEANT:
             return Diagnosis(cause, LOSS_SERIES, message, record.step, "info", explains)
         return Diagnosis(cause, LOSS_SERIES, message, record.step, explains=explains)

@@ -6,7 +6,15 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.diagnosis import LOSS_SERIES, SYMPTOMS, DiagnosisRule, batch_rows, float_batch_rows, rates_of
+from trainmon.detect.diagnosis import (
+    LOSS_SERIES,
+    SLOW_SYMPTOMS,
+    SYMPTOMS,
+    DiagnosisRule,
+    batch_rows,
+    float_batch_rows,
+    rates_of,
+)
 from trainmon.detect.rule import Diagnosis, RuleMemory
 from trainmon.detect.rules.progress import BLOCKS, Block, has_skill, mean_of, median_update
 from trainmon.schema import kinds, records
@@ -163,8 +171,9 @@ class NotLearning(DiagnosisRule):
                 message += " The model's output is the same for every input."
                 return Diagnosis("dead output", _GRAD_NORM, message, since, explains=SYMPTOMS)
             # A hinge loss that is met, or a task that is solved, rightly leaves no gradient.
-            severity: Severity = "info" if memory.has_had_gradients else "warning"
-            return Diagnosis("nil", _GRAD_NORM, message, since, severity, SYMPTOMS)
+            if memory.has_had_gradients:
+                return Diagnosis("nil", _GRAD_NORM, message, since, "info", SLOW_SYMPTOMS)
+            return Diagnosis("nil", _GRAD_NORM, message, since, explains=SYMPTOMS)
         memory.nil, had_gradients = (0, 0), memory.has_had_gradients
         memory.has_had_gradients |= norm > NIL_SHARE * abs(loss or 0)
         if length >= NIL_STEPS and not had_gradients:

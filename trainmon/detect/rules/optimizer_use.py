@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainmon.detect.diagnosis import SYMPTOMS, DiagnosisRule, rates_of
+from trainmon.detect.diagnosis import SLOW_SYMPTOMS, SYMPTOMS, DiagnosisRule, rates_of
 from trainmon.detect.rule import Diagnosis, RuleMemory
 from trainmon.schema import kinds, records
 from trainmon.schema.evidence import Evidence
@@ -131,12 +131,11 @@ class Clipping(DiagnosisRule):
         if len(steps) < CRUSHED_STEPS:
             return None
         message = f"The backward gives gradients of norm {before:.3g}, and the optimizer gets a norm of {after:.3g}."
-        series, explains = Series(kinds.SCALARS, records.GRAD_NORM), (*SYMPTOMS, "not_learning")
+        series = Series(kinds.SCALARS, records.GRAD_NORM)
         if (scale := record.scalar(records.LOSS_SCALE) or 1) > 1:
-            return Diagnosis(
-                "scaled", series, f"{message} The loss scale is {scale:,.0f}.", steps[0], explains=explains
-            )
-        return Diagnosis("tight", series, message, steps[0], "info", explains)
+            message += f" The loss scale is {scale:,.0f}."
+            return Diagnosis("scaled", series, message, steps[0], explains=(*SYMPTOMS, "not_learning"))
+        return Diagnosis("tight", series, message, steps[0], "info", (*SLOW_SYMPTOMS, "not_learning"))
 
 
 def _gradient_rows(layout: Layout) -> np.ndarray:
