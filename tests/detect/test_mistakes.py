@@ -588,6 +588,13 @@ def test_a_remark_that_keeps_coming_in_a_sound_run_does_not_take_in_a_later_spik
     assert [found for found in verdict() if found[1] != "info"] == [("spike", "warning", 900)]
 
 
+def test_a_remark_that_has_passed_says_so_in_the_stored_verdict_too():
+    loop = replace(with_a_rare_class()[0], steps=410)
+    loop.run()
+    for incidents in (loop.monitor.incidents, analyse(OUTPUT).incidents):
+        assert incidents[0].message.endswith("Other labels came by step 404, so they may only be rare.")
+
+
 def test_a_new_phase_with_a_new_optimizer_is_no_warning():
     def new_phase(loop):
         loop.optimizer = adam(loop.model.parameters(), 1e-3)

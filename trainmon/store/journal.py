@@ -14,7 +14,7 @@ from trainmon.schema.findings import Episode, parse_episode, strict_json
 from trainmon.utils.files import MAX_LINE_BYTES
 
 _GROWING = ("count", "last_step", "open_until")
-# These fields are written again only for an episode whose severity has changed.
+# These fields are written again only if one of them has changed.
 _REVISED = ("severity", "message")
 
 
@@ -26,13 +26,17 @@ def _extent(episode: Episode) -> tuple[int, int]:
     return episode.count, episode.last_step
 
 
+def _revision(episode: Episode) -> tuple[str, str]:
+    return episode.severity, episode.message
+
+
 class JournalWriter:
     """A `JournalWriter` encodes what has changed since its previous call as lines to append to the journal."""
 
     def __init__(self) -> None:
         # Each episode was last written with this count and this last step.
         self._extents: list[tuple[int, int]] = []
-        self._severities: list[str] = []
+        self._revisions: list[tuple[str, str]] = []
         self._judged: dict[str, Any] = {}
 
     def started(self, episodes: list[Episode]) -> bytes:
@@ -41,7 +45,7 @@ class JournalWriter:
         for episode in episodes[len(self._extents) :]:
             lines.append(_line({"type": "episode", "number": len(self._extents), **dataclasses.asdict(episode)}))
             self._extents.append(_extent(episode))
-            self._severities.append(episode.severity)
+            self._revisions.append(_revision(episode))
         return b"".join(lines)
 
     def judged(self, episodes: list[Episode], spans: dict[str, list[int]]) -> bytes:
@@ -60,8 +64,8 @@ class JournalWriter:
         return _line({"type": "judged", **({"step": last} if have_gone_on else {"rules": spans}), "episodes": growth})
 
     def _growth(self, number: int, episode: Episode) -> dict[str, Any]:
-        keys = _GROWING + (_REVISED if episode.severity != self._severities[number] else ())
-        self._extents[number], self._severities[number] = _extent(episode), episode.severity
+        keys = _GROWING + (_REVISED if _revision(episode) != self._revisions[number] else ())
+        self._extents[number], self._revisions[number] = _extent(episode), _revision(episode)
         return {"number": number, **{key: getattr(episode, key) for key in keys}}
 
 
