@@ -150,6 +150,19 @@ def test_a_fitted_loss_does_harm_once_it_stays_high_for_longer_than_hard_example
     assert (incident.severity, incident.step) == (severity, 100)
 
 
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [([40], []), ([90], [700]), ([40] * 8, [700]), ([40] * 8 + [0.3] * 42 + [40], [700, 750])],
+    ids=["as before", "higher", "lasting", "after one that lasted"],
+)
+def test_jumps_of_the_loss_that_keep_coming_are_warnings_only_three_times(last, expected):
+    """A class with 0.2% of the examples and a weight of 400 gave 41 such jumps in 5,000 steps."""
+    losses = [0.3 * value for value in noise(700)] + last
+    losses[100:700:100] = [50] * 6
+    incidents = rank_incidents(judged([{LOSS: loss, GRADIENT: loss} for loss in losses], rules=["spike"])[1])
+    assert [one.step for one in incidents if one.severity == "warning"] == [100, 200, 300, *expected]
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("swings", "jumps", "expected"),

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from trainmon.detect.diagnosis import first_batch_rows
-from trainmon.detect.rule import NOTHING, Flags, StepRule, floating_rows
+from trainmon.detect.rule import NOTHING, Flags, RuleMemory, StepRule, floating_rows
+from trainmon.detect.rules.hard_examples import HardExamples
 from trainmon.detect.rules.overflow import MASK_SHARE
 from trainmon.schema import kinds, records
 from trainmon.schema.findings import Severity
@@ -32,14 +32,6 @@ ALIKE = 0.75
 HARMFUL_RATIO, SUDDEN = 80, 3
 # A spike also does harm if the loss, or the size of the batch, stays high for this many steps.
 HARMFUL_STEPS = 3
-# Once the loss is under FITTED, hard examples multiply it and all gradients, and lift it up to HARD.
-FITTED, HARD = 0.05, 2.0
-# A confident wrong answer has a loss of up to WRONG, which lifts the mean of a small batch over HARD.
-WRONG = 16.0
-# Hard examples come in several steps in a row by chance, so with them this number replaces HARMFUL_STEPS.
-HARD_STEPS = 8
-# An example that lifts the gradients by HARMFUL_RATIO lifts the loss at least this many times.
-HARD_RATIO = 5
 # This share of its peers is next to nothing, as is the gradient of a bias before a normalisation, or the output of a
 # layer that starts at zero.
 NOISE = 1e-4
@@ -108,6 +100,11 @@ class Spike(StepRule):
         loss_ratio: Annotated[Number, Field(gt=1)] = 1.5
         sigmas: Annotated[Number, Field(ge=0)] = 6.0
 
+    class Memory(RuleMemory):
+        """`hard_examples` follows the jumps of the loss."""
+
+        hard_examples: HardExamples = Field(default_factory=HardExamples)
+
     @cached_property
     def _least(self) -> np.ndarray:
         """Return the least rise of the level that counts, for each role."""
@@ -149,7 +146,7 @@ class Spike(StepRule):
             is_any = (margin > 1).any() and _matters(margin, roles)
             flagged = (margin > 1) & is_any
         expected = np.exp(state[:, LEVEL][flagged])
-        has_hard_example = is_any and _has_hard_example(record, state[:, LEVEL], level, flagged, roles)
+        has_hard_example = is_any and self._has_hard_example(record, state, level, flagged, roles)
         self.baselines.table[slots, : BEFORE_LAST + 1] = _learn(state, level, flagged, least)
         if not is_any:
             return NOTHING
@@ -175,6 +172,15 @@ class Spike(StepRule):
         own_spread = np.sqrt(np.maximum(spread**2 - spread[is_loss] ** 2, 0))
         own_margin = own_rise / np.maximum(OVER_LOSS * least, self.args.sigmas * own_spread)
         return np.where(roles >= WHOLE_GRADIENT, np.maximum(margin, own_margin), margin)
+
+    def _has_hard_example(
+        self, record: StepRecord, state: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray
+    ) -> bool:
+        if not (is_loss := roles == LOSS).any():
+            return False
+        row = is_loss.argmax()
+        loss, usual = np.exp([level[row], state[row, LEVEL]]).tolist()
+        return bool(self.memory.hard_examples.explain(record, loss, usual, flagged[row], state[row, STREAK]))
 
     def _with_young(self, flags: Flags, high: _High, young: _Young) -> Flags:
         """Add the young series that have jumped with the flagged ones, since the spike may have begun there."""
@@ -231,21 +237,6 @@ def _matters(margin: np.ndarray, roles: np.ndarray) -> bool:
     return bool(high[: WHOLE_GRADIENT + 1].any() or is_broad or is_steep)
 
 
-def _has_hard_example(
-    record: StepRecord, usual: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray
-) -> bool:
-    """Return whether a fitted loss has risen. It need not be flagged, since a quick fall leaves its peak high."""
-    has_risen = (roles == LOSS) & (flagged | (level - usual > np.log(HARD_RATIO)))
-    limit = max(HARD, WRONG / _batch_size(record))
-    return bool((has_risen & (usual < np.log(FITTED)) & (level < np.log(limit))).any())
-
-
-def _batch_size(record: StepRecord) -> float:
-    """Return the length of the model's first input, over all micro steps, or infinity if it was not recorded."""
-    shapes = (record.shapes[row] for row in record.layout.derive(first_batch_rows).tolist())
-    return sum(shape[0] for shape in shapes if shape) or np.inf
-
-
 def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_example: bool) -> bool:
     """Return whether a step's high values deserve a warning."""
     rows, roles, _, _, steps = high
@@ -255,8 +246,8 @@ def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_examp
     if is_moving or has_hard_example:
         is_steep &= is_activation & (record.values[rows, records.NUMEL] > 1)
     is_batch = np.array([records.is_batch(record.layout.series[row], record.pp_stage) for row in rows.tolist()])
-    loss_lasts = is_loss & (not is_moving) & (steps >= (HARD_STEPS if has_hard_example else HARMFUL_STEPS))
-    return bool((is_steep | loss_lasts | (is_batch & (steps >= HARMFUL_STEPS))).any())
+    must_be_steady = is_batch | (is_loss & (not is_moving and not has_hard_example))
+    return bool((is_steep | (must_be_steady & (steps >= HARMFUL_STEPS))).any())
 
 
 def _top_of_peers(usual: np.ndarray, roles: np.ndarray) -> np.ndarray:
