@@ -143,6 +143,17 @@ def test_one_hard_example_does_a_fitted_model_no_harm(fitted_for, loss, at, seve
     assert (incident.severity, incident.step) == (severity, len(steps))
 
 
+@pytest.mark.parametrize(
+    ("usual", "rise", "severity"), [(5e-4, 100, "info"), (5e-4, 4000, "warning"), (1, 100, "warning")]
+)
+def test_an_example_that_is_nearly_wrong_lifts_a_fitted_model_s_gradients_far_more_than_its_loss(usual, rise, severity):
+    """A pretrained DistilBERT's loss so rose 4 times, and the norm of its gradients 100 times."""
+    # The loss is too noisy to be flagged itself.
+    steps = [{LOSS: usual * loss, GRADIENT: value} for loss, value in zip(noise(100, 0.4), noise(100), strict=True)]
+    (incident,) = rank_incidents(judged([*steps, {LOSS: 3 * usual, GRADIENT: rise}], rules=["spike"])[1])
+    assert (incident.severity, incident.step) == (severity, 100)
+
+
 @pytest.mark.parametrize(("length", "severity"), [(3, "info"), (7, "info"), (8, "warning")])
 def test_a_fitted_loss_does_harm_once_it_stays_high_for_longer_than_hard_examples_come_in_a_row(length, severity):
     losses = [0.004 * value for value in noise(100)] + [0.4] * length + [0.004] * 20

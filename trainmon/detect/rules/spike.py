@@ -146,15 +146,16 @@ class Spike(StepRule):
             is_any = (margin > 1).any() and _matters(margin, roles)
             flagged = (margin > 1) & is_any
         expected = np.exp(state[:, LEVEL][flagged])
-        has_hard_example = is_any and self._has_hard_example(record, state, level, flagged, roles)
+        allowance = self._allowance(record, state, level, flagged, roles) if is_any else 1.0
         self.baselines.table[slots, : BEFORE_LAST + 1] = _learn(state, level, flagged, least)
         if not is_any:
             return NOTHING
         # A gradient that has jumped is harmless while it is still under what the largest of its peers usually is.
         is_minor = (roles > WHOLE_GRADIENT) & (level < _top_of_peers(state[:, LEVEL], roles))
-        is_steep = (level - state[:, LEVEL] >= np.log(HARMFUL_RATIO)) & ~is_minor
+        harmful_rise = np.log(HARMFUL_RATIO * np.where(roles >= WHOLE_GRADIENT, allowance, 1))
+        is_steep = (level - state[:, LEVEL] >= harmful_rise) & ~is_minor
         high = _High(rows[flagged], roles[flagged], np.exp(level[flagged]), expected, state[flagged, STREAK])
-        severity: Severity | None = None if _harms(record, high, is_steep[flagged], has_hard_example) else "info"
+        severity: Severity | None = None if _harms(record, high, is_steep[flagged], allowance == np.inf) else "info"
         flags = Flags(high.rows, stats[flagged], expected, severity=severity)
         return flags if young is None else self._with_young(flags, high, young)
 
@@ -173,14 +174,16 @@ class Spike(StepRule):
         own_margin = own_rise / np.maximum(OVER_LOSS * least, self.args.sigmas * own_spread)
         return np.where(roles >= WHOLE_GRADIENT, np.maximum(margin, own_margin), margin)
 
-    def _has_hard_example(
+    def _allowance(
         self, record: StepRecord, state: np.ndarray, level: np.ndarray, flagged: np.ndarray, roles: np.ndarray
-    ) -> bool:
+    ) -> float:
+        """Return the factor by which this step's hard examples may have lifted the gradients."""
         if not (is_loss := roles == LOSS).any():
-            return False
+            return 1.0
         row = is_loss.argmax()
         loss, usual = np.exp([level[row], state[row, LEVEL]]).tolist()
-        return bool(self.memory.hard_examples.explain(record, loss, usual, flagged[row], state[row, STREAK]))
+        hard_examples: HardExamples = self.memory.hard_examples
+        return hard_examples.allowance(record, loss, usual, flagged[row], state[row, STREAK])
 
     def _with_young(self, flags: Flags, high: _High, young: _Young) -> Flags:
         """Add the young series that have jumped with the flagged ones, since the spike may have begun there."""
