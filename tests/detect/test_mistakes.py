@@ -634,9 +634,12 @@ def test_full_batch_training_is_no_warning():
     assert verdict() == [("repeated_batch", "info", 0)]
 
 
-def test_a_plateau_that_ends_becomes_a_remark():
+@pytest.mark.parametrize("size", [64, 512])
+def test_a_plateau_that_ends_becomes_a_remark(size):
+    """With large batches the logits then grow fivefold within 50 steps, which is no divergence."""
+
     def data(loop):
-        x, y = batch()
+        x, y = batch(size)
         return x, y.roll(int(loop.step < 110))
 
     Loop(200, data=data).run()

@@ -21,6 +21,8 @@ FLOOR, WEIGHT_FLOOR = 1.0, 0.2
 LEAST_SIZE = 16
 # Noise lifts any level a little over its ceiling, so the model's output is growing only beyond this.
 GROWING = math.log(1.1)
+# A classifier's logits grow as its error falls, so the limit on its output rises with that fall, by up to this much.
+MOST_FALL = math.log(10)
 # Levels are logarithms. The ceiling is the highest level that growth in proportion to the step count explains.
 SEEN, LEVEL, CEILING, FIRST = range(4)
 
@@ -115,9 +117,9 @@ def _follow(state: np.ndarray, level: np.ndarray, floor: np.ndarray, rate: np.nd
 
 
 def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.ndarray, is_error: np.ndarray) -> bool:
-    """Return whether the model's output is only growing towards large targets.
+    """Return whether the model's output is only growing towards large targets, or towards sure answers.
 
-    That is so if the output is still within the size of its first error, and the error has not risen by half.
+    That is so if the output is still about the size of its first error, and the error has not risen by half.
     """
     errors, outputs = state[is_error], state[is_output]
     if not (len(errors) and (outputs[:, LEVEL] > outputs[:, CEILING] + GROWING).any()):
@@ -125,7 +127,9 @@ def _is_fitting_a_scale(state: np.ndarray, values: np.ndarray, is_output: np.nda
     count, rms, peak = values[is_error][:, [records.NUMEL, records.RMS, records.ABSMAX]].T
     # A mean loss divides the gradient by the count. An L1 loss's gradient has one magnitude, so it bounds nothing.
     reach = np.where((count > 1) & (rms > 0.9 * peak), np.inf, errors[:, FIRST] + np.log(2 * np.maximum(count, 1)))
-    return bool((errors[:, LEVEL] - errors[:, FIRST]).max() < math.log(1.5) and outputs[:, LEVEL].max() < reach.max())
+    rises = errors[:, LEVEL] - errors[:, FIRST]
+    reach += np.clip(-rises, 0, MOST_FALL)
+    return bool(rises.max() < math.log(1.5) and outputs[:, LEVEL].max() < reach.max())
 
 
 def _watched(layout: Layout) -> tuple[np.ndarray, ...]:
