@@ -177,7 +177,7 @@ class RecordReader:
 def _batch_shapes(rows: RowTable) -> list[Shape | None]:
     if rows.kind != kinds.BATCH or "shape" not in rows.texts:
         return [None] * len(rows)
-    return [tuple(map(int, re.findall(r"\d+", text))) if text else None for text in rows.texts["shape"].decoded()]
+    return [tuple(map(int, re.findall(r"\d{1,18}", text))) if text else None for text in rows.texts["shape"].decoded()]
 
 
 def _numbered(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
