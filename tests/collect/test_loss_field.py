@@ -53,6 +53,7 @@ def test_the_field_is_the_loss_only_if_it_gets_a_gradient(objective, config):
     assert scalar(trainmon.load(OUTPUT), "loss") == pytest.approx(expected)
 
 
+@pytest.mark.slow  # The Trainer needs accelerate, which the quick subset does not install.
 def test_a_trainer_that_accumulates_gets_its_own_loss_without_the_callback(config):
     model, sizes = language_model(), {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
