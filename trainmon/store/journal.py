@@ -7,6 +7,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainmon.utils.files import MAX_LINE_BYTES
 _GROWING = ("count", "last_step", "open_until")
 # These fields are written again only if one of them has changed.
 _REVISED = ("severity", "message")
+_revision = attrgetter(*_REVISED)
 
 
 def _line(content: dict[str, Any]) -> bytes:
@@ -24,10 +26,6 @@ def _line(content: dict[str, Any]) -> bytes:
 
 def _extent(episode: Episode) -> tuple[int, int]:
     return episode.count, episode.last_step
-
-
-def _revision(episode: Episode) -> tuple[str, str]:
-    return episode.severity, episode.message
 
 
 class JournalWriter:

@@ -245,11 +245,11 @@ def _harms(record: StepRecord, high: _High, is_steep: np.ndarray, has_hard_examp
     rows, roles, _, _, steps = high
     is_loss, is_activation = roles == LOSS, roles == ACTIVATION
     is_steep = is_steep & ((steps <= SUDDEN) | is_loss | (roles == WHOLE_GRADIENT))
-    is_moving = record.evidence is not None and record.evidence.has_moving_targets
-    if is_moving or has_hard_example:
+    loss_may_swing = has_hard_example or (record.evidence is not None and record.evidence.has_moving_targets)
+    if loss_may_swing:
         is_steep &= is_activation & (record.values[rows, records.NUMEL] > 1)
     is_batch = np.array([records.is_batch(record.layout.series[row], record.pp_stage) for row in rows.tolist()])
-    must_be_steady = is_batch | (is_loss & (not is_moving and not has_hard_example))
+    must_be_steady = is_batch | (is_loss & (not loss_may_swing))
     return bool((is_steep | (must_be_steady & (steps >= HARMFUL_STEPS))).any())
 
 
