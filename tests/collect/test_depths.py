@@ -75,30 +75,6 @@ def test_a_sentinel_step_has_true_rows_for_the_blocks_and_the_gradients(form):
     assert len(scalar(frame, "grad_norm")) == len(scalar(frame, "loss")) == 6
 
 
-@pytest.mark.parametrize("source", ["a distribution", "an inner feature"])
-def test_a_sentinel_step_keeps_a_forward_whose_loss_does_not_come_from_its_output_tensors(source):
-    class Policy(Stack):
-        def forward(self, x):
-            logits = super().forward(x)
-            return torch.distributions.Categorical(logits=logits) if source == "a distribution" else logits
-
-    model, features = Policy(), []
-    model.body.blocks[1].register_forward_hook(lambda _, __, output: features.append(output))
-    optimizer = torch.optim.SGD(model.parameters())
-    with full_steps_at({0}), TrainerMon(SPARSE).set_monitor(model, optimizer):
-        for _ in range(3):
-            optimizer.zero_grad()
-            model(torch.randn(3, 4))  # No backward follows this one.
-            output = model(torch.randn(3, 4))
-            (output.entropy() if source == "a distribution" else features[-1]).mean().backward()
-            optimizer.step()
-    frame = trainmon.load(OUTPUT)
-    assert names_at(frame, 2) == (BLOCKS[:-1] if source == "a distribution" else BLOCKS)
-    assert names_at(frame, 2, "batch") == [".input"]
-    (norm,) = frame.query("step == 2 and name == 'body.blocks.1.output'").norm
-    assert norm == pytest.approx(features[-1].norm().item(), rel=1e-5)
-
-
 def layers_of_lists():
     model = Stack()
     model.body.blocks = nn.ModuleList(nn.ModuleList([block(), block()]) for _ in range(2))

@@ -11,8 +11,7 @@ import torch
 
 from trainmon.collect.collector import CollectorContext
 from trainmon.collect.events import Backward
-from trainmon.collect.forward import Call, Forward
-from trainmon.collect.slots import Slots
+from trainmon.collect.forward import Call, Forward, HookedModule
 from trainmon.engines import autograd
 from trainmon.schema import kinds
 from trainmon.stats.batching import Sites
@@ -23,7 +22,7 @@ class GradHookState:
 
     `(node_number, index)` is the tensor's `autograd.Edge`. For a view, `base_index` is the base's `output_nr`, and
     `base_serves` says whether the base's gradient can stand in for the view's. `fired` is the number of the last
-    backward that brought the gradient.
+    backward that brought the gradient. `returned_by` is the outermost module that has the tensor as an output.
     """
 
     __slots__ = (
@@ -35,6 +34,7 @@ class GradHookState:
         "is_loss",
         "keeps",
         "node_number",
+        "returned_by",
         "shape",
         "slots",
     )
@@ -43,6 +43,7 @@ class GradHookState:
         self.forward = weakref.ref(forward)
         # Only an output keeps its forward alive and makes it count: an input's gradient may come from elsewhere.
         self.keeps: Forward | None = None
+        self.returned_by: HookedModule | None = None
         # The slots are in the order of a backward: inner inputs, outer inputs, outer outputs, inner outputs.
         self.slots: tuple[tuple[Call, str], ...] = ()
         self.shape = shape
@@ -60,7 +61,7 @@ class GradHookState:
         if call.hooked.is_recorded:
             self.slots = (call, slot), *self.slots
         if forward is not None and slot[0] == "o":
-            self.keeps = forward
+            self.keeps, self.returned_by = forward, call.hooked
         return self
 
 
@@ -108,16 +109,6 @@ class GradientReader:
             source.register_prehook(MethodType(self._arrive_at_base, state))
         return state
 
-    def anchor(self, outputs: Slots, forward: Forward) -> bool:
-        """Make `forward` count once a gradient reaches the first of `outputs` that has a history, if there is one."""
-        for _, tensor in outputs:
-            if (node := tensor.grad_fn) is not None:
-                state = GradHookState(None, forward)
-                state.keeps, state.index = forward, tensor.output_nr
-                node.register_prehook(MethodType(self._arrive, state))
-                return True
-        return False
-
     def hook_contributions(
         self, states: list[GradHookState], outputs: list[torch.Tensor], forward: Forward, oldest: int
     ) -> None:
@@ -159,8 +150,9 @@ class GradientReader:
         if state.is_loss:
             forward.has_unused_loss = False
         if forward.backward_number != backward.number:
-            if state.keeps is None:
+            if state.returned_by is None:
                 return
+            state.returned_by.is_anchor = True
             self._on_reached(forward, backward)
         if forward.is_full:
             sites = self._sites if may_wait else None
@@ -173,7 +165,7 @@ class GradientReader:
             return
         whole = copy.copy(states[0])
         whole.slots = tuple(slot for state in reversed(states) for slot in state.slots)
-        whole.keeps = next((state.keeps for state in states if state.keeps), None)
+        whole.returned_by = next((state.returned_by for state in reversed(states) if state.returned_by), None)
         self._on_gradient(whole, gradient, may_wait=False)  # Compiled code reuses its buffers.
 
     def _on_contribution(

@@ -52,7 +52,7 @@ class _Scope:
         self.forward = forward
         self.is_recomputing = recomputed is not None
         self.is_evaluation = is_evaluation
-        self.is_compiled = self.has_loss_share = self.is_anchored = False
+        self.is_compiled = self.has_loss_share = self.has_trained_block = False
         # Within the outermost call of a sentinel step's forward, only the blocks are read.
         self.reads_blocks_only = forward is not None and not forward.is_full
         self.stack: list[Call] = []
@@ -141,10 +141,8 @@ class ActivationReader:
         if scope.stack[-1].hooked is not hooked:
             if scope.reads_blocks_only and scope.forward is not None and not scope.is_recomputing:
                 self._read_block(scope.forward, hooked, slots if hooked.is_block else [])
-                # The loss need not come from the model's output tensors: it may use a distribution, or inner features.
-                if hooked.is_block and not scope.is_anchored:
-                    scope.is_anchored = self._gradients.anchor(slots, scope.forward)
                 scope.forward.calls[hooked.key] = scope.forward.calls.get(hooked.key, 0) + 1
+                return self._anchor(scope, scope.forward, hooked, slots, places)
             return None
         call = scope.stack.pop()
         if not scope.stack:
@@ -186,6 +184,18 @@ class ActivationReader:
         for slot, tensor in slots:
             if (key := hooked.series(kinds.ACTV, slot, index)) is not None:
                 rows.add(key, rows.table.read(tensor), autograd.shape_of(tensor), tensor.dtype)
+
+    def _anchor(self, scope: _Scope, forward: Forward, hooked: HookedModule, outputs: Slots, places: Places) -> Any:
+        """Hook the outputs at which a backward may enter a sentinel step's forward, and read none of them.
+
+        The loss need not come from the model's output tensors: it may use a distribution, or inner features. The first
+        trained block is hooked too, in case the loop changes its loss between two full steps.
+        """
+        is_first_trained = hooked.is_block and not scope.has_trained_block and any(one.grad_fn for _, one in outputs)
+        if not (hooked.is_anchor or is_first_trained):
+            return None
+        scope.has_trained_block |= is_first_trained
+        return self._observe_all(scope, forward, Call(hooked, None, scope.stack[0].first_node), outputs, True, places)
 
     def _observe_all(
         self, scope: _Scope, forward: Forward, call: Call, slots: Slots, has_grad: bool, places: Places

@@ -27,6 +27,8 @@ class HookedModule:
         self.is_recorded = bool(self._kinds)
         # A sentinel step reads the output of each block, and the inputs of each that follows no other.
         self.is_block = self.is_first_block = False
+        # A backward has entered a forward at this module's output, so a sentinel step hooks that output's gradient too.
+        self.is_anchor = False
         self.is_linear = getattr(info.module.forward, "__func__", None) is nn.Linear.forward
         chosen = () if config.msprobe.all_xy else config.msprobe.slots.items()
         self._slots = [slots for target, slots in chosen if Pattern(target).matches(info.name, info.stage)]

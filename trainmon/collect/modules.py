@@ -40,7 +40,7 @@ class ModuleCollector(Collector):
         self._hooks: dict[int, ModuleHooks] = {}
         self._hooked: dict[int, HookedModule] = {}
         self._listeners: dict[int, Callable[..., Any]] = {}
-        # Hooks rest within these modules, apart from the blocks' if the flag is set.
+        # Hooks rest within these modules, apart from those of blocks and anchors if the flag is set.
         self._resting: tuple[set[ModuleKey], bool] = set(), False
         self._active: list[ModuleHooks] = []
         # These hooks lie within each module that has been evaluated, and these are lifted while one is.
@@ -69,7 +69,7 @@ class ModuleCollector(Collector):
             hooks.move_last()
 
     def set_observing(self, is_observing: bool) -> None:
-        """Turn off the inner modules' hooks for steps that are not full, but for the blocks' in a sentinel step.
+        """Turn off the inner modules' hooks for steps that are not full, but for those that a sentinel step needs.
 
         Modules at which a forward may begin keep their hooks, because the step tracker must see each step begin.
         """
@@ -84,7 +84,7 @@ class ModuleCollector(Collector):
         (outermost, has_blocks), self._active, self._inner = self._resting, [], {}
         for key, hooked in self._hooked.items():
             is_needed = hooked.info.is_entry or not _is_only_inner(hooked.info, outermost)
-            after = is_needed or (has_blocks and hooked.is_block)
+            after = is_needed or (has_blocks and (hooked.is_block or hooked.is_anchor))
             self._hooks[key].set_active(is_needed or (has_blocks and hooked.is_first_block), after)
             self._active += [self._hooks[key]] if after else []
 
