@@ -98,6 +98,28 @@ def test_a_module_replaced_mid_run():
     assert ("actv", "fc2.output", 1, 0, 0) in rows
 
 
+@pytest.mark.filterwarnings("error:The .grad attribute")
+@pytest.mark.parametrize("trained", ["the model's weights", "the tensors of the call"])
+def test_trained_weights_keep_their_names_under_functional_call(trained):
+    model = mlp()
+    weights = dict(model.named_parameters())
+    if trained == "the tensors of the call":
+        weights = {name: weight.detach().clone().requires_grad_() for name, weight in weights.items()}
+    optimizer = torch.optim.SGD(weights.values())
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for _ in range(3):
+            optimizer.zero_grad()
+            given = {
+                name: 2 * weight if isinstance(weight, nn.Parameter) else weight for name, weight in weights.items()
+            }
+            torch.func.functional_call(model, given, torch.randn(5, 4)).sum().backward()
+            optimizer.step()
+        rows = rows_by_key(monitor.latest())
+    assert {key[1] for key in rows if key[0] == "param_origin"} == weights.keys()
+    for name, weight in weights.items():
+        reference.assert_statistics(rows["grad_unreduced", name, 2, None, None], weight.grad)
+
+
 class Branchy(nn.Module):
     """One layer is called twice, one on some steps only, and two share a weight."""
 

@@ -103,6 +103,7 @@ class ModelIndex:
         self._by_id: dict[int, ParamInfo] = {}
         self._contents = self._watched = _Contents(())
         self._optimized: list[int] = []
+        self._by_alias: dict[tuple[int, str], nn.Parameter] = {}
         self._latest_held: _Held
         self._build()
 
@@ -189,6 +190,7 @@ class ModelIndex:
         return list(map(id, chain(*(group for optimizer in self.setup.optimizers for group in groups_of(optimizer)))))
 
     def _build(self) -> None:
+        self._optimized = self._list_optimized()
         visited: set[nn.Module] = set()
         self.modules = []
         graphed: set[nn.Module] = set()
@@ -204,11 +206,15 @@ class ModelIndex:
                 takes_hooks = not (module in graphed or is_scripted(module))
                 traits = is_wrapper, is_root, is_entry, is_target, takes_hooks
                 self.modules.append(ModuleInfo(module, stage, name, *traits))
-                for key, parameter in self.setup.parameters_in(module):
+                for key, held in self.setup.parameters_in(module):
                     alias = stage, printable(f"{name}.{key}" if name else key)
+                    parameter = self._by_alias.get(alias, held) if self._is_stand_in(held) else held
                     aliases.setdefault(id(parameter), (parameter, []))[1].append(alias)
                     coded.update([id(parameter)] if is_coded_weight(module, key, parameter) else ())
 
+        self._by_alias = {
+            alias: one for one, names in aliases.values() if isinstance(one, nn.Parameter) for alias in names
+        }
         earlier, self._by_id = self._by_id, {}
         taken = {name for _, names in aliases.values() for name in names}
         self._by_tensor: dict[int, list[ParamInfo]] = {}
@@ -242,7 +248,11 @@ class ModelIndex:
         self._names = [(info.stage, info.name) for info in self.modules]
         self._names += [name for _, names in aliases.values() for name in names]
         tables = (child_dicts(m.module, self.setup.has_steady_parameters(m.module)) for m in self.modules)
-        self._contents, self._optimized = _Contents(chain.from_iterable(tables)), self._list_optimized()
+        self._contents = _Contents(chain.from_iterable(tables))
+
+    def _is_stand_in(self, held: torch.Tensor | ParamAccessor) -> bool:
+        """Return whether a module holds `held` in a parameter's place for one call, as under `functional_call`."""
+        return not isinstance(held, nn.Parameter | ParamAccessor) and id(held) not in self._optimized
 
     def _selects(self, names: list[tuple[int, str]], regardless: bool = False) -> bool:
         wanted = regardless or not self._targets or any(self._targets.matches(name, stage) for stage, name in names)
