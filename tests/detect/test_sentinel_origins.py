@@ -184,6 +184,24 @@ def test_a_backward_nan_among_frozen_layers_is_not_blamed_on_the_loss_alone():
     assert (incident.module, "frozen layers" in incident.message) == ("3", True)
 
 
+@pytest.mark.parametrize("passes", ["one", "side by side", "chained"])
+def test_a_backward_nan_is_said_to_be_in_any_block_only_if_one_pass_may_have_fed_another(passes):
+    forwards = {
+        "one": lambda own, x: own.stack(x),
+        "side by side": lambda own, x: own.stack(x) + own.stack(-x),
+        "chained": lambda own, x: own.stack(own.stack(x)),
+    }
+
+    def make_model():
+        stack = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), Faulty(4, 4)) for _ in range(3)))
+        return Apply(lambda own, x: own.head(forwards[passes](own, x)), stack=stack, head=nn.Linear(4, 2))
+
+    incident = late_incident(make_model, "stack.1.1", "backward")
+    is_chained = passes == "chained"
+    assert incident.module == ("stack.2" if is_chained else "stack.1")
+    assert ("Any block that ran several times" in incident.message) == is_chained
+
+
 @pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_the_action_stop_names_the_block_as_the_stored_incident_does(fault):
     with full_steps_at({0}), pytest.raises(trainmon.TrainingAnomaly) as raised:

@@ -43,6 +43,7 @@ _CAUSES = {
 }
 _AFTER_THE_WEIGHTS = "beyond the last layer that is trained: the loss, frozen layers or the next pipeline stage"
 _ANY_RANK = " Any rank may have made it, since the gradients were read after their reduction."
+_ANY_PASS = " Any block that ran several times may have made it too, since its passes share their weight gradients."
 _NOT_RECORDED = (
     "No gradient that this rank recorded stands out, so it may have come by the reduction, or from a weight that "
     "is no target."
@@ -311,6 +312,18 @@ def _runs_backward(order: list[int]) -> bool:
     return order[:1] == sorted(order)[-1:] and order[turn:] == sorted(order[turn:])
 
 
+def _leads_repeated_blocks(record: StepRecord, row: int) -> bool:
+    """Return whether `row` is the first gradient that the backward made in the modules that ran several times.
+
+    If one pass feeds the next, a fault anywhere in the later pass spoils all gradients of the earlier one.
+    """
+    series, own = record.layout.series, record.layout.series[row]
+    again = (one for one in series if one.kind == kinds.ACTV and one.call and one.vpp_stage == own.vpp_stage)
+    repeated = {split_slot(one.name)[0] for one in again}
+    so_far = np.flatnonzero(record.layout.mask(own.kind) & (record.seq <= record.seq[row])).tolist()
+    return [one for one in so_far if _parent([series[one].name], repeated) is not None] == [row]
+
+
 def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     """Blame the block whose weight was the first to get a bad gradient, since a sentinel step shows no more."""
     row, is_first = _first_bad_gradient(record, flagged)
@@ -318,11 +331,11 @@ def _block_backward(record: StepRecord, flagged: list[int]) -> Blame:
     layer = name.rpartition(".")[0]
     block = _block_of(record, row) or layer
     is_reduced = kind == kinds.GRAD_UNCLIPPED
-    ranks = _ANY_RANK if is_reduced else ""
+    doubts = (_ANY_PASS if _leads_repeated_blocks(record, row) else "") + (_ANY_RANK if is_reduced else "")
     if is_first and block == layer:
-        return Blame(row, "beyond", inherited=True, source=f"It came from {_AFTER_THE_WEIGHTS}.{ranks}")
+        return Blame(row, "beyond", inherited=True, source=f"It came from {_AFTER_THE_WEIGHTS}.{doubts}")
     other = f"came from {_AFTER_THE_WEIGHTS}" if is_first else "between it and the next layer that is trained"
-    source = f"It began in the backward of {block or 'the model'}, or {other}.{ranks}"
+    source = f"It began in the backward of {block or 'the model'}, or {other}.{doubts}"
     return Blame(row, "backward", block, inherited=is_first or is_reduced, source=source)
 
 
