@@ -25,6 +25,9 @@ from trainmon.utils.weak import WeakSet
 
 # A check gets the optimizer that is about to run, whether a scaler is in use, and a function that ends the step.
 Check = Callable[[AnyOptimizer, bool, Callable[[], None]], None]
+# An optimizer that first steps after this many steps of the first listed one belongs to a new phase of the training.
+# An earlier one, such as a GAN's other optimizer, was left out on purpose.
+NEW_PHASE_STEPS = 8
 
 
 class Recorder(Protocol):
@@ -45,7 +48,8 @@ class OptimizerHooks:
     """`OptimizerHooks` hooks the optimizers in `setup.optimizers` and their scalers, and keeps that list current.
 
     An unlisted optimizer that steps a listed optimizer's parameters takes its place. The listed one has then been
-    rebuilt, or is a wrapper whose `step` is not used. If the list began empty, each optimizer of the model joins it.
+    rebuilt, or is a wrapper whose `step` is not used. Any other optimizer of the model joins the list if that began
+    empty, or once `NEW_PHASE_STEPS` have passed.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class OptimizerHooks:
         self._optimizers = optimizers = setup.optimizers
         self.adopts = not optimizers
         self._is_complete = bool(optimizers)
+        self._num_steps = 0
         self._unrelated: WeakSet[Optimizer] = WeakSet()
         self._since_scaler_update: set[int] = set()
         steps.look_ahead(len(optimizers) != 1)
@@ -98,6 +103,7 @@ class OptimizerHooks:
         return torch.compiler.disable(self._errors.hook(COMPONENT, hook))
 
     def _trainable(self) -> set[int]:
+        self._index().refresh(False)  # A sentinel step may not yet know of new weights.
         return {id(param.parameter) for param in self._index().params if param.parameter.requires_grad}
 
     def _hook(self, optimizer: AnyOptimizer) -> None:
@@ -125,7 +131,7 @@ class OptimizerHooks:
         if replaced is not None:
             self._optimizers[self._optimizers.index(replaced)] = optimizer
             self._unhook(replaced)
-        elif self.adopts and held & self._trainable():
+        elif (self.adopts or self._num_steps >= NEW_PHASE_STEPS) and held & self._trainable():
             self._optimizers.append(optimizer)
             # While a parameter has no optimizer, more may come, so a step ends only when an optimizer steps again.
             self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
@@ -223,6 +229,7 @@ class OptimizerHooks:
                 rows.add_scalar(records.LOSS_SCALE, scale)
             for flag in skipped:
                 rows.add_scalar(records.SKIPPED, flag)
+        self._num_steps += optimizer is self._optimizers[0]
         self._steps.end_optimizer_step(self._is_complete and optimizer is self._optimizers[-1])
 
     def _on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
