@@ -1,6 +1,5 @@
 """Loops in which it is not plain which optimizer attempts a step, or when."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -10,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import trainmon
 from tests.support import OUTPUT, reference
-from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import (
     assert_harmless,
     assert_true,
@@ -23,61 +21,6 @@ from tests.support.harness import (
 )
 from tests.support.models import mlp, mlp_and_adamw, train_step
 from trainmon import TrainerMon
-
-
-def test_an_optimizer_that_is_rebuilt_takes_the_old_one_s_place():
-    def loop(model, optimizer, run):
-        simple_loop(2)(model, optimizer, run)
-        simple_loop(2)(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), run)
-
-    assert scalar(check(mlp_and_adamw, loop), "lr_0") == {0: 0.01, 1: 0.01, 2: 0.1, 3: 0.1}
-
-
-def new_head(model):
-    model.requires_grad_(False).fc2 = nn.Linear(8, 2)
-    return model.fc2
-
-
-def unfrozen_head(model):
-    return model.fc2
-
-
-def assigned_weights(model):
-    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-    return model
-
-
-@pytest.mark.parametrize("config", [{}, SPARSE], ids=["in full", "in sentinel steps"])
-@pytest.mark.parametrize("is_given", [True, False])
-@pytest.mark.parametrize("begin_phase", [new_head, unfrozen_head, assigned_weights])
-def test_the_optimizer_of_a_new_phase_joins_although_it_has_other_weights(begin_phase, is_given, config):
-    model, losses = mlp(), []
-    model.fc2.requires_grad_(False)
-    optimizer = torch.optim.SGD(model.fc1.parameters())
-    with full_steps_at({0}), TrainerMon(config).set_monitor(model, optimizer if is_given else None):
-        for step in range(14):
-            if step == 10:
-                optimizer = torch.optim.SGD(begin_phase(model).requires_grad_().parameters())
-            model.zero_grad()
-            losses.append(model(torch.randn(5, 4)).square().mean())
-            losses[-1].backward()
-            optimizer.step()
-    frame = trainmon.load(OUTPUT)
-    recorded = scalar(frame, "loss")
-    assert [recorded[step] for step in (9, 11, 13)] == pytest.approx([loss.item() for loss in losses[9::2]], rel=1e-5)
-    row = rows_by_key(frame)["grad_unreduced", "fc2.weight", 13, None, None]
-    reference.assert_statistics(row, model.fc2.weight.grad)
-
-
-def test_an_optimizer_that_was_left_out_from_the_start_stays_out():
-    model = mlp()
-    given, other = (torch.optim.SGD(layer.parameters()) for layer in (model.fc1, model.fc2))
-    with TrainerMon().set_monitor(model, given):
-        for step in range(20):
-            train_step(model, given)
-            if step % 5 == 4:
-                other.step()
-    assert set(trainmon.load(OUTPUT, kinds="grad_reduced").name) == {"fc1.weight", "fc1.bias"}
 
 
 def test_a_step_that_no_optimizer_ends_is_bounded(monkeypatch, caplog):

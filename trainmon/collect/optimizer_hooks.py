@@ -12,22 +12,19 @@ from torch.optim import Optimizer
 from trainmon.collect.buffers import LOSS_TERM, NORM_TERM, SHARDED_NORM_TERM
 from trainmon.collect.events import StepListener
 from trainmon.collect.model_index import ModelIndex
+from trainmon.collect.optimizer_list import OptimizerList
 from trainmon.collect.step_tracker import COMPONENT, StepTracker
 from trainmon.engines import scaler as scalers
 from trainmon.engines.call_stack import is_stepping_twice
-from trainmon.engines.engine import AnyOptimizer, EngineOptimizer, groups_of
+from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
 from trainmon.engines.optimizer_handles import hook_all_optimizers, remove_hook
 from trainmon.engines.patches import Patches
 from trainmon.engines.training_setup import TrainingSetup
 from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
-from trainmon.utils.weak import WeakSet
 
 # A check gets the optimizer that is about to run, whether a scaler is in use, and a function that ends the step.
 Check = Callable[[AnyOptimizer, bool, Callable[[], None]], None]
-# An optimizer that first steps after this many steps of the first listed one belongs to a new phase of the training.
-# An earlier one, such as a GAN's other optimizer, was left out on purpose.
-NEW_PHASE_STEPS = 8
 
 
 class Recorder(Protocol):
@@ -40,17 +37,8 @@ class Recorder(Protocol):
     def on_update(self, optimizer: AnyOptimizer, scale: Any, skipped: list[Any]) -> None: ...
 
 
-def _held_by(optimizer: AnyOptimizer) -> set[int]:
-    return {id(parameter) for group in groups_of(optimizer) for parameter in group}
-
-
 class OptimizerHooks:
-    """`OptimizerHooks` hooks the optimizers in `setup.optimizers` and their scalers, and keeps that list current.
-
-    An unlisted optimizer that steps a listed optimizer's parameters takes its place. The listed one has then been
-    rebuilt, or is a wrapper whose `step` is not used. Any other optimizer of the model joins the list if that began
-    empty, or once `NEW_PHASE_STEPS` have passed.
-    """
+    """`OptimizerHooks` hooks the optimizers in `setup.optimizers` and their scalers, and notices unlisted ones."""
 
     def __init__(
         self,
@@ -62,12 +50,8 @@ class OptimizerHooks:
     ) -> None:
         self._steps, self._errors, self._index, self._check = steps, errors, index, check
         self._optimizers = optimizers = setup.optimizers
-        self.adopts = not optimizers
-        self._is_complete = bool(optimizers)
-        self._num_steps = 0
-        self._unrelated: WeakSet[Optimizer] = WeakSet()
+        self.listed = OptimizerList(optimizers, steps, index)
         self._since_scaler_update: set[int] = set()
-        steps.look_ahead(len(optimizers) != 1)
         self._handles: dict[AnyOptimizer, list[Any]] = {}
         # A subclass that calls `super().step()` runs the hooks twice, one call inside the other.
         self._depth: dict[AnyOptimizer, int] = {}
@@ -102,10 +86,6 @@ class OptimizerHooks:
         """Guard `hook`, and make a compiled `optimizer.step` call it instead of tracing it."""
         return torch.compiler.disable(self._errors.hook(COMPONENT, hook))
 
-    def _trainable(self) -> set[int]:
-        self._index().refresh(False)  # A sentinel step may not yet know of new weights.
-        return {id(param.parameter) for param in self._index().params if param.parameter.requires_grad}
-
     def _hook(self, optimizer: AnyOptimizer) -> None:
         if isinstance(optimizer, EngineOptimizer):
             patches = Patches()
@@ -124,21 +104,10 @@ class OptimizerHooks:
             handle.remove() if isinstance(handle, Patches) else remove_hook(handle)
 
     def _adopt(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self._handles or optimizer in self._unrelated or any(self._depth.values()):
+        if optimizer in self._handles or any(self._depth.values()) or not self.listed.admit(optimizer):
             return
-        held = _held_by(optimizer)
-        replaced = next((listed for listed in self._optimizers if held & _held_by(listed)), None)
-        if replaced is not None:
-            self._optimizers[self._optimizers.index(replaced)] = optimizer
+        for replaced in self._handles.keys() - self._optimizers:
             self._unhook(replaced)
-        elif (self.adopts or self._num_steps >= NEW_PHASE_STEPS) and held & self._trainable():
-            self._optimizers.append(optimizer)
-            # While a parameter has no optimizer, more may come, so a step ends only when an optimizer steps again.
-            self._is_complete = self._trainable() <= set().union(*map(_held_by, self._optimizers))
-            self._steps.look_ahead(len(self._optimizers) > 1 or not self._is_complete)
-        else:
-            self._unrelated.add(optimizer)
-            return
         self._hook(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -229,8 +198,7 @@ class OptimizerHooks:
                 rows.add_scalar(records.LOSS_SCALE, scale)
             for flag in skipped:
                 rows.add_scalar(records.SKIPPED, flag)
-        self._num_steps += optimizer is self._optimizers[0]
-        self._steps.end_optimizer_step(self._is_complete and optimizer is self._optimizers[-1])
+        self._steps.end_optimizer_step(self.listed.count_step(optimizer))
 
     def _on_scaled(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
         def start_scaled_backward(_: Any) -> None:

@@ -366,6 +366,11 @@ class StepTracker:
             self.mark(records.OPTIMIZER, True)
         self.dispatch(StepListener.before_update, optimizer)
 
+    def count_as_stepped(self, optimizer: AnyOptimizer, others: Sequence[AnyOptimizer]) -> None:
+        """Let the next step of `optimizer` begin a new step, if any of `others` has stepped in the open one."""
+        if not self._stepped.isdisjoint(map(id, others)):
+            self._stepped.add(id(optimizer))
+
     def end_optimizer_step(self, is_last: bool) -> None:
         """Note that an optimizer is done. The step ends if `is_last` says that no other optimizer follows."""
         if self._state is StepState.OPTIMIZER:

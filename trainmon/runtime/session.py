@@ -140,7 +140,7 @@ class Session:
 
     def adopt_optimizers(self) -> None:
         """Monitor each further optimizer of the model as it first steps, as if none had been given."""
-        self._optimizer_hooks.adopts = True
+        self._optimizer_hooks.listed.adopts = True
 
     def reconfigure(self, config: MonitorConfig) -> None:
         """Check a config now, and put it in force from the next step that has not begun."""
