@@ -1,6 +1,7 @@
 """This module tracks, for each parameter, which optimizer holds it, and whether its gradient arrives and is cleared."""
 
 from collections.abc import Iterable, Mapping
+from operator import is_
 
 import torch
 from torch.optim import Optimizer
@@ -30,9 +31,10 @@ class LoopCollector(Collector):
         super().__init__(context)
         self._optimizers = self._setup.optimizers
         self._unused = UnusedParamTracker(self._index)
-        self._indexed: tuple[object, list[AnyOptimizer]] = None, []
+        self._indexed: list[object] = []
         self._unheld: dict[ParamInfo, int] = {}
         self._held_elsewhere: set[ParamInfo] = set()
+        self._searched_for: set[ParamInfo] = set()
         self._stale_grads = StaleGradTracker(self._index)
         self._has_other_optimizer: bool | None = None
         self._reset()
@@ -117,9 +119,10 @@ class LoopCollector(Collector):
         self._reset()
 
     def _refresh(self) -> None:
-        if self._indexed[0] is self._index.params and self._indexed[1] == self._optimizers:
+        indexed: list[object] = [self._index.params, *self._optimizers, *map(self._index.params_of, self._optimizers)]
+        if len(indexed) == len(self._indexed) and all(map(is_, indexed, self._indexed)):
             return
-        self._indexed = self._index.params, list(self._optimizers)
+        self._indexed = indexed
         self._held = {optimizer: set(self._index.params_of(optimizer)) for optimizer in self._optimizers}
         self._all_held: set[ParamInfo] = set().union(*self._held.values())
         numbers: dict[Key, int] = {}
@@ -136,7 +139,8 @@ class LoopCollector(Collector):
         unheld = self._touched.keys() - self._all_held - self._held_elsewhere
         # A frozen parameter gets gradients if it shares a flat parameter with trainable ones.
         unheld = {param for param in unheld if param.parameter.requires_grad}
-        if unheld - self._unheld.keys():
+        if unheld.difference(self._unheld, self._searched_for):
+            self._searched_for |= unheld
             for optimizer in self._other_optimizers():
                 self._held_elsewhere.update(self._index.params_in(_parameters(optimizer)))
         unheld -= self._held_elsewhere

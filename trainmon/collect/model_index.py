@@ -1,6 +1,6 @@
 """This module indexes the model's modules and parameters by the user's own names, and follows changes to the model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -90,6 +90,10 @@ class _Contents:
     def has_changed(self) -> bool:
         return self._ids != self._list_ids()
 
+    def outline(self, matters: Callable[[Any], bool]) -> list[int | None]:
+        """Return the id of each value that `matters`, and None in the place of any other."""
+        return [id(value) if matters(value) else None for value in chain.from_iterable(self._views)]
+
 
 class ModelIndex:
     """A `ModelIndex` lists the modules and parameters of a training setup, and marks the config's targets."""
@@ -104,7 +108,8 @@ class ModelIndex:
         self._contents = self._watched = _Contents(())
         self._optimized: list[int] = []
         self._by_alias: dict[tuple[int, str], nn.Parameter] = {}
-        self._latest_held: _Held
+        self._latest_held: dict[int, _Held] = {}
+        self._with_weights: list[int | None] = []
         self._build()
 
     @property
@@ -128,9 +133,11 @@ class ModelIndex:
     def watch(self, modules: Iterable[nn.Module]) -> None:
         """Choose the modules whose children `has_watched_changed` looks at, which is far cheaper than `refresh`."""
         self._watched = _Contents(table for module in modules for table in child_dicts(module, False))
+        self._with_weights = self._watched.outline(_has_weights)
 
     def has_watched_changed(self) -> bool:
-        return self._watched.has_changed()
+        """Return whether those children have changed. A loop may make a loss or an activation anew at every call."""
+        return self._watched.has_changed() and self._watched.outline(_has_weights) != self._with_weights
 
     def series_of(self, params: list[ParamInfo], kind: str) -> list[Series]:
         """Return the series of `kind` for each of `params`. The list is shared, so do not change it."""
@@ -155,17 +162,19 @@ class ModelIndex:
         # A step asks several times. `refresh` finds a tensor that was replaced within a group.
         groups = groups_of(optimizer)
         outline = [*map(id, groups), *map(len, groups)]
-        if outline == self._latest_held.outline:
-            return self._latest_held.params
+        if (latest := self._latest_held.get(id(optimizer))) and outline == latest.outline:
+            return latest.params
         held = tuple(map(id, chain(*groups)))
         if held not in self._held:
             if not self._by_tensor.keys() >= set(held) and optimizer in self.setup.optimizers:
                 self._build()
-            if len(self._held) > _HELD_LISTS:
+            if len(self._held) > _HELD_LISTS + len(self.setup.optimizers):
                 self._held.clear()
             wanted = set(self.params_in(chain(*groups_of(optimizer))))
             self._held[held] = [param for param in self.params if param in wanted]
-        self._latest_held = _Held(groups, outline, self._held[held])
+        if len(self._latest_held) > len(self.setup.optimizers):
+            self._latest_held.clear()
+        self._latest_held[id(optimizer)] = _Held(groups, outline, self._held[held])
         return self._held[held]
 
     def params_in(self, tensors: Iterable[torch.Tensor]) -> list[ParamInfo]:
@@ -209,6 +218,8 @@ class ModelIndex:
                 for key, held in self.setup.parameters_in(module):
                     alias = stage, printable(f"{name}.{key}" if name else key)
                     parameter = self._by_alias.get(alias, held) if self._is_stand_in(held) else held
+                    if isinstance(parameter, torch.Tensor) and self._is_stand_in(parameter) and not parameter.is_leaf:
+                        continue  # The loop computes this from other weights, as weight dropout does.
                     aliases.setdefault(id(parameter), (parameter, []))[1].append(alias)
                     coded.update([id(parameter)] if is_coded_weight(module, key, parameter) else ())
 
@@ -243,7 +254,7 @@ class ModelIndex:
         self.is_plain = all(param.accessor.is_plain for param in self.params)
         self.targets_all = all(param.is_target for param in self.params)
         self._series: dict[str, tuple[list[ParamInfo], list[Series]]] = {}
-        self._latest_held = _Held([], [], [])
+        self._latest_held.clear()
         self._held: dict[tuple[int, ...], list[ParamInfo]] = {}
         self._names = [(info.stage, info.name) for info in self.modules]
         self._names += [name for _, names in aliases.values() for name in names]
@@ -266,6 +277,11 @@ def _compute_devices(modules: list[ModuleInfo], params: list[ParamInfo]) -> Iter
         *(mesh_device(one.parameter) for one in params[:1]),
     ]
     return (device for device in named if isinstance(device, torch.device))
+
+
+def _has_weights(module: nn.Module | None) -> bool:
+    """Return whether `module` has parameters of its own, or children that might."""
+    return module is not None and any(child_dicts(module, True))
 
 
 def _has_moved(param: ParamInfo, names: list[tuple[int, str]], taken: set[tuple[int, str]]) -> bool:

@@ -14,6 +14,7 @@ from trainmon.collect.model_index import ParamInfo
 from trainmon.engines.autograd import in_backward, unintercepted, version_of
 from trainmon.engines.engine import AnyOptimizer, states_of
 from trainmon.schema.evidence import Evidence
+from trainmon.schema.loop import Key
 from trainmon.stats import streams
 
 # After the early steps, the weights are counted anew in one of this many steps.
@@ -29,6 +30,9 @@ class UpdateCollector(Collector):
         super().__init__(context)
         self._stateful: dict[AnyOptimizer, set[int]] = {}
         self._latest: tuple[Callable[[], object], set[int]] = lambda: None, set()
+        # These list what each optimizer held and the ids of its weights with state, in this step and the previous one.
+        self._updated: list[tuple[list[ParamInfo], set[int]]] = []
+        self._updated_before = self._updated.copy()
         self._smallest: tuple[list[ParamInfo], ParamInfo | None] = [], None
         self._counts = 0, 0
         # One small gradient is held from an update to the next forward, with its version.
@@ -66,9 +70,10 @@ class UpdateCollector(Collector):
         before, after = self._stateful.pop(optimizer, set()), self._with_state(optimizer)
         evidence.updates += 1
         evidence.states += len(after)
+        self._updated.append((params, after))
         evidence.optimizer_names += type(optimizer).__name__
         if after is not before and (new := after - before):
-            evidence.new_states += [param.key for param in params if id(param.accessor.master) in new]
+            evidence.new_states += _keys_among(params, new)
         if self._steps.is_sampled and isinstance(optimizer, Optimizer):
             among, param = self._smallest
             if among is not params or param is None or not _has_plain_gradient(param):
@@ -81,6 +86,10 @@ class UpdateCollector(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         evidence = buffer.evidence
         evidence.is_first, evidence.optimizers = not self._steps.has_ended_a_step, len(self._setup.optimizers)
+        if evidence.new_states and self._updated_before:
+            earlier = {key for params, ids in self._updated_before for key in _keys_among(params, ids)}
+            evidence.has_other_states = 2 * len(earlier.intersection(evidence.new_states)) <= len(evidence.new_states)
+        self._updated_before, self._updated = self._updated or self._updated_before, []
         evidence.backwards = max(buffer.micro_steps.values(), default=0)
         if self._steps.is_early or buffer.step // self._config.step_interval % COUNT_INTERVAL == 0:
             held = {param for one in self._setup.optimizers for param in self._index.params_of(one)}
@@ -88,6 +97,10 @@ class UpdateCollector(Collector):
             trained = (size for param, size in sizes.items() if param.parameter.requires_grad and param in held)
             self._counts = sum(sizes.values()), sum(trained)
         evidence.weights, evidence.trainable = self._counts
+
+
+def _keys_among(params: list[ParamInfo], master_ids: set[int]) -> list[Key]:
+    return [param.key for param in params if id(param.accessor.master) in master_ids]
 
 
 def _has_plain_gradient(param: ParamInfo) -> bool:

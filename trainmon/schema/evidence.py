@@ -130,5 +130,7 @@ class Evidence:
     optimizer_names: str = ""
     states: int = 0
     new_states: list[Key] = field(default_factory=list)
+    # At least half of `new_states` had no state in the previous step, as when the training moves on to another block.
+    has_other_states: bool = False
     # After the previous step, the gradient of this parameter was scaled in place, and not to zero.
     scaled_late: Key | None = None

@@ -94,6 +94,7 @@ class StateReset(DiagnosisRule):
         is_same_batch = self._is_first_batch(record, is_resumed)
         # A new phase has another optimizer, other trainable weights or a rate that the run has not had.
         is_same_phase = (evidence.optimizer_names, evidence.states) == (memory.optimizer_names, memory.states)
+        is_same_phase &= not evidence.has_other_states
         is_same_phase &= not memory.rate or 0.5 < rate / memory.rate < 2 or self._is_a_first_rate(rate)
         if is_resumed:
             found = self._at_resume(record, weights, moments, schedule, is_same_phase)
