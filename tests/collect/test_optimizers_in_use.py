@@ -168,3 +168,36 @@ def test_parameters_whose_tensors_are_swapped():
         train_step(model, optimizer)
     row = rows_by_key(monitor.latest())["grad_unreduced", "fc1.weight", 1, None, None]
     reference.assert_statistics(row, model.fc1.weight.grad)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Like BAdam, it lets an inner optimizer step copies of the weights, and then writes those back."""
+
+    def __init__(self, weights, dtype):
+        super().__init__(weights, {"lr": 1e-6})
+        self.weights = self.param_groups[0]["params"]
+        self.copies = [weight.detach().to(dtype, copy=True) for weight in self.weights]
+        self.inner = torch.optim.Adam(self.copies, 1e-6)
+
+    def step(self):
+        for weight, own in zip(self.weights, self.copies, strict=True):
+            own.grad = weight.grad.to(own.dtype)
+        self.inner.step()
+        for weight, own in zip(self.weights, self.copies, strict=True):
+            weight.data.copy_(own)
+
+
+@pytest.mark.parametrize("config", [{}, {"exclude": ["fc1"]}], ids=["all weights", "some weights"])
+@pytest.mark.parametrize(("dtype", "is_lost"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_an_update_is_not_rounded_away_if_an_inner_optimizer_steps_wider_copies(dtype, is_lost, config, caplog):
+    model = mlp().bfloat16()
+    optimizer = Wrapper(model.parameters(), dtype)
+    with TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(torch.randn(5, 4).bfloat16()).square().mean().backward()
+            optimizer.step()
+    assert [incident.rule for incident in monitor.incidents] == ["stuck_weights"] * is_lost
+    kinds = set(trainmon.load(OUTPUT).kind)
+    assert "param_updated" in kinds
+    assert ("update" in kinds, "master weights of its own" in caplog.text) == (is_lost, not is_lost)

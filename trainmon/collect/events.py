@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
+from torch.optim import Optimizer
 
 from trainmon.collect.buffers import StepBuffer
 from trainmon.collect.forward import Forward
@@ -100,6 +101,9 @@ class StepListener:
 
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
         """Look at the gradients as the optimizer will use them."""
+
+    def before_inner_update(self, inner: Optimizer) -> None:
+        """Note that an unlisted optimizer steps within the step of a listed one that is no engine's."""
 
     def skip_update(self, optimizer: EngineOptimizer) -> None:
         """Note that an engine's optimizer has skipped its step. This event comes in place of `consume_gradients`."""

@@ -104,11 +104,15 @@ class OptimizerHooks:
             handle.remove() if isinstance(handle, Patches) else remove_hook(handle)
 
     def _adopt(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self._handles or any(self._depth.values()) or not self.listed.admit(optimizer):
+        if optimizer in self._handles:
             return
-        for replaced in self._handles.keys() - self._optimizers:
-            self._unhook(replaced)
-        self._hook(optimizer)
+        if running := [one for one, depth in self._depth.items() if depth]:
+            if isinstance(running[0], Optimizer):
+                self._steps.dispatch(StepListener.before_inner_update, optimizer)
+        elif self.listed.admit(optimizer):
+            for replaced in self._handles.keys() - self._optimizers:
+                self._unhook(replaced)
+            self._hook(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A step that raised has left its depth behind, so the call stack decides.
