@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainmon
 from tests.support import OUTPUT, reference
+from tests.support.depths import SPARSE, full_steps_at
 from tests.support.harness import (
     assert_harmless,
     assert_true,
@@ -68,6 +69,27 @@ def test_one_optimizer_per_parameter_gives_the_rows_of_a_single_one(is_given, in
             for parameter in () if in_backward else optimizers:
                 update(parameter)
     assert_true(trainmon.load(OUTPUT), keep(plain_sgd, simple_loop()))
+
+
+def test_a_sentinel_step_reads_a_gradient_once_if_its_optimizer_steps_in_the_backward():
+    def update(parameter):
+        gradients[parameter] = parameter.grad
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model, gradients = mlp(), {}
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(update)
+    with full_steps_at({0}), TrainerMon(SPARSE).set_monitor(model, None):
+        for _ in range(3):
+            model(torch.randn(5, 4)).square().mean().backward()
+    frame = trainmon.load(OUTPUT)
+    assert set(frame[frame.kind == "grad_reduced"].step) == {0}
+    for name, parameter in model.named_parameters():
+        reference.assert_statistics(rows_by_key(frame)["grad_unreduced", name, 2, None, None], gradients[parameter])
+    norm = torch.nn.utils.get_total_norm(gradients.values())
+    assert scalar(frame, "grad_norm")[2] == pytest.approx(norm.item())
 
 
 def gan():

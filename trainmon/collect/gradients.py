@@ -251,12 +251,13 @@ class GradientCollector(Collector):
             self._scale = self._steps.backward().scale
             self._unreduced.add(self._read(gradients.params, shards.LOCAL_GRADIENT))
             self._take_as_final()
-        reduced = RowBuffer(self._steps.buffer.table)
-        self._consumed[key] = [*self._finalize(gradients.params), reduced]
-        if has_peers() or not self._index.targets_all:
-            gradients = gradients.where(list(map(self._is_recorded, gradients.params, gradients.specs)))
-        scale = scale_left_in_gradients(optimizer)
-        shards.add_shards(reduced, self._index, self._sharding, kinds.GRAD_REDUCED, gradients, scale)
+        self._consumed[key] = self._finalize(gradients.params)
+        if self._steps.is_full or not self._unreduced:
+            self._consumed[key].append(reduced := RowBuffer(self._steps.buffer.table))
+            if has_peers() or not self._index.targets_all:
+                gradients = gradients.where(list(map(self._is_recorded, gradients.params, gradients.specs)))
+            scale = scale_left_in_gradients(optimizer)
+            shards.add_shards(reduced, self._index, self._sharding, kinds.GRAD_REDUCED, gradients, scale)
         self._steps.buffer.row_buffers += self._consumed[key]
 
     def _is_recorded(self, param: ParamInfo, spec: ShardSpec | None) -> bool:

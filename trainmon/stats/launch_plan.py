@@ -92,7 +92,7 @@ class _PlanTemplate:
     """A `_PlanTemplate` caches a launch plan for reuse with new addresses. It keeps no tensor alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.size = len(tensors)
+        self.outline = _outline(tensors)
         self._usual: list[int] = []
         self._unusual: list[int] = []
         lines: dict[Kernel | None, list[tuple[int, ...]]] = {}
@@ -116,7 +116,7 @@ class _PlanTemplate:
         found = list(map(torch.Tensor.data_ptr, usual))
         if min(found, default=0) < _SURELY_REAL and any(map(_lacks_memory, usual, found)):
             return None
-        addresses = np.zeros(self.size, np.int64)
+        addresses = np.zeros(len(tensors), np.int64)
         addresses[self._usual if self._unusual else slice(None)] = found
         jobs = {kernel: own.copy() for kernel, own in self._jobs.items()}
         for own in jobs.values():
@@ -127,13 +127,19 @@ class _PlanTemplate:
         return LaunchPlan(jobs, self._unusual, shapes, dtypes)
 
 
+def _outline(tensors: Sequence[torch.Tensor]) -> object:
+    """Return what tells most lists apart at once, even if each holds one tensor."""
+    return len(tensors), shape_of(tensors[0]) if tensors else None
+
+
 _recent_templates: deque[_PlanTemplate] = deque(maxlen=32)
 
 
 def plan_for(tensors: Sequence[torch.Tensor]) -> LaunchPlan:
     """Return the launch plan for `tensors`, from a recent template if one matches."""
+    outline = _outline(tensors)
     for template in tuple(_recent_templates):
-        if template.size == len(tensors) and (plan := template.plan(tensors)) is not None:
+        if template.outline == outline and (plan := template.plan(tensors)) is not None:
             return plan
     template = _PlanTemplate(tensors)
     _recent_templates.appendleft(template)
