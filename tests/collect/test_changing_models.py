@@ -9,13 +9,10 @@ from torch.nn import functional
 
 import trainmon
 from tests.support import OUTPUT, reference
-from tests.support.depths import SPARSE, full_steps_at
+from tests.support.depths import SPARSE, at_both_depths, counting_builds, full_steps_at
 from tests.support.harness import rows_by_key
 from trainmon import TrainerMon
 from trainmon.collect import loop
-from trainmon.collect.model_index import ModelIndex
-
-at_both_depths = pytest.mark.parametrize("config", [{}, SPARSE], ids=["in full", "in sentinel steps"])
 
 
 class Net(nn.Module):
@@ -39,10 +36,6 @@ def train(model, optimizer):
 
 def counting_searches():
     return patch.object(loop, "living_optimizers", side_effect=loop.living_optimizers)
-
-
-def counting_builds():
-    return patch.object(ModelIndex, "_build", autospec=True, side_effect=ModelIndex._build)
 
 
 def warned_by(monitor):

@@ -1,7 +1,6 @@
 """Loops in which an optimizer steps that the monitor was not given."""
 
 import copy
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,13 +8,10 @@ from torch import nn
 
 import trainmon
 from tests.support import OUTPUT, reference
-from tests.support.depths import SPARSE, full_steps_at
+from tests.support.depths import at_both_depths, counting_builds, full_steps_at
 from tests.support.harness import check, rows_by_key, scalar, simple_loop
 from tests.support.models import mlp, mlp_and_adamw, train_step
 from trainmon import TrainerMon
-from trainmon.collect.model_index import ModelIndex
-
-at_both_depths = pytest.mark.parametrize("config", [{}, SPARSE], ids=["in full", "in sentinel steps"])
 
 
 def test_an_optimizer_that_is_rebuilt_takes_the_old_one_s_place():
@@ -128,7 +124,7 @@ def test_an_optimizer_that_begins_to_share_weights_later_joins_and_leaves_the_in
         losses = [[take_turn(model, first)] for _ in range(12)]
         optimizers = first, optimizers_of(model, ["0", "0"])[1]
         losses += [[take_turn(model, optimizer) for optimizer in optimizers] for _ in range(3)]
-        with patch.object(ModelIndex, "_build", autospec=True, side_effect=ModelIndex._build) as build:
+        with counting_builds() as build:
             losses += [[take_turn(model, optimizer) for optimizer in optimizers] for _ in range(3)]
     assert not build.called
     assert_turns_are_recorded(losses, range(13, 18), shift=1)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from operator import is_
 
-import torch
 from torch.optim import Optimizer
 
 from trainmon.collect.buffers import StepBuffer
@@ -15,7 +14,7 @@ from trainmon.collect.step_tracker import StepState
 from trainmon.collect.unused_params import UnusedParamTracker
 from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.autograd import in_backward, leaf_just_accumulated
-from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers
+from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers, parameters_of
 from trainmon.schema.loop import Groups, Key, LoopHistory, LoopReport
 
 
@@ -142,7 +141,7 @@ class LoopCollector(Collector):
         if unheld.difference(self._unheld, self._searched_for):
             self._searched_for |= unheld
             for optimizer in self._other_optimizers():
-                self._held_elsewhere.update(self._index.params_in(_parameters(optimizer)))
+                self._held_elsewhere.update(self._index.params_in(parameters_of(optimizer)))
         unheld -= self._held_elsewhere
         in_order = filter(unheld.__contains__, self._touched) if unheld else ()
         self._unheld = {param: self._unheld.get(param, step) for param in in_order}
@@ -154,22 +153,20 @@ class LoopCollector(Collector):
         An optimizer that shares parameters with a monitored one has been replaced, and is left out.
         """
         others = (one for one in living_optimizers() if one not in self._optimizers)
-        return [one for one in others if self._all_held.isdisjoint(self._index.params_in(_parameters(one)))]
+        return [one for one in others if self._all_held.isdisjoint(self._index.params_in(parameters_of(one)))]
 
     def _is_alone(self) -> bool:
         """Return whether one optimizer alone trains the model. With several, a loop rightly discards some gradients."""
         if self._has_other_optimizer is None:
-            self._has_other_optimizer = any(self._index.params_in(_parameters(one)) for one in self._other_optimizers())
+            self._has_other_optimizer = any(
+                self._index.params_in(parameters_of(one)) for one in self._other_optimizers()
+            )
         return len(self._optimizers) == 1 and not self._has_other_optimizer
 
 
 def _is_cleared(param: ParamInfo) -> bool:
     """Return whether the loop has cleared a gradient. An engine that shards gradients removes them on its own."""
     return type(param.accessor) is ParamAccessor and param.accessor.local_gradient() is None
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in groups_of(optimizer) for parameter in group]
 
 
 def _adams_eps(group: Mapping[str, object]) -> float:

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.step_tracker import StepTracker
-from trainmon.engines.engine import AnyOptimizer, groups_of, living_optimizers
+from trainmon.engines.engine import AnyOptimizer, living_optimizers, parameters_of
 from trainmon.utils.weak import WeakSet
 
 # What lasts for this many steps is a phase of the training. An optimizer that first steps after so many belongs to a
@@ -15,7 +15,7 @@ PHASE_STEPS = 8
 
 
 def _held_by(optimizer: AnyOptimizer) -> frozenset[int]:
-    return frozenset(id(parameter) for group in groups_of(optimizer) for parameter in group)
+    return frozenset(map(id, parameters_of(optimizer)))
 
 
 class OptimizerList:

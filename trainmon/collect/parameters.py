@@ -14,7 +14,7 @@ from trainmon.collect.events import StepEnd
 from trainmon.collect.model_index import ParamInfo
 from trainmon.engines import float8, low_precision
 from trainmon.engines.autograd import unintercepted
-from trainmon.engines.engine import AnyOptimizer, groups_of
+from trainmon.engines.engine import AnyOptimizer, parameters_of
 from trainmon.schema import kinds
 from trainmon.stats.table import Samples
 
@@ -47,7 +47,7 @@ class ParameterCollector(Collector):
     def before_inner_update(self, inner: Optimizer) -> None:
         """Leave out the update if `inner` steps wider copies of the weights, which these follow only when rounded."""
         # The copies may be laid flat, so only their total size is compared.
-        elements, size = _size([tensor for group in groups_of(inner) for tensor in group])
+        elements, size = _size(parameters_of(inner))
         for outer, (trained, _, _) in self._before.items():
             if outer not in self._sizes:  # There may be an inner optimizer for each weight.
                 self._sizes[outer] = _size([one.parameter for one in self._index.params_of(outer) if _is_trained(one)])

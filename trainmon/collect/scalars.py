@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -109,7 +108,7 @@ class ScalarCollector(Collector):
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
         rows, optimizers = self._steps.buffer.new_rows(), self._setup.optimizers
-        first = sum(map(len, map(attrgetter("param_groups"), optimizers[: optimizers.index(optimizer)])))
+        first = sum(len(earlier.param_groups) for earlier in optimizers[: optimizers.index(optimizer)])
         for number, group in enumerate(optimizer.param_groups, first):
             rate = group.get("lr")
             if isinstance(rate, torch.Tensor | numbers.Real):

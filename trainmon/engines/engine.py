@@ -48,6 +48,10 @@ def groups_of(optimizer: AnyOptimizer) -> list[list[torch.Tensor]]:
     return [group["params"] for group in optimizer.param_groups]
 
 
+def parameters_of(optimizer: AnyOptimizer) -> list[torch.Tensor]:
+    return [parameter for group in groups_of(optimizer) for parameter in group]
+
+
 def states_of(optimizer: Any) -> Mapping[Any, Any]:
     """Return the optimizer's state, keyed by master tensor.
 
