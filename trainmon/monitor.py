@@ -111,6 +111,11 @@ class TrainerMon:
         if session := self._running:
             session.errors.guard("capturing", session.pre_step_check.capture.on_training_step)(args)
 
+    def _on_trainer_step(self, steps_done: int) -> None:
+        """End the open step if a trainer has done so and no optimizer has, as with one that only runs in hooks."""
+        if (session := self._running) and session.steps.buffer.step < steps_done:
+            self.step()
+
     @torch.compiler.disable
     def step(self) -> None:
         """End the step by hand. The call does nothing right after an optimizer has ended a step."""

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainmon
 from tests.support import OUTPUT, reference
-from tests.support.depths import SPARSE, full_steps_at
+from tests.support.depths import at_both_depths, full_steps_at
 from tests.support.harness import (
     assert_harmless,
     assert_true,
@@ -20,7 +20,7 @@ from tests.support.harness import (
     simple_loop,
     with_adamw,
 )
-from tests.support.models import mlp, mlp_and_adamw, train_step
+from tests.support.models import mlp, mlp_and_adamw, train_step, train_with_own_masters
 from trainmon import TrainerMon
 
 
@@ -49,47 +49,6 @@ def test_endless_backward_passes_after_a_training_are_no_steps_of_it(monkeypatch
 def plain_sgd():
     model = mlp()
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
-
-
-@pytest.mark.parametrize("is_given", [True, False])
-@pytest.mark.parametrize("in_backward", [True, False])
-def test_one_optimizer_per_parameter_gives_the_rows_of_a_single_one(is_given, in_backward):
-    def update(parameter):
-        optimizers[parameter].step()
-        optimizers[parameter].zero_grad()
-
-    torch.manual_seed(0)
-    model = mlp()
-    optimizers = {parameter: torch.optim.SGD([parameter], 0.1, momentum=0.5) for parameter in model.parameters()}
-    for parameter in optimizers if in_backward else ():
-        parameter.register_post_accumulate_grad_hook(update)
-    with TrainerMon().set_monitor(model, list(optimizers.values()) if is_given else None):
-        for _ in range(3):
-            model(torch.randn(5, 4)).square().mean().backward()
-            for parameter in () if in_backward else optimizers:
-                update(parameter)
-    assert_true(trainmon.load(OUTPUT), keep(plain_sgd, simple_loop()))
-
-
-def test_a_sentinel_step_reads_a_gradient_once_if_its_optimizer_steps_in_the_backward():
-    def update(parameter):
-        gradients[parameter] = parameter.grad
-        optimizers[parameter].step()
-        optimizers[parameter].zero_grad()
-
-    model, gradients = mlp(), {}
-    optimizers = {parameter: torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()}
-    for parameter in optimizers:
-        parameter.register_post_accumulate_grad_hook(update)
-    with full_steps_at({0}), TrainerMon(SPARSE).set_monitor(model, None):
-        for _ in range(3):
-            model(torch.randn(5, 4)).square().mean().backward()
-    frame = trainmon.load(OUTPUT)
-    assert set(frame[frame.kind == "grad_reduced"].step) == {0}
-    for name, parameter in model.named_parameters():
-        reference.assert_statistics(rows_by_key(frame)["grad_unreduced", name, 2, None, None], gradients[parameter])
-    norm = torch.nn.utils.get_total_norm(gradients.values())
-    assert scalar(frame, "grad_norm")[2] == pytest.approx(norm.item())
 
 
 def gan():
@@ -223,3 +182,35 @@ def test_an_update_is_not_rounded_away_if_an_inner_optimizer_steps_wider_copies(
     kinds = set(trainmon.load(OUTPUT).kind)
     assert "param_updated" in kinds
     assert ("update" in kinds, "master weights of its own" in caplog.text) == (is_lost, not is_lost)
+
+
+@at_both_depths
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_master_weights_that_the_loop_keeps_itself(config, requires_grad):
+    with full_steps_at({0, 1}):
+        norms, incidents = train_with_own_masters(mlp(), config, requires_grad)
+    assert incidents == []
+    assert scalar(trainmon.load(OUTPUT), "grad_norm") == pytest.approx(norms)
+
+
+class Delegating(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__([torch.zeros(1)], {"lr": 1.0})
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
+@pytest.mark.parametrize("has_the_weights", [True, False])
+def test_weights_that_only_an_inner_optimizer_holds_are_trained(has_the_weights):
+    model = mlp()
+    optimizer = Delegating(torch.optim.Adam((model if has_the_weights else mlp()).parameters()))
+    with TrainerMon().set_monitor(model, optimizer) as monitor:
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.randn(5, 4)).square().mean().backward()
+            optimizer.step()
+    assert [incident.rule for incident in monitor.incidents] == (
+        [] if has_the_weights else ["not_learning", "not_in_optimizer"]
+    )

@@ -15,7 +15,7 @@ import trainmon
 from tests.support import ALL_OPS, OUTPUT, rank_folders, reference
 from tests.support.harness import rows_by_key, scalar
 from tests.support.loops import Apply
-from tests.support.models import mixer_net, mlp, train_step, with_nan
+from tests.support.models import mixer_net, mlp, train_step, train_with_own_masters, with_nan
 from tests.support.ranks import on_ranks
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
@@ -261,3 +261,13 @@ def test_local_gradients_are_read_together_where_ddp_leaves_them_alone(form, sin
         for name, gradient in local.items():
             reference.assert_statistics(rows["grad_unreduced", name, 9, None, None], gradient)
         assert reads == single_reads
+
+
+def with_own_masters(rank):
+    torch.manual_seed(rank)
+    return train_with_own_masters(DistributedDataParallel(mlp()))[0]
+
+
+def test_the_norm_leaves_out_what_the_last_step_left_in_the_loops_master_weights():
+    norms, _ = on_ranks(with_own_masters)
+    assert scalar(trainmon.load(OUTPUT, ranks=0), "grad_norm") == pytest.approx(norms)

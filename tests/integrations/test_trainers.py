@@ -32,7 +32,7 @@ def two():
         yield ranks
 
 
-def run_transformers(rank, is_monitored, steps=4, checkpoint=None, deepspeed=None):
+def run_transformers(rank, is_monitored, steps=4, checkpoint=None, changes=None):
     import transformers
 
     from trainmon.integrations.transformers import TrainmonCallback
@@ -49,17 +49,15 @@ def run_transformers(rank, is_monitored, steps=4, checkpoint=None, deepspeed=Non
         f"checkpoints_{is_monitored}",
         max_steps=steps,
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
         max_grad_norm=0.1,
         logging_steps=1,
         save_steps=2,
         eval_strategy="steps",
         eval_steps=2,
         use_cpu=True,
-        ddp_backend="gloo",
         report_to="none",
         disable_tqdm=True,
-        deepspeed=deepspeed,
+        **{"gradient_accumulation_steps": 2, "ddp_backend": "gloo", **(changes or {})},
     )
     callbacks = [TrainmonCallback()] if is_monitored else []
     trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=callbacks)
@@ -83,9 +81,20 @@ def test_transformers_under_deepspeed():
     automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     config = {**dict.fromkeys(automatic, "auto"), "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
     with Ranks(2, with_deepspeed) as ranks:  # Accelerate keeps one state per process
-        (_, logs), _ = ranks(run_transformers, True, 4, None, config)
+        (_, logs), _ = ranks(run_transformers, True, 4, None, {"deepspeed": config})
     assert_trainers_numbers(logs)
     assert set(trainmon.load(OUTPUT, kinds="param_origin", names="lm_head.weight").numel) == {32 * 16 // 2}
+
+
+def test_transformers_ends_the_steps_of_lomo_whose_own_step_is_never_called():
+    changes = {"optim": "lomo", "gradient_accumulation_steps": 1, "ddp_backend": None}
+    with Ranks(1) as rank:
+        [(plain, _)], [(weights, logs)] = (rank(run_transformers, one, 4, None, changes) for one in (False, True))
+    assert torch.equal(plain, weights)
+    frame = trainmon.load(OUTPUT)
+    assert scalar(frame, "loss") == pytest.approx({log["step"] - 1: log["loss"] for log in logs}, rel=1e-4)
+    assert frame.query("kind == 'grad_unreduced' and step > 0").groupby("step").size().tolist() == [21] * 3
+    assert analyse(OUTPUT).incidents == []
 
 
 def assert_trainers_numbers(logs):

@@ -98,3 +98,20 @@ def scripted(model):
     if not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
     return torch.jit.script(model)
+
+
+def train_with_own_masters(model, config=None, requires_grad=True):
+    """The loop copies the gradients to master weights, and never clears those. Gives the norms and incidents."""
+    masters = {weight: weight.detach().clone().requires_grad_(requires_grad) for weight in model.parameters()}
+    optimizer, norms = torch.optim.Adam(masters.values(), 1e-2), {}
+    with TrainerMon(config).set_monitor(model, optimizer) as monitor:
+        for step in range(12):
+            model.zero_grad()
+            model(torch.randn(5, 4)).square().mean().backward()
+            norms[step] = nn.utils.get_total_norm([weight.grad for weight in masters]).item()
+            for weight, master in masters.items():
+                master.grad = weight.grad.clone()
+            optimizer.step()
+            for weight, master in masters.items():
+                weight.data.copy_(master)
+    return norms, monitor.incidents

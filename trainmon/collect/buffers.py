@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,6 +144,11 @@ class StepBuffer:
         self.dropped += unwanted
         for rows in self.row_buffers:
             rows.keep([series.kind not in unwanted for series in rows.series])
+
+    @cached_property
+    def optimizer_scalars(self) -> RowBuffer:
+        """Return the rows that all optimizers of the step share for their learning rates, loss scales and skips."""
+        return self.new_rows()
 
     def new_rows(self) -> RowBuffer:
         self.row_buffers.append(RowBuffer(self.table))

@@ -65,17 +65,21 @@ class GradientReadings(Mapping[ParamInfo, Reading]):
         return self.by_param[param]
 
     def add(self, later: ListReading) -> None:
-        if not self or later.params == self.params:
+        if not self or self._are_all(later.params):
             self._list, self._by_param = later, {}
         elif later.params:
-            self._list, self._by_param = None, {**self.by_param, **later.by_param()}
+            self.by_param.update(later.by_param())
+            self._list = None
+
+    def _are_all(self, params: list[ParamInfo]) -> bool:
+        return len(params) == len(self) and params == self.params
 
     def put(self, param: ParamInfo, reading: Reading) -> None:
         self.by_param[param], self._list = reading, None
 
     def among(self, params: list[ParamInfo]) -> list[ParamInfo]:
         """Return those of `params` that have a reading."""
-        return params if not params or params == self.params else list(filter(self.by_param.__contains__, params))
+        return params if not params or self._are_all(params) else list(filter(self.by_param.__contains__, params))
 
     def row_buffers(self, index: ModelIndex, kind: str, params: list[ParamInfo]) -> list[RowBuffer]:
         """Return the readings of `params` as rows of `kind`."""

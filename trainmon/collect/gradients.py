@@ -14,9 +14,9 @@ from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.gradient_hooks import GradientHooks
 from trainmon.collect.gradient_order import GradientOrder
 from trainmon.collect.gradient_readings import GradientReadings, ListReading
+from trainmon.collect.gradient_schedule import GradientSchedule, Witness
 from trainmon.collect.model_index import ParamInfo
-from trainmon.engines.accessors import Readable
-from trainmon.engines.autograd import in_backward, shape_of, version_of
+from trainmon.engines.autograd import in_backward, shape_of
 from trainmon.engines.compiler import never_compile
 from trainmon.engines.distributed import has_peers, is_distributed
 from trainmon.engines.engine import AnyOptimizer, EngineOptimizer
@@ -46,13 +46,14 @@ class GradientCollector(Collector):
         never_compile(note.__code__)
         self._hooks = GradientHooks(lambda param: MethodType(note, param))
         self._order = GradientOrder(self._hooks)
-        # The first gradient of each backward shows whether something changes the gradients before that backward ends.
-        self._witness: tuple[torch.Tensor, object] | None = None
-        self._are_changed_early = self._was_full = False
+        self._schedule = GradientSchedule(self._steps, self._setup, self._is_wanted)
+        self._witness: Witness | None = None
+        self._was_full = False
         self._has_norm = False
         self._scale: Scale = None
         self._consumed: dict[tuple[object, ...], list[RowBuffer]] = {}
         self._finalized: set[ParamInfo] = set()
+        self._used_in_backward: list[ParamInfo] = []
         self._is_norm_partial = False
         self._forget_readings()
         self.begin_step()
@@ -78,38 +79,20 @@ class GradientCollector(Collector):
         params = self._index.params
         # A run of sentinel steps reads alike for as long as the model has the same parameters.
         if self._steps.is_full or self._was_full or params is not self._hooks.followed:
-            self._choose_when_to_read(params)
+            self._schedule.choose(params)
+            self._has_shards = has_peers() and any(param.accessor.is_split for param in params)
         self._was_full = self._steps.is_full
         if not in_backward():
             self._order.begin_step(self._may_lift_hooks())
         if self._steps.is_full or self._hooks.lifted or params is not self._hooks.followed:
             self._hooks.follow(params)
 
-    def _choose_when_to_read(self, params: list[ParamInfo]) -> None:
-        self._read_in_hook: set[ParamInfo] = set()
-        self._waited_for: set[ParamInfo] = set()
-        self._read_after_backward = params
-        self._read_before_reduce: list[ParamInfo] = []
-        # A reducer may divide or overwrite a gradient right after its hook.
-        if self._is_wanted and is_distributed():
-            when = {param: param.accessor.readable() for param in params}
-            is_on_trial = self._steps.is_early and self._steps.is_full
-            can_wait = self._setup.spares_local_gradients and not (is_on_trial or self._are_changed_early)
-            in_hook = {param for param in params if when[param] is Readable.IN_HOOK}
-            self._read_in_hook, self._waited_for = (set(), in_hook) if can_wait else (in_hook, set())
-            if not self._steps.is_full:  # A launch for each parameter is too dear for a sentinel step.
-                self._read_in_hook = set()
-            later = (param for param in params if when[param] is Readable.AFTER_BACKWARD or param in self._waited_for)
-            self._read_after_backward = list(later)
-            self._read_before_reduce = [param for param in params if when[param] is Readable.BEFORE_REDUCE]
-        self._has_shards = has_peers() and any(param.accessor.is_split for param in params)
-
     def _may_lift_hooks(self) -> bool:
         """Return whether the step needs of the hooks only the order of the gradients among themselves."""
         if self._per_micro_step or not self._index.is_plain or self._setup.topology.virtual_stages > 1:
             return False
         if not self._steps.is_full:
-            return len(self._read_after_backward) == len(self._index.params)
+            return len(self._schedule.after_backward) == len(self._index.params)
         return not (self._steps.is_sampled or is_distributed() or "activation_gradients" in self._config.collect)
 
     @property
@@ -143,37 +126,43 @@ class GradientCollector(Collector):
         backward.reached_params = True
         backward.stages.add(param.stage)
         if not self._touched:
-            self._witness = leaf, _gradient_mark(leaf)
+            self._witness = Witness(leaf)
         self._touched[param] = seq = next(seq_counter)
-        if not self._read_in_hook and self._setup.topology.virtual_stages == 1:
+        if not self._schedule.in_hook and self._setup.topology.virtual_stages == 1:
             self._plain_backward = weakref.ref(backward)
-        if param in self._read_in_hook and (shard := param.accessor.local_gradient()) is not None:
+        if param in self._schedule.in_hook:
+            self._read_one(param, seq, backward.scale)
+
+    def _read_one(self, param: ParamInfo, seq: int, scale: Scale) -> None:
+        if (shard := param.accessor.local_gradient()) is not None:
             table, (gradient, spec) = self._steps.buffer.table, shard
-            row = table.read(gradient, backward.scale)
+            row = table.read(gradient, scale)
             self._unreduced.put(param, (table, row, seq, shape_of(gradient), gradient.dtype, spec))
 
     def end_backward(self, backward: Backward) -> None:
+        self._finalize_backward()
         touched, self._touched, self._scale = self._order.complete(self._touched), {}, backward.scale
         backward.params, self._plain_backward = touched, _no_backward
         self._touched_earlier = {**self._touched_earlier, **touched} if self._touched_earlier else touched
-        witness, self._witness = self._witness, None
+        witness, self._witness, waited_for = self._witness, None, self._schedule.waited_for
         if not self._is_wanted:
             return
         # DDP reduces early if its last gradient comes from a nested backward, as under a reentrant checkpoint.
-        if witness is not None and witness[1] != _gradient_mark(witness[0]):
-            self._are_changed_early = True
-            self._read_after_backward = [one for one in self._read_after_backward if one not in self._waited_for]
+        if witness is not None and witness.has_changed:
+            self._schedule.stop_waiting()
             self._unreduced = GradientReadings(
-                {param: one for param, one in self._unreduced.items() if param not in self._waited_for}
+                {param: one for param, one in self._unreduced.items() if param not in waited_for}
             )
         # A gradient that this backward left alone still goes to the optimizer, and may have been zeroed since.
-        waiting = self._read_after_backward
+        waiting = self._without_masters(self._schedule.after_backward)
         if self._finalized:
             waiting = [param for param in waiting if param not in self._finalized or param in touched]
         # A schedule scales one stage's gradients while the next still runs.
-        if self._waited_for and self._setup.topology.virtual_stages > 1:
-            waiting = [param for param in waiting if param.stage in backward.stages or param not in self._waited_for]
+        if waited_for and self._setup.topology.virtual_stages > 1:
+            waiting = [param for param in waiting if param.stage in backward.stages or param not in waited_for]
         self._unreduced.add(self._read(waiting, shards.LOCAL_GRADIENT, touched))
+        if witness is not None and self._index.is_plain and not self._finalized:
+            self._follow_freeing(witness)
         if self._per_micro_step:
             self._add_sums_so_far(touched)
         # An all-reduce spreads a NaN to every rank, so the inputs of earlier reductions are kept to show its origin.
@@ -187,8 +176,24 @@ class GradientCollector(Collector):
             for rows in self._last_reduced:
                 rows.micro_step = self._steps.buffer.micro_steps[min(backward.stages)]
 
+    def _without_masters(self, params: list[ParamInfo]) -> list[ParamInfo]:
+        """Leave out the loop's own master weights, whose gradients are the last step's until it copies them in."""
+        outside = self._index.outside_model
+        return [one for one in params if one not in outside or one in self._touched_earlier] if outside else params
+
+    def _follow_freeing(self, witness: Witness) -> None:
+        """Read each gradient from its hook while the loop frees them within the backward, as LOMO does."""
+        if witness.was_missing and not self._unreduced:
+            self._errors.not_observed(_FREED_AT_ONCE, kinds.GRAD_UNREDUCED, records.GRAD_NORM)
+        elif witness.is_freed != self._schedule.are_freed_early:
+            self._schedule.are_freed_early = witness.is_freed
+            self._schedule.choose(self._index.params)
+            if witness.is_freed:
+                self._is_norm_partial = True
+                self._errors.not_observed(_FREED_EARLY, f"some gradients at step {self._steps.buffer.step}")
+
     def _add_sums_so_far(self, touched: dict[ParamInfo, int]) -> None:
-        unread = [param for param in self._read_before_reduce if param not in self._seen_before_reduce]
+        unread = [param for param in self._schedule.before_reduce if param not in self._seen_before_reduce]
         self._unreduced.add(self._read(unread, shards.LOCAL_GRADIENT, touched))
         self._seen_before_reduce.clear()
         self._micro_step_of.update({param: self._steps.buffer.micro_steps[param.stage] for param in touched})
@@ -205,7 +210,7 @@ class GradientCollector(Collector):
         if not self._is_wanted or self._setup.reduces_late:
             return
         if self._micro_steps_reduced[-1]:
-            self.after_late_reduction(self._index.params)
+            self.after_late_reduction(self._without_masters(self._index.params))
         else:
             self._take_as_final()
 
@@ -234,31 +239,49 @@ class GradientCollector(Collector):
         if not self._is_wanted:
             return
         held = self._index.params_of(optimizer)
+        if in_backward():
+            self._consume_in_backward(optimizer, held)
+            return
         # If a closure runs many times, only its last run is kept. An engine may step one group at a time.
         key = optimizer, *held[:1]
         for rows in self._consumed.get(key, ()):
             rows.keep([])
         # A sentinel step reads each gradient once, and prefers it as the backward left it.
-        if not (self._steps.is_full or in_backward()) and self._unreduced:
+        if not self._steps.is_full and self._unreduced:
             most = max(self._unreduced, self._for_norm, key=len)
             # A loop may have dropped some gradients since. Asking an engine for each would be too dear.
             held = list(shards.with_gradient(held)) if self._index.is_plain else held
             self._consumed[key] = self._finalize(most.among(held))
-            self._steps.buffer.row_buffers += self._consumed[key]
-            return
-        gradients = shards.fetch_shards(self._index, held, shards.CONSUMED_GRADIENT)
-        if in_backward():  # The optimizer steps from a gradient hook, and frees the gradient before our hook runs.
-            self._scale = self._steps.backward().scale
-            self._unreduced.add(self._read(gradients.params, shards.LOCAL_GRADIENT))
-            self._take_as_final()
-        self._consumed[key] = self._finalize(gradients.params)
-        if self._steps.is_full or not self._unreduced:
-            self._consumed[key].append(reduced := RowBuffer(self._steps.buffer.table))
-            if has_peers() or not self._index.targets_all:
-                gradients = gradients.where(list(map(self._is_recorded, gradients.params, gradients.specs)))
-            scale = scale_left_in_gradients(optimizer)
-            shards.add_shards(reduced, self._index, self._sharding, kinds.GRAD_REDUCED, gradients, scale)
+        else:
+            gradients = shards.fetch_shards(self._index, held, shards.CONSUMED_GRADIENT)
+            self._consumed[key] = [*self._finalize(gradients.params), self._reduced_rows(optimizer, gradients)]
         self._steps.buffer.row_buffers += self._consumed[key]
+
+    def _consume_in_backward(self, optimizer: AnyOptimizer, held: list[ParamInfo]) -> None:
+        """Read the gradients of an optimizer that steps from a gradient hook, and frees them before our hooks run."""
+        gradients = shards.fetch_shards(self._index, held, shards.CONSUMED_GRADIENT)
+        self._scale = self._steps.backward().scale
+        if len(gradients.params) == 1:  # A list's plan would cost several times as much as the read.
+            self._read_one(gradients.params[0], next(seq_counter), self._scale)
+        else:
+            self._unreduced.add(self._read(gradients.params, shards.LOCAL_GRADIENT))
+        self._used_in_backward += gradients.params
+        if self._steps.is_full or not self._unreduced:
+            self._steps.buffer.row_buffers.append(self._reduced_rows(optimizer, gradients))
+
+    def _finalize_backward(self) -> None:
+        """Make the rows for all optimizers that have stepped within the backward, since there may be hundreds."""
+        params, self._used_in_backward = self._used_in_backward, []
+        if params:
+            self._take_as_final()
+            self._steps.buffer.row_buffers += self._finalize(list(dict.fromkeys(params)))
+
+    def _reduced_rows(self, optimizer: AnyOptimizer, gradients: shards.Shards) -> RowBuffer:
+        rows, scale = RowBuffer(self._steps.buffer.table), scale_left_in_gradients(optimizer)
+        if has_peers() or not self._index.targets_all:
+            gradients = gradients.where(list(map(self._is_recorded, gradients.params, gradients.specs)))
+        shards.add_shards(rows, self._index, self._sharding, kinds.GRAD_REDUCED, gradients, scale)
+        return rows
 
     def _is_recorded(self, param: ParamInfo, spec: ShardSpec | None) -> bool:
         return param.is_target and not self._sharding.is_duplicate(spec)
@@ -317,10 +340,11 @@ class GradientCollector(Collector):
     def unconsumed(self) -> list[RowBuffer]:
         """Return the rows of the gradients that no optimizer has consumed on this rank in this step."""
         rest = list(filterfalse(self._finalized.__contains__, self._unreduced))
-        return self._unreduced_rows(rest) + ([] if self._finalized else self._norm_rows(rest))
+        return self._unreduced_rows(rest) + (self._norm_rows(rest) if len(rest) == len(self._unreduced) else [])
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         self._plain_backward = _no_backward
+        self._finalize_backward()
         if end is not StepEnd.SPLIT:
             buffer.row_buffers += self.unconsumed()
             if self._micro_steps_reduced:
@@ -342,13 +366,9 @@ class GradientCollector(Collector):
 
 _NO_REDUCTION = "no known engine reduced the gradients, so their sum is unknown"
 _NO_BACKWARD = "no backward filled the gradients"
+_FREED_AT_ONCE = "a hook of the loop's frees each gradient, and no monitored optimizer has used it"
+_FREED_EARLY = "the loop frees them within the backward; from now on each is read as it arrives"
 _NOT_SHARDS = "some gradients are partial sums or experts', so the ranks' parts do not add up to it"
 
 
 def _no_backward() -> None: ...
-
-
-def _gradient_mark(leaf: torch.Tensor) -> object:
-    """Return a value that changes if the gradient of `leaf` is replaced, or changed in place."""
-    gradient = leaf.grad
-    return None if gradient is None else (id(gradient), version_of(gradient))

@@ -60,7 +60,7 @@ class LoopCollector(Collector):
         self._unused.with_gradient = {params[key] for key in history.with_gradient if key in params}
         self._unused.switching = set(history.switching)
         self._unheld = {params[key]: since for key, since in history.unheld if key in params}
-        self._stale_grads.uncleared = [params[key] for key in history.uncleared if key in params]
+        self._stale_grads.uncleared = {params[key]: None for key in history.uncleared if key in params}
 
     def set_observing(self, is_observing: bool) -> None:
         if not is_observing:
@@ -93,7 +93,7 @@ class LoopCollector(Collector):
     def consume_gradients(self, optimizer: AnyOptimizer) -> None:
         if self._is_in_closure:  # Each run of a closure needs fresh gradients.
             self._note_used(optimizer)
-        if optimizer in self._optimizers and self._touched:
+        if self._touched and optimizer in self._optimizers:
             held = self._index.params_of(optimizer)
             if all(param.accessor.consumed_gradient() is None for param in held):
                 self._cleared += filter(set(held).__contains__, self._touched)

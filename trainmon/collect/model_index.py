@@ -125,10 +125,20 @@ class ModelIndex:
 
         A thorough look also finds a `main_grad` that a plain parameter has been given.
         """
-        if self._contents.has_changed() or self._optimized != self._list_optimized():
+        if self._contents.has_changed() or not self._follow_optimizers():
             self._build()
         elif is_thorough:
             self.is_plain = all(param.accessor.is_plain for param in self.params)
+
+    def _follow_optimizers(self) -> bool:
+        """Return whether the index still fits the optimizers. It does if they have only gained weights that it has."""
+        optimized, count = self._list_optimized(), len(self._optimized)
+        if optimized == self._optimized:
+            return True
+        if optimized[:count] != self._optimized or not self._by_tensor.keys() >= set(optimized[count:]):
+            return False
+        self._optimized = optimized
+        return True
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
         """Choose the modules whose children `has_watched_changed` looks at, which is far cheaper than `refresh`."""
@@ -240,6 +250,7 @@ class ModelIndex:
 
         for parameter, names in aliases.values():
             enrol(parameter, names)
+        num_in_model = len(self._by_id)
         for number, optimizer in enumerate(self.setup.optimizers):
             for group_number, group in enumerate(groups_of(optimizer)):
                 for index, parameter in enumerate(group):
@@ -247,6 +258,8 @@ class ModelIndex:
                         aliases[id(parameter)] = parameter, [(0, f"optimizer{number}.group{group_number}.param{index}")]
                         enrol(*aliases[id(parameter)])
         self.params = list(self._by_id.values())
+        # Only an optimizer holds these, such as a loss's temperature or the loop's own master weights.
+        self.outside_model = set(self.params[num_in_model:])
         # These weights are packed codes, and so no targets.
         self.coded = {self._by_id[key] for key in coded}
         self.with_scales = [param for param in self.params if param.is_target and has_scale(param.parameter)]

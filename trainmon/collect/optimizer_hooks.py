@@ -197,7 +197,7 @@ class OptimizerHooks:
         if self._recorder is not None:
             self._recorder.on_update(optimizer, scale, skipped)
         if self._steps.takes_scalars:
-            rows = self._steps.buffer.new_rows()
+            rows = self._steps.buffer.optimizer_scalars
             if scale is not None:
                 rows.add_scalar(records.LOSS_SCALE, scale)
             for flag in skipped:

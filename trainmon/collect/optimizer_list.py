@@ -6,6 +6,7 @@ from torch.optim import Optimizer
 
 from trainmon.collect.model_index import ModelIndex
 from trainmon.collect.step_tracker import StepTracker
+from trainmon.engines.autograd import in_backward
 from trainmon.engines.engine import AnyOptimizer, living_optimizers, parameters_of
 from trainmon.utils.weak import WeakSet
 
@@ -52,6 +53,8 @@ class OptimizerList:
         if optimizer in self._unrelated:
             return False
         held = _held_by(optimizer)
+        if in_backward() and not self.adopts:
+            self._drop_placeholders(held)
         sharing = {one: own for one in self._optimizers if held & (own := _held_by(one))}
         if not (sharing or ((self.adopts or self._num_steps >= PHASE_STEPS) and held & self._trainable())):
             self._unrelated.add(optimizer)
@@ -66,6 +69,16 @@ class OptimizerList:
         self._optimizers[self._optimizers.index(replaced)] = optimizer
         self._steps.count_as_stepped(optimizer, [replaced])
         return True
+
+    def _drop_placeholders(self, held: frozenset[int]) -> None:
+        """Go on as if no optimizer had been passed, if `held` has trainable weights and the listed ones have none.
+
+        A trainer whose optimizers step within the backward gives its loop and its callbacks a dummy.
+        """
+        trainable = self._trainable()
+        if held & trainable and all(trainable.isdisjoint(_held_by(one)) for one in self._optimizers):
+            self._optimizers.clear()
+            self.adopts = True
 
     def _do_optimizers_overlap(self) -> bool:
         """Return whether any two of the process's optimizers share some of the model's weights, but not all."""
@@ -82,7 +95,7 @@ class OptimizerList:
         return is_back
 
     def _join(self, optimizer: Optimizer) -> None:
-        place = list(self._of_phase).index
+        place = {one: number for number, one in enumerate(self._of_phase)}.__getitem__
         later = [one for one in self._optimizers if place(one) > place(optimizer)]
         self._optimizers.append(optimizer)
         if later:  # The optimizer is back, so the loop has come round.

@@ -70,7 +70,7 @@ class ParameterCollector(Collector):
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         # Frozen weights, and those of a step that died, can be the cause of a fault too.
         if self._steps.has_work:
-            changed_by_hand = not self._setup.optimizers and end is not StepEnd.CLOSING
+            changed_by_hand = not self._steps.has_seen_an_optimizer and end is not StepEnd.CLOSING
             rest = self._due(list(filterfalse(self._read_before.__contains__, self._index.params)))
             self._read(kinds.PARAM_UPDATED if changed_by_hand else kinds.PARAM_ORIGIN, rest)
             if self._index.coded:

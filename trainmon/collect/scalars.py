@@ -1,5 +1,6 @@
 """This module records learning rates and the values given to `TrainerMon.log`."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from trainmon.collect.events import Backward, StepEnd
 from trainmon.collect.forward_tracker import ForwardTracker
 from trainmon.collect.record_builder import RecordBuilder
 from trainmon.collect.step_tracker import StepState
+from trainmon.engines.autograd import in_backward
 from trainmon.engines.dtensor import is_split
 from trainmon.engines.engine import AnyOptimizer
 from trainmon.schema import kinds, records
@@ -38,6 +40,9 @@ class ScalarCollector(Collector):
         # These rows follow a forward that may yet turn out to be an evaluation. Each has the `seq` of its call.
         self._undecided: list[tuple[RowBuffer, int]] = []
         self._previous_names: set[str] = set()
+        # The groups are numbered once a step, since each parameter may have an optimizer of its own.
+        self._group_numbers: dict[AnyOptimizer, range] = {}
+        self._has_stepped_in_backward = False
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add `values` to the open step or, between steps, to the step that ended last."""
@@ -90,6 +95,7 @@ class ScalarCollector(Collector):
         self._steps.add_to_previous(rows)
 
     def end_backward(self, backward: Backward) -> None:
+        self._move_behind_gradients()
         if self._undecided:
             self._give_back(self._forwards.first_trained(backward))
 
@@ -107,17 +113,30 @@ class ScalarCollector(Collector):
             self._add_to_previous(rows)
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
-        rows, optimizers = self._steps.buffer.new_rows(), self._setup.optimizers
-        first = sum(len(earlier.param_groups) for earlier in optimizers[: optimizers.index(optimizer)])
-        for number, group in enumerate(optimizer.param_groups, first):
+        groups = optimizer.param_groups
+        if optimizer not in self._group_numbers or len(self._group_numbers[optimizer]) != len(groups):
+            optimizers = self._setup.optimizers
+            bounds = itertools.pairwise(itertools.accumulate((len(one.param_groups) for one in optimizers), initial=0))
+            self._group_numbers = dict(zip(optimizers, itertools.starmap(range, bounds), strict=True))
+        rows = self._steps.buffer.optimizer_scalars
+        self._has_stepped_in_backward |= in_backward()
+        for number, group in zip(self._group_numbers[optimizer], groups, strict=True):
             rate = group.get("lr")
             if isinstance(rate, torch.Tensor | numbers.Real):
                 rows.add_scalar(f"lr_{number}", rate if isinstance(rate, torch.Tensor) else float(rate))
+
+    def _move_behind_gradients(self) -> None:
+        """Renumber what optimizers recorded within a backward. Rules take a row between two gradients for its end."""
+        if self._has_stepped_in_backward:
+            self._has_stepped_in_backward, seqs = False, self._steps.buffer.optimizer_scalars.seqs
+            seqs[:] = itertools.islice(seq_counter, len(seqs))
 
     def end_step(self, buffer: StepBuffer, end: StepEnd) -> None:
         if end is StepEnd.DROPPED or (end is StepEnd.CLOSING and not self._steps.has_work):
             self._give_back(math.inf)
         self._undecided.clear()
+        self._move_behind_gradients()
+        self._group_numbers = {}
         self._previous_names = _logged_names(buffer.row_buffers)
 
 

@@ -1,6 +1,6 @@
 """This module reads this rank's shards of many weights or gradients in one call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import compress, repeat
 from operator import attrgetter, is_not, methodcaller
 from typing import Any, NamedTuple
@@ -66,6 +66,6 @@ def add_shards(
     sharding.note(kind, shards.params, shards.specs)
 
 
-def with_gradient(params: list[ParamInfo]) -> Iterator[ParamInfo]:
+def with_gradient(params: Collection[ParamInfo]) -> Iterator[ParamInfo]:
     """Yield those of `params` whose `grad` is not None."""
     return compress(params, map(is_not, map(_GRADIENT, params), repeat(None)))

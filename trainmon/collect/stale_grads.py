@@ -20,7 +20,7 @@ class StaleGradTracker:
 
     def __init__(self, index: ModelIndex) -> None:
         self._index = index
-        self.uncleared: list[ParamInfo] = []
+        self.uncleared: dict[ParamInfo, None] = {}
         # The versions are None for as long as the loop has always set its gradients to None.
         self._versions: dict[ParamInfo, int | None] | None = None
         self._readings: dict[ParamInfo, list[tuple[StatTable, int]]] = {}
@@ -35,7 +35,7 @@ class StaleGradTracker:
             row_numbers = table.read_many(found.tensors).rows if found.params else ()
             for param, row in zip(found.params, row_numbers, strict=True):
                 self._readings.setdefault(param, []).append((table, row))
-        self.uncleared = there
+        self.uncleared = dict.fromkeys(there)
 
     def note_versions(self) -> None:
         if self._versions is not None:
@@ -51,12 +51,11 @@ class StaleGradTracker:
         Only those count that a backward has `added_to`, since a loop that assigns a gradient replaces the old one.
         """
         row_buffers: dict[StatTable, RowBuffer] = {}
-        uncleared = set(self.uncleared)
         for param in reversed(held) if self._readings else ():
             readings = self._readings.pop(param, ())
-            for table, row in readings if param in uncleared and param in added_to else ():
+            for table, row in readings if param in self.uncleared and param in added_to else ():
                 row_buffers.setdefault(table, RowBuffer(table)).add(param.series[CARRIED], row, None, "")
-        self.uncleared = list(dict.fromkeys([*self.uncleared, *held])) if uncleared else held
+        self.uncleared.update(dict.fromkeys(held))
         self.note_versions()
         return list(row_buffers.values())
 

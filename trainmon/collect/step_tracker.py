@@ -183,6 +183,10 @@ class StepTracker:
         return self._has_ended_a_step
 
     @property
+    def has_seen_an_optimizer(self) -> bool:
+        return self._has_seen_an_optimizer
+
+    @property
     def previous_step(self) -> int | None:
         """Return the number of the step that ended last, or None if that step takes no logged values."""
         return self._previous_step

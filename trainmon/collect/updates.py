@@ -12,7 +12,7 @@ from trainmon.collect.collector import Collector, CollectorContext
 from trainmon.collect.events import StepEnd
 from trainmon.collect.model_index import ParamInfo
 from trainmon.engines.autograd import in_backward, unintercepted, version_of
-from trainmon.engines.engine import AnyOptimizer, states_of
+from trainmon.engines.engine import AnyOptimizer, parameters_of, states_of
 from trainmon.schema.evidence import Evidence
 from trainmon.schema.loop import Key
 from trainmon.stats import streams
@@ -35,6 +35,7 @@ class UpdateCollector(Collector):
         self._updated_before = self._updated.copy()
         self._smallest: tuple[list[ParamInfo], ParamInfo | None] = [], None
         self._counts = 0, 0
+        self._inner: list[Optimizer] = []
         # One small gradient is held from an update to the next forward, with its version.
         self._used: tuple[ParamInfo, torch.Tensor, int | None] | None = None
 
@@ -55,6 +56,9 @@ class UpdateCollector(Collector):
 
     def before_update(self, optimizer: AnyOptimizer) -> None:
         self._stateful[optimizer] = self._with_state(optimizer)
+
+    def before_inner_update(self, inner: Optimizer) -> None:
+        self._inner.append(inner)
 
     def _with_state(self, optimizer: AnyOptimizer) -> set[int]:
         """Return the ids of the weights that have state. After the early steps, as many are taken for the same."""
@@ -93,10 +97,18 @@ class UpdateCollector(Collector):
         evidence.backwards = max(buffer.micro_steps.values(), default=0)
         if self._steps.is_early or buffer.step // self._config.step_interval % COUNT_INTERVAL == 0:
             held = {param for one in self._setup.optimizers for param in self._index.params_of(one)}
+            held.update(param for one in self._inner for param in self._index.params_in(parameters_of(one)))
             sizes = {param: _size(param.parameter) for param in self._index.params}
-            trained = (size for param, size in sizes.items() if param.parameter.requires_grad and param in held)
+            trained = (size for param, size in sizes.items() if param in held and self._is_trainable(param))
             self._counts = sum(sizes.values()), sum(trained)
         evidence.weights, evidence.trainable = self._counts
+        self._inner.clear()
+
+    def _is_trainable(self, param: ParamInfo) -> bool:
+        """Return whether a weight can get gradients. A loop assigns those of its own master weights."""
+        return param.parameter.requires_grad or (
+            param in self._index.outside_model and param.parameter.grad is not None
+        )
 
 
 def _keys_among(params: list[ParamInfo], master_ids: set[int]) -> list[Key]:

@@ -59,6 +59,7 @@ class TrainmonCallback(TrainerCallback):
         loss, self._loss = self._loss, None
         if loss is not None:
             self.monitor.log(loss=loss)
+        self.monitor._on_trainer_step(state.global_step)  # noqa: SLF001
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and "train_runtime" not in logs:  # The last entry sums up the whole run.

@@ -56,7 +56,8 @@ class NotLearning(DiagnosisRule):
     advice: ClassVar = {
         "nothing trainable": "Check what freezes the weights: set requires_grad=True on those that are to learn, and "
         "build the optimizer from them. An adapter may have been loaded for inference, or its targets match nothing.",
-        "no step": "Call optimizer.step() after the backward, and check the condition under which the loop calls it.",
+        "no step": "Call optimizer.step() after the backward, and check the condition under which the loop calls it. "
+        "If the backward itself updates the weights, as with LOMO, call the monitor's step() after it.",
         "no labels": "Look at the labels of a batch: masking the prompt or the padding, or truncating the sequence, "
         "has left only the ignore_index (-100).",
         "nil": "Check that the loss can prefer anything: rewards that differ within a group, chosen and rejected "
