@@ -208,6 +208,17 @@ def test_a_second_optimizers_bad_gradient_stops_the_first_unless_a_scaler_will_s
     assert [bool(optimizer.state) for optimizer in optimizers] == [has_scaler, False]
 
 
+def test_a_gradient_that_is_spoilt_between_two_optimizers_stops_the_second():
+    model = mixer_net()
+    optimizers = [torch.optim.AdamW(part.parameters()) for part in (model.last, model.first)]
+    with TrainerMon(STOP).set_monitor(model, optimizers), pytest.raises(TrainingAnomaly, match=r"first\.bias"):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizers[0].step()
+        model.first.bias.grad.fill_(math.nan)
+        optimizers[1].step()
+    assert [bool(optimizer.state) for optimizer in optimizers] == [True, False]
+
+
 def test_autocast_that_is_turned_on_within_the_forward_is_captured():
     model = mixer_net()
     model._original_forward = model.forward  # as Accelerate leaves it

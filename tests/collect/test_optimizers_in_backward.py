@@ -1,7 +1,9 @@
 """Loops with one optimizer per parameter, and loops that update the weights within the backward pass."""
 
-from collections import OrderedDict
+import copy
+from collections import Counter, OrderedDict
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.support.depths import SPARSE, at_both_depths, counting_builds, full_s
 from tests.support.harness import assert_true, keep, rows_by_key, scalar, simple_loop
 from tests.support.models import Faulty, mlp
 from trainmon import TrainerMon
+from trainmon.stats.table import StatTable
 
 
 def sgd(parameters):
@@ -22,6 +25,10 @@ def sgd(parameters):
 def plain_sgd():
     model = mlp()
     return model, sgd(model.parameters())
+
+
+def three_blocks():
+    return nn.Sequential(OrderedDict(a=Faulty(4, 4), b=Faulty(4, 4), c=Faulty(4, 4)))
 
 
 def backward(model):
@@ -116,7 +123,7 @@ def test_a_sentinel_step_reads_a_gradient_once_if_its_optimizer_steps_in_the_bac
 def test_a_sentinel_step_blames_the_same_block_as_with_a_single_optimizer(actions):
     def message(in_backward):
         torch.manual_seed(0)
-        model = nn.Sequential(OrderedDict(a=Faulty(4, 4), b=Faulty(4, 4), c=Faulty(4, 4)))
+        model = three_blocks()
         optimizer = None if in_backward and PerParameter(model) else sgd(model.parameters())
         config = {**SPARSE, "run_name": f"in_backward_{in_backward}", "alert": {"action": actions}}
         monitor = TrainerMon(config)
@@ -131,6 +138,35 @@ def test_a_sentinel_step_blames_the_same_block_as_with_a_single_optimizer(action
 
     assert message(True) == message(False)
     assert "It began in the backward of b, or between it and the next layer" in message(True)
+
+
+@pytest.mark.parametrize(("fault", "updated"), [("forward", set()), ("backward", {"b", "c"})])
+def test_a_bundle_says_if_optimizers_in_the_backward_have_run(fault, updated):
+    model = three_blocks()
+    PerParameter(model)
+    with TrainerMon({"alert": {"action": ["capture", "stop"]}}).set_monitor(model, None):
+        backward(model)
+        before, model.b.fault = copy.deepcopy(model.state_dict()), fault
+        with pytest.raises(trainmon.TrainingAnomaly, match=f"It began in the {fault} of b") as raised:
+            backward(model)
+    bundle = torch.load(raised.value.bundle)
+    assert {name[0] for name, weight in bundle["weights"].items() if not weight.equal(before[name])} == updated
+    assert [note.partition(" had ")[0] for note in bundle["notes"]] == ["other optimizers"] * bool(updated)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_an_action_reads_a_gradient_at_most_twice_however_many_optimizers_step():
+    model = three_blocks()
+    each = PerParameter(model, in_backward=False)
+    config = {"collect": "activations", "alert": {"action": "stop"}}
+    with TrainerMon(config).set_monitor(model, list(each.optimizers.values())):
+        backward(model)
+        gradients = {id(parameter.grad): parameter.grad for parameter in model.parameters()}
+        with mock.patch.object(StatTable, "read_many", autospec=True, side_effect=StatTable.read_many) as reads:
+            for optimizer in each.optimizers.values():
+                optimizer.step()
+    counts = Counter(id(tensor) for call in reads.call_args_list for tensor in call.args[1])
+    assert [counts[key] for key in gradients] == [1, 2, 2, 2, 2, 2]
 
 
 class Fused:

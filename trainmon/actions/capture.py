@@ -174,10 +174,13 @@ class Capture:
     def save(self, path: Path, incident: Incident, model_index: ModelIndex, may_gather: bool) -> Path:
         """Write the current step's bundle to `path`. Set `may_gather` only if every rank makes this call."""
         self._follow_step()
+        backwards = self._steps.buffer.micro_steps.total() + autograd.in_backward()
         if not self._calls:
             self._notes["there is no batch: the loop must call the very module that the monitor was given"] = None
-        elif self._steps.observing and len(self._calls) > self._steps.buffer.micro_steps.total():
+        elif self._steps.observing and len(self._calls) > backwards:
             self._notes["the step had more forwards than backwards, and a replay takes a loss for each forward"] = None
+        if self._steps.num_optimizers > 1:
+            self._notes["other optimizers had run earlier in the step, so their weights are the updated ones"] = None
         weights = {**self._weights(model_index, may_gather), **self._buffers}
         bundle = {
             "trainmon_bundle": BUNDLE_VERSION,

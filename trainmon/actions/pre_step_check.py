@@ -1,6 +1,6 @@
 """This module checks each step for non-finite values before the optimizer runs, and acts on a step that has any."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ class PreStepCheck:
         self.capture = Capture(setup, steps, errors)
         self._sync: Any = None
         self._last_bad_step: int | None = None
+        self._checked_at: object = None
         self._steps_captured = 0
 
     def configure(self, config: MonitorConfig, output_dir: Path, attempt_id: str) -> None:
@@ -91,13 +92,15 @@ class PreStepCheck:
 
         The gradients are read here because the config may leave them unobserved.
         """
+        # A step may have hundreds of optimizers, so one that follows another directly reads only its own gradients.
+        was_checked, self._checked_at = self._checked_at == self._steps.progress, self._steps.progress
+        if was_checked:
+            gradients = self._read_gradients(optimizer, [] if is_scaled else [optimizer])
+            record = RecordBuilder(self._steps.buffer.step, [gradients], self._errors).finish()
+            if record is None or not record.non_finite().any():
+                return gradients, []
         # All optimizers' gradients are read before any optimizer runs, unless a GradScaler checks them itself.
-        held = () if is_scaled else map(self._collectors.index.params_of, self._setup.optimizers)
-        fetch = shards.REDUCED_GRADIENT if isinstance(optimizer, EngineOptimizer) else shards.CONSUMED_GRADIENT
-        found = shards.fetch_shards(self._collectors.index, [param for params in held for param in params], fetch)
-        gradients = RowBuffer(StatTable(self._config.eps))
-        readings = gradients.table.read_many(found.tensors)
-        gradients.add_many([param.series[kinds.GRAD_REDUCED] for param in found.params], readings)
+        gradients = self._read_gradients(optimizer, [] if is_scaled else self._setup.optimizers)
         row_buffers = self._collectors.rows_so_far() if self._steps.observing else []
         depth = RowBuffer(gradients.table)
         depth.add_scalar(records.FULL_STEP, float(self._steps.is_full or not self._steps.observing))
@@ -106,7 +109,7 @@ class PreStepCheck:
             is_kept = record.layout.derive(phases) <= Phase.LOSS
             is_kept[record.layout.scalar_rows[records.FULL_STEP]] = True
             record = record.take(np.flatnonzero(is_kept))
-        if record is None or not np.any(record.non_finite()):
+        if record is None or not record.non_finite().any():
             return gradients, []
         # The worker sees a step only after it ends, so a temporary runner that knows the same masks checks it now.
         runner = RuleRunner(self._setup.topology.rank, self._setup.topology.pp_stage)
@@ -114,6 +117,15 @@ class PreStepCheck:
         runner.load_state_dict({"rules": self._judged_state(NonFinite.name)})
         runner.judge(record)
         return gradients, runner.episodes
+
+    def _read_gradients(self, stepping: AnyOptimizer, optimizers: Iterable[AnyOptimizer]) -> RowBuffer:
+        index = self._collectors.index
+        fetch = shards.REDUCED_GRADIENT if isinstance(stepping, EngineOptimizer) else shards.CONSUMED_GRADIENT
+        found = shards.fetch_shards(index, [param for one in optimizers for param in index.params_of(one)], fetch)
+        gradients = RowBuffer(StatTable(self._config.eps))
+        readings = gradients.table.read_many(found.tensors)
+        gradients.add_many([param.series[kinds.GRAD_REDUCED] for param in found.params], readings)
+        return gradients
 
     def _save(self, incident: Incident) -> Path:
         self._steps_captured += 1

@@ -169,6 +169,11 @@ class StepTracker:
         return self._state is StepState.AWAITING_OPTIMIZER
 
     @property
+    def num_optimizers(self) -> int:
+        """Return how many optimizers have begun to step in the open step."""
+        return len(self._stepped)
+
+    @property
     def next_step(self) -> int:
         """Return the first step that is still to be done, if the loop stops here or saves a checkpoint."""
         return self._buffer.step + self.awaits_optimizer
