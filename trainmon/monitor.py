@@ -120,6 +120,7 @@ class TrainerMon:
     def step(self) -> None:
         """End the step by hand. The call does nothing right after an optimizer has ended a step."""
         if session := self._running:
+            session.errors.guard("alert.action", session.pre_step_check.warn_if_unused)()
             session.errors.hook("the step tracker", session.steps.end_step_by_hand)()
 
     def flush(self) -> None:

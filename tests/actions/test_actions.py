@@ -219,6 +219,19 @@ def test_a_gradient_that_is_spoilt_between_two_optimizers_stops_the_second():
     assert [bool(optimizer.state) for optimizer in optimizers] == [True, False]
 
 
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_loop_with_no_optimizer_is_told_that_it_will_not_be_stopped(has_optimizer, caplog):
+    model, optimizer, monitor = started(STOP)
+    with monitor:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2, 4)).sum().backward()
+            if has_optimizer:
+                optimizer.step()
+            monitor.step()
+    assert caplog.text.count("not observed: alert.action") == (not has_optimizer)
+
+
 def test_autocast_that_is_turned_on_within_the_forward_is_captured():
     model = mixer_net()
     model._original_forward = model.forward  # as Accelerate leaves it

@@ -87,6 +87,12 @@ class PreStepCheck:
             self._flush()
             raise TrainingAnomaly(incident, bundle)
 
+    def warn_if_unused(self) -> None:
+        """Say once that the actions cannot act, if a step with a backward is ended by hand and no optimizer has run."""
+        if self._actions and self._steps.has_work and not self._steps.has_seen_an_optimizer:
+            reason = "it acts before an optimizer's step, and none has run; incidents are still logged"
+            self._errors.not_observed(reason, "alert.action")
+
     def _look(self, optimizer: AnyOptimizer, is_scaled: bool) -> tuple[RowBuffer, list[Episode]]:
         """Return the gradients' statistics and the open step's non-finite episodes.
 
