@@ -9,7 +9,7 @@ from torch import nn
 
 import trainmon
 from tests.support import OUTPUT
-from tests.support.depths import SPARSE, full_steps_at
+from tests.support.depths import SPARSE, at_both_depths, full_steps_at
 from tests.support.harness import scalar
 from trainmon import TrainerMon
 from trainmon.analysis.report import analyse
@@ -66,7 +66,7 @@ def spoil_once(module, after_calls=0):
     )
 
 
-@pytest.mark.parametrize("config", [{}, SPARSE])
+@at_both_depths
 @pytest.mark.parametrize("criterion_raises", [True, False])
 def test_a_nan_that_ends_the_run_before_the_backward_is_traced_past_the_criterion(criterion_raises, config):
     system = System()
@@ -129,7 +129,7 @@ def test_what_is_logged_now_and_then_after_a_metric_stays_in_its_step_even_if_th
     assert scalar(trainmon.load(OUTPUT), "occasional") == {0: 0, 3: 3, 6: 6}
 
 
-@pytest.mark.parametrize("config", [{}, SPARSE])
+@at_both_depths
 def test_a_loss_that_is_logged_after_the_update_and_a_metric_stays_in_its_step(config):
     system = System()
     with full_steps_at({0}), TrainerMon(config).set_monitor(system, system.optimizer) as monitor:

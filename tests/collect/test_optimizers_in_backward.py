@@ -13,18 +13,9 @@ import trainmon
 from tests.support import OUTPUT, reference
 from tests.support.depths import SPARSE, at_both_depths, counting_builds, full_steps_at
 from tests.support.harness import assert_true, keep, rows_by_key, scalar, simple_loop
-from tests.support.models import Faulty, mlp
+from tests.support.models import Faulty, mlp, mlp_and_sgd, sgd
 from trainmon import TrainerMon
 from trainmon.stats.table import StatTable
-
-
-def sgd(parameters):
-    return torch.optim.SGD(parameters, 0.1, momentum=0.5)
-
-
-def plain_sgd():
-    model = mlp()
-    return model, sgd(model.parameters())
 
 
 def three_blocks():
@@ -65,7 +56,7 @@ def test_one_optimizer_per_parameter_gives_the_rows_of_a_single_one(is_given, in
             backward(model)
             for parameter in () if in_backward else each.optimizers:
                 each.update(parameter)
-    assert_true(trainmon.load(OUTPUT), keep(plain_sgd, simple_loop()))
+    assert_true(trainmon.load(OUTPUT), keep(mlp_and_sgd, simple_loop()))
     assert builds.call_count == 1
 
 
@@ -77,7 +68,7 @@ def test_optimizers_in_the_backward_take_the_place_of_a_dummy():
         for _ in range(3):
             backward(model)
             optimizer.step()
-    assert_true(trainmon.load(OUTPUT), keep(plain_sgd, simple_loop()))
+    assert_true(trainmon.load(OUTPUT), keep(mlp_and_sgd, simple_loop()))
     assert monitor.incidents == []
 
 

@@ -20,7 +20,7 @@ from tests.support.harness import (
     simple_loop,
     with_adamw,
 )
-from tests.support.models import mlp, mlp_and_adamw, train_step, train_with_own_masters
+from tests.support.models import mlp, mlp_and_adamw, mlp_and_sgd, train_step, train_with_own_masters
 from trainmon import TrainerMon
 
 
@@ -44,11 +44,6 @@ def test_endless_backward_passes_after_a_training_are_no_steps_of_it(monkeypatch
             optimizer.step()
     assert trainmon.load(OUTPUT).groupby("step").micro_step.max().to_dict() == {0: 0, 1: 0}
     assert caplog.text.count("those were left out") == 1
-
-
-def plain_sgd():
-    model = mlp()
-    return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 
 
 def gan():
@@ -141,7 +136,7 @@ def test_a_module_that_is_checkpointed_and_then_called_without_grad():
 
 
 def test_parameters_whose_tensors_are_swapped():
-    model, optimizer = plain_sgd()
+    model, optimizer = mlp_and_sgd()
     with TrainerMon().set_monitor(model, optimizer) as monitor:
         train_step(model, optimizer)
         for parameter in model.parameters():

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, get_worker_info
 
 from tests.support import OUTPUT
-from tests.support.depths import SPARSE
+from tests.support.depths import at_both_depths
 from tests.support.loops import TEACHER, Apply, Loop, adam, at, batch, classifier, evaluate, rate
 from trainmon.analysis.report import analyse
 from trainmon.detect.diagnosis import DiagnosisRule
@@ -575,7 +575,7 @@ def with_tight_clipping():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [{}, SPARSE], ids=["full", "sentinel"])
+@at_both_depths
 @pytest.mark.parametrize(
     "make", [with_a_rare_class, with_a_hinge_that_is_met, with_bounded_logits, with_tight_clipping]
 )
@@ -608,7 +608,7 @@ def test_the_noise_of_small_batches_is_no_jump_at_a_resume():
     assert [found for found in verdict() if found[0] == "state_reset"] == []
 
 
-@pytest.mark.parametrize("config", [{}, SPARSE], ids=["full", "sentinel"])
+@at_both_depths
 @pytest.mark.parametrize(("share", "expected"), [(0.93, []), (1, ["leaked_labels"])])
 def test_small_batches_that_are_often_all_right_have_not_leaked_their_labels(share, expected, config):
     def data(loop):

@@ -16,6 +16,15 @@ def mlp_and_adamw():
     return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1, momentum=0.5)
+
+
+def mlp_and_sgd():
+    model = mlp()
+    return model, sgd(model.parameters())
+
+
 class Spoil(torch.autograd.Function):
     """The identity, with a NaN in its backward."""
 

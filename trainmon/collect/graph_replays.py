@@ -13,7 +13,7 @@ from trainmon.collect.step_tracker import StepState, StepTracker
 from trainmon.config import MonitorConfig
 from trainmon.engines import cuda_graphs, loss_graph
 from trainmon.engines.autograd import version_of
-from trainmon.engines.engine import AnyOptimizer, groups_of
+from trainmon.engines.engine import AnyOptimizer, parameters_of
 from trainmon.engines.patches import Patches
 from trainmon.schema import kinds, records
 from trainmon.schema.error_boundary import ErrorBoundary
@@ -51,7 +51,7 @@ class _Contents:
         self._scale = None
 
     def on_gradients(self, optimizer: AnyOptimizer) -> None:
-        held = ((one, one.grad) for group in groups_of(optimizer) for one in group)
+        held = ((one, one.grad) for one in parameters_of(optimizer))
         self._gradients += [(one, weakref.ref(grad), version_of(grad)) for one, grad in held if grad is not None]
 
     def on_update(self, optimizer: AnyOptimizer, scale: Any, skipped: list[Any]) -> None:

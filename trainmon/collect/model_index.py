@@ -12,7 +12,7 @@ from trainmon.config import MonitorConfig
 from trainmon.engines.accessors import ParamAccessor
 from trainmon.engines.cuda_graphs import refuses_hooks
 from trainmon.engines.dtensor import mesh_device
-from trainmon.engines.engine import AnyOptimizer, groups_of
+from trainmon.engines.engine import AnyOptimizer, groups_of, parameters_of
 from trainmon.engines.float8 import has_scale
 from trainmon.engines.low_precision import is_coded_weight
 from trainmon.engines.members import all_modules
@@ -180,7 +180,7 @@ class ModelIndex:
                 self._build()
             if len(self._held) > _HELD_LISTS + len(self.setup.optimizers):
                 self._held.clear()
-            wanted = set(self.params_in(chain(*groups_of(optimizer))))
+            wanted = set(self.params_in(parameters_of(optimizer)))
             self._held[held] = [param for param in self.params if param in wanted]
         if len(self._latest_held) > len(self.setup.optimizers):
             self._latest_held.clear()

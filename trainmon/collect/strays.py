@@ -6,7 +6,7 @@ import torch
 
 from trainmon.collect.model_index import ModelIndex
 from trainmon.engines.accessors import ParamAccessor
-from trainmon.engines.engine import groups_of, living_optimizers
+from trainmon.engines.engine import living_optimizers, parameters_of
 from trainmon.engines.loss_graph import weights_under
 from trainmon.schema.evidence import Strays
 
@@ -18,7 +18,7 @@ def find_strays(root: torch.Tensor, index: ModelIndex, forwards: Sequence[range]
         return None
     found = [(weight, node) for weight, node in weights_under(root) if not index.params_in([weight])]
     if found:
-        held = {id(weight) for one in living_optimizers() for group in groups_of(one) for weight in group}
+        held = {id(weight) for one in living_optimizers() for weight in parameters_of(one)}
         found = [(weight, node) for weight, node in found if id(weight) not in held]
     inside = [(weight, node) for weight, node in found if any(node in forward for forward in forwards)]
     chosen = inside or found

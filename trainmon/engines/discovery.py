@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from trainmon.engines.engine import groups_of
+from trainmon.engines.engine import parameters_of
 from trainmon.engines.members import all_modules, all_parameters
 from trainmon.engines.patches import is_class_of
 from trainmon.engines.wrappers import wrapped_by
@@ -88,7 +88,7 @@ class Census:
 
 
 def _held_by(optimizer: Optimizer) -> list[int]:
-    return [id(parameter) for group in groups_of(optimizer) for parameter in group]
+    return list(map(id, parameters_of(optimizer)))
 
 
 def _outermost(optimizers: Collection[Any]) -> list[Any]:
